@@ -12,7 +12,7 @@ from torch import nn
 
 import sparselayers as sl
 from benchmarks.timing import interleaved, processor
-from sparselayers.backends.native.handle import handle_of
+from sparselayers.ops.backends.native.handle import handle_of
 
 
 def stepper(layer: nn.Module, rows: int) -> Callable[[], None]:

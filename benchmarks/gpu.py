@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import sparselayers as sl
 from benchmarks.timing import interleaved, processor
-from sparselayers.backends import BACKENDS
+from sparselayers.ops.backends import BACKENDS
 
 STOCK = "nn.Linear"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}

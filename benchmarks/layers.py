@@ -16,7 +16,7 @@ from benchmarks.measure import Speeds, measure, pruned_linear
 from benchmarks.plot import plot
 from benchmarks.rivals import DENSE, OURS, PEERS, RIVALS
 from benchmarks.timing import processor
-from sparselayers.backends import native
+from sparselayers.ops.backends import native
 
 FEED_FORWARD = ((768, 3072), (3072, 768))
 SECTIONS = ("headline", "sparsity", "rows", "threads", "shapes", "bfloat16", "dlmc")

@@ -1,4 +1,4 @@
-// The C ABI of the CPU kernels. sparselayers/backends/native/library.py declares the same.
+// The C ABI of the CPU kernels. sparselayers/ops/backends/native/library.py declares the same.
 #pragma once
 
 #include <stdint.h>

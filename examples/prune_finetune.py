@@ -23,7 +23,7 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import sparselayers as sl
-from sparselayers.progress import track
+from sparselayers.core.progress import track
 
 DEFAULT_CONFIG = Path(__file__).resolve().parent.parent / "configs" / "digits.yaml"
 TIMED_ROWS = 256

@@ -12,7 +12,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WAYS = ("wheel", "sdist", "git", "no-compiler")
-REPORT = "\nfrom sparselayers.backends import native; print('kernels:', native.instruction_set())"
+REPORT = (
+    "\nfrom sparselayers.ops.backends import native; print('kernels:', native.instruction_set())"
+)
 
 
 def run(*command: str | Path, cwd: Path, **environment: str) -> subprocess.CompletedProcess[str]:

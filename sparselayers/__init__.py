@@ -3,22 +3,23 @@
 import importlib as _importlib
 import types as _types
 
-from sparselayers import distributed as _distributed  # noqa: F401  (watches DDP and FSDP2)
 from sparselayers import functional
-from sparselayers.averaging import ema_multi_avg_fn
-from sparselayers.backends import use_backend
+from sparselayers import old_paths as _old_paths
 from sparselayers.checkpoint import load, save
-from sparselayers.convert import densify
-from sparselayers.errors import CheckpointError, RecipeError
-from sparselayers.layouts import as_sparse
-from sparselayers.matrix import SparseMatrix
+from sparselayers.core.errors import CheckpointError, RecipeError
+from sparselayers.core.layouts import as_sparse
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.integrations import distributed as _distributed  # noqa: F401  (watches DDP and FSDP2)
+from sparselayers.integrations.averaging import ema_multi_avg_fn
 from sparselayers.nn import SparseBmm, SparseEmbedding, SparseEmbeddingBag, SparseLinear
-from sparselayers.pattern import SparsityPattern
-from sparselayers.pruner import Pruner, sparsify
-from sparselayers.recipe import Recipe
-from sparselayers.recipe.builder import build
-from sparselayers.report import summary
-from sparselayers.tuning import tune
+from sparselayers.ops.backends import use_backend
+from sparselayers.pruning.convert import densify
+from sparselayers.pruning.pruner import Pruner, sparsify
+from sparselayers.pruning.recipe import Recipe
+from sparselayers.pruning.recipe.builder import build
+from sparselayers.pruning.report import summary
+from sparselayers.pruning.tuning import tune
 
 __all__ = [
     "CheckpointError",
@@ -43,6 +44,8 @@ __all__ = [
     "tune",
     "use_backend",
 ]
+
+_old_paths.keep(CheckpointError, Pruner, Recipe, RecipeError, SparseMatrix, SparsityPattern)
 
 
 def __getattr__(name: str) -> _types.ModuleType:

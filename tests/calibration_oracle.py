@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.pruning.calibrated import Job, prune_calibrated
+from sparselayers.pruning.calibration import Job, prune_calibrated
 
 
 def weight_of(layer):

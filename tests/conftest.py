@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import sparselayers as sl
-from sparselayers.backends import BACKENDS, native
+from sparselayers.ops.backends import BACKENDS, native
 
 settings.register_profile(
     "quick",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of, kind_of
 from sparselayers.nn.base import SparseLayer
-from sparselayers.targets import unwrapped
+from sparselayers.pruning.targets import unwrapped
 
 
 def capture(model: nn.Module, state_dict: Mapping[str, Any] | None = None) -> Checkpoint:

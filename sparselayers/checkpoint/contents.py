@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from sparselayers import convertible
+from sparselayers.core.pattern import SparsityPattern
 from sparselayers.nn import SparseBmm
-from sparselayers.pattern import SparsityPattern
+from sparselayers.pruning import convertible
 
 # The names on the left are part of the file format.
 KINDS = {

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from sparselayers.checkpoint.contents import KINDS, Checkpoint, SavedLayer, key_of
-from sparselayers.errors import CheckpointError
-from sparselayers.pattern import SparsityPattern
-from sparselayers.validation import check_value_dtype
+from sparselayers.core.errors import CheckpointError
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.validation import check_value_dtype
 
 VERSION = 1
 MANIFEST = "__sparselayers_manifest__"

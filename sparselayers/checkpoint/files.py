@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from sparselayers.checkpoint.contents import Checkpoint
 from sparselayers.checkpoint.encoding import VERSION, decode, encode, why_unreadable_version
-from sparselayers.errors import CheckpointError
+from sparselayers.core.errors import CheckpointError
 
 VERSION_KEY = "sparselayers_format_version"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # the two formats of torch.save

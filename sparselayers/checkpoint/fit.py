@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from sparselayers.checkpoint.capture import sparse_layers
 from sparselayers.checkpoint.contents import KINDS, Checkpoint, SavedLayer, key_of, kind_of
-from sparselayers.convert import check_can_change
-from sparselayers.convertible import find_ties, obstacle
-from sparselayers.errors import CheckpointError
+from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.base import INDEX_KEYS, SparseLayer
+from sparselayers.pruning.convert import check_can_change
+from sparselayers.pruning.convertible import find_ties, obstacle
 from sparselayers.pruning.entries import shape_of
 
 _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from sparselayers.checkpoint.capture import inner_model, plain_path
 from sparselayers.checkpoint.contents import Checkpoint, key_of
 from sparselayers.checkpoint.fit import check_fit
-from sparselayers.convert import adapt_parents, convert_in_place
-from sparselayers.errors import CheckpointError
+from sparselayers.core.errors import CheckpointError
+from sparselayers.core.pattern import SparsityPattern, trusted_pattern
 from sparselayers.nn.base import INDEX_KEYS, SparseLayer
-from sparselayers.pattern import SparsityPattern, trusted_pattern
+from sparselayers.pruning.convert import adapt_parents, convert_in_place
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from sparselayers.cli import check, doctor, inspect, prune
 from sparselayers.cli.console import CommandError, package_version
-from sparselayers.errors import CheckpointError, RecipeError
+from sparselayers.core.errors import CheckpointError, RecipeError
 
 _COMMANDS = {"prune": prune, "inspect": inspect, "check": check, "doctor": doctor}
 

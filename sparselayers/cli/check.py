@@ -8,10 +8,10 @@ import torch
 import yaml
 from torch import nn
 
-from sparselayers.recipe import Recipe
-from sparselayers.recipe.builder import build
-from sparselayers.recipe.values import BOOLEANS, parse_number
-from sparselayers.targets import select_by_rules
+from sparselayers.pruning.recipe import Recipe
+from sparselayers.pruning.recipe.builder import build
+from sparselayers.pruning.recipe.values import BOOLEANS, parse_number
+from sparselayers.pruning.targets import select_by_rules
 
 
 class _Dumper(yaml.SafeDumper):

@@ -7,9 +7,9 @@ import platform
 
 import torch
 
-from sparselayers.backends import BACKENDS, default_backend, native, use_backend
 from sparselayers.cli.console import package_version
 from sparselayers.nn import SparseLinear
+from sparselayers.ops.backends import BACKENDS, default_backend, native, use_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

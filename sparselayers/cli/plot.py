@@ -10,9 +10,9 @@ import numpy as np
 
 from sparselayers.checkpoint.contents import SavedLayer
 from sparselayers.cli.console import CommandError, printable
-from sparselayers.pattern import SparsityPattern
-from sparselayers.positions import row_indices
-from sparselayers.progress import track
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.positions import row_indices
+from sparselayers.core.progress import track
 
 _MAX_CELLS = 256
 _PANEL_INCHES = 3.2

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from sparselayers.checkpoint.folder import REFUSAL, REFUSAL_KEY
 from sparselayers.cli.console import CommandError
-from sparselayers.hf import from_pretrained
-from sparselayers.hf.pretrained import exported_class
+from sparselayers.integrations.hf import from_pretrained
+from sparselayers.integrations.hf.pretrained import exported_class
 
 
 def load_model(source: str, device: str) -> Any:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.backends import AUTO, forced_backend, native
-from sparselayers.backends.run import SPMM, SPMM_T, run
+from sparselayers.core.pattern import SparsityPattern, trusted_pattern
+from sparselayers.core.positions import pattern_at
+from sparselayers.core.tracing import holds_data, is_observed
 from sparselayers.functional.operands import check_dense, check_inner, check_rank, matched
-from sparselayers.pattern import SparsityPattern, trusted_pattern
-from sparselayers.positions import pattern_at
-from sparselayers.registration import define_op
-from sparselayers.tracing import holds_data, is_observed
+from sparselayers.ops.backends import AUTO, forced_backend, native
+from sparselayers.ops.backends.run import SPMM, SPMM_T, run
+from sparselayers.ops.registration import define_op
 
 # The share of non-zeros up to which skipping the rest beats a dense product of a wide `b`.
 _NATIVE_DENSITY = 0.4

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from sparselayers import ops
-from sparselayers.backends import AUTO
+from sparselayers.core.interop.stacking import block_diagonal
+from sparselayers.core.layouts import Batch, is_batch, read_batch, read_matrix
+from sparselayers.core.pattern import SparsityPattern
 from sparselayers.functional.operands import add_scaled, check_inner, check_rank, matched
-from sparselayers.interop.stacking import block_diagonal
-from sparselayers.layouts import Batch, is_batch, read_batch, read_matrix
-from sparselayers.pattern import SparsityPattern
+from sparselayers.ops.backends import AUTO
 
 
 def bmm(a: Any, b: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparselayers.core.layouts import as_sparse
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.validation import check_value_dtype
 from sparselayers.functional.lookup import Lookup, sum_rows
 from sparselayers.functional.operands import check_dense
-from sparselayers.layouts import as_sparse
-from sparselayers.matrix import SparseMatrix
-from sparselayers.registration import define_op
-from sparselayers.validation import check_value_dtype
+from sparselayers.ops.registration import define_op
 
 
 def embedding(

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from sparselayers import ops
-from sparselayers.backends import AUTO
+from sparselayers.core.layouts import read_matrix
+from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, stand_in
+from sparselayers.core.positions import entries_of_rows
+from sparselayers.core.validation import as_index_vector, check_range
 from sparselayers.functional.operands import autocast, check_dense
-from sparselayers.layouts import read_matrix
-from sparselayers.pattern import SparsityPattern, is_stand_in, pattern_of, stand_in
-from sparselayers.positions import entries_of_rows
-from sparselayers.validation import as_index_vector, check_range
+from sparselayers.ops.backends import AUTO
 
 
 def linear(

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from sparselayers.backends import forced_backend, native
-from sparselayers.interop.eager import uncompiled
-from sparselayers.matrix import SparseMatrix
-from sparselayers.pattern import SparsityPattern, is_stand_in, pattern_of, verify
-from sparselayers.positions import entries_of_rows
-from sparselayers.registration import define_op
-from sparselayers.tracing import holds_data, is_plain_call
-from sparselayers.validation import check_range
+from sparselayers.core.interop.eager import uncompiled
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, verify
+from sparselayers.core.positions import entries_of_rows
+from sparselayers.core.tracing import holds_data, is_plain_call
+from sparselayers.core.validation import check_range
+from sparselayers.ops.backends import forced_backend, native
+from sparselayers.ops.registration import define_op
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 

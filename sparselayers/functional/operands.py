@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.validation import check_value_dtype
+from sparselayers.core.validation import check_value_dtype
 
 
 def check_dense(name: str, tensor: Any) -> None:

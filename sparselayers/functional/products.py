@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from sparselayers import ops
+from sparselayers.core.layouts import is_sparse, read_matrix
 from sparselayers.functional.operands import add_scaled, check_inner, check_rank, matched
-from sparselayers.layouts import is_sparse, read_matrix
 
 
 def mm(a: Any, b: Any) -> Tensor:

@@ -10,12 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparselayers.backends import AUTO
-from sparselayers.matrix import SparseMatrix, check_values
-from sparselayers.nn.lazy_weight import LazyWeight
-from sparselayers.nn.optimizer_state import was_moved
-from sparselayers.nn.rewire import move_entries, move_from, refuse_sharded
-from sparselayers.pattern import (
+from sparselayers.core.matrix import SparseMatrix, check_values
+from sparselayers.core.pattern import (
     SparsityPattern,
     is_stand_in,
     pattern_of,
@@ -24,8 +20,12 @@ from sparselayers.pattern import (
     trusted_pattern,
     verify,
 )
-from sparselayers.positions import random_pattern, sources_between
-from sparselayers.validation import as_matrix_shape, check_value_dtype, nnz_for
+from sparselayers.core.positions import random_pattern, sources_between
+from sparselayers.core.validation import as_matrix_shape, check_value_dtype, nnz_for
+from sparselayers.nn.lazy_weight import LazyWeight
+from sparselayers.nn.optimizer_state import was_moved
+from sparselayers.nn.rewire import move_entries, move_from, refuse_sharded
+from sparselayers.ops.backends import AUTO
 
 INDEX_KEYS = ("crow_indices", "col_indices")
 _UNSET = -1

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.interop.stacking import block_diagonal
+from sparselayers.core.layouts import Batch, read_batch
+from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
+from sparselayers.core.validation import as_size
 from sparselayers.functional.batched import block_product
 from sparselayers.functional.operands import check_dense
-from sparselayers.interop.stacking import block_diagonal
-from sparselayers.layouts import Batch, read_batch
 from sparselayers.nn.base import SparseLayer
 from sparselayers.nn.copying import layer_of
 from sparselayers.nn.stock import sparse_of_dense
-from sparselayers.pattern import SparsityPattern, is_stand_in, stand_in
-from sparselayers.validation import as_size
 
 
 class SparseBmm(SparseLayer):

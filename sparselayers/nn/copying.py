@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparselayers.matrix import SparseMatrix
+from sparselayers.core.matrix import SparseMatrix
 from sparselayers.nn.base import SparseLayer
 
 _Layer = TypeVar("_Layer", bound=SparseLayer)

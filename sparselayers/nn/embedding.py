@@ -8,15 +8,15 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.layouts import as_sparse
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.validation import as_matrix_shape, as_size, nnz_for
 from sparselayers.functional.embedding import as_padding_idx, check_mode, embedding, embedding_bag
 from sparselayers.functional.linear import linear_of
-from sparselayers.layouts import as_sparse
 from sparselayers.nn.base import SparseLayer
 from sparselayers.nn.copying import layer_of
 from sparselayers.nn.embedding_pattern import even_pattern
 from sparselayers.nn.stock import effective_weight, sparse_of_dense
-from sparselayers.pattern import SparsityPattern
-from sparselayers.validation import as_matrix_shape, as_size, nnz_for
 
 _Table = TypeVar("_Table", bound="SparseTable")
 

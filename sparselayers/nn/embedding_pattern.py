@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from sparselayers.pattern import SparsityPattern, trusted_pattern
-from sparselayers.positions import random_positions
+from sparselayers.core.pattern import SparsityPattern, trusted_pattern
+from sparselayers.core.positions import random_positions
 
 _ENTRIES_PER_CHUNK = 2**20
 

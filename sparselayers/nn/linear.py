@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.layouts import as_sparse
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
-from sparselayers.layouts import as_sparse
-from sparselayers.matrix import SparseMatrix
 from sparselayers.nn.base import SparseLayer
 from sparselayers.nn.copying import layer_of
 from sparselayers.nn.stock import effective_weight, is_conv1d, sparse_of_dense
-from sparselayers.pattern import SparsityPattern
-from sparselayers.validation import as_size
 
 
 class SparseLinear(SparseLayer):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
+from sparselayers.core.tracing import lasting_tensors
 from sparselayers.nn.optimizer_state import check_movable, moved_state, note_moved, optimizers_of
-from sparselayers.tracing import lasting_tensors
 
 Move = Callable[[Tensor], Tensor]
 # Each is called with a parameter whose entries are about to move, and raises if they must not.

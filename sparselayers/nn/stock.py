@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparselayers.indexing import indices_of
-from sparselayers.matrix import SparseMatrix
-from sparselayers.positions import pattern_at
-from sparselayers.selection import keep_largest
-from sparselayers.validation import nnz_for
+from sparselayers.core.indexing import indices_of
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.positions import pattern_at
+from sparselayers.core.ranking import keep_largest
+from sparselayers.core.validation import nnz_for
 
 
 def is_conv1d(module: nn.Module) -> bool:

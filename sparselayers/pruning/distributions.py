@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from sparselayers.core.ranking import comparable, keep_largest, share_out
+from sparselayers.core.validation import nnz_for
 from sparselayers.pruning.entries import Entries
 from sparselayers.pruning.structures import blocks_of
-from sparselayers.selection import comparable, keep_largest, share_out
-from sparselayers.validation import nnz_for
 
 Shapes = Sequence[tuple[int, int]]
 # However badly a layer ranks, it keeps this much of its uniform share, and at least one unit.

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sparselayers.indexing import indices_of
+from sparselayers.core.indexing import indices_of
+from sparselayers.core.pattern import SparsityPattern, trusted_pattern, verify
+from sparselayers.core.positions import pattern_at, positions_of
 from sparselayers.nn.base import SparseLayer
 from sparselayers.nn.stock import effective_weight, is_conv1d
-from sparselayers.pattern import SparsityPattern, trusted_pattern, verify
-from sparselayers.positions import pattern_at, positions_of
 
 
 @dataclass(frozen=True)

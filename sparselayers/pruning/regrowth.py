@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparselayers.indexing import count_below, exceeds, indices_of, quotients
-from sparselayers.matrix import SparseMatrix
-from sparselayers.pattern import SparsityPattern, trusted_pattern
-from sparselayers.positions import positions_of
-from sparselayers.selection import comparable, keep_largest
+from sparselayers.core.indexing import count_below, exceeds, indices_of, quotients
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import SparsityPattern, trusted_pattern
+from sparselayers.core.positions import positions_of
+from sparselayers.core.ranking import comparable, keep_largest
 
 # The new pattern, and for each of its entries the number of the old one, or -1 if it is new.
 Rewiring = tuple[SparsityPattern, Tensor]

@@ -11,11 +11,11 @@ import math
 import torch
 from torch import Tensor
 
-from sparselayers.indexing import indices_of, quotients, repeated
-from sparselayers.pattern import index_dtype
-from sparselayers.positions import pattern_at
+from sparselayers.core.indexing import indices_of, quotients, repeated
+from sparselayers.core.pattern import index_dtype
+from sparselayers.core.positions import pattern_at
+from sparselayers.core.ranking import comparable, keep_largest, share_out
 from sparselayers.pruning.entries import Entries
-from sparselayers.selection import comparable, keep_largest, share_out
 
 
 def why_not_divisible(shape: tuple[int, int], kind: str, n: int, m: int) -> str | None:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.backends import BACKENDS, native
 from sparselayers.cli.plot import density
+from sparselayers.ops.backends import BACKENDS, native
 
 RECIPE = """\
 model:

@@ -6,7 +6,7 @@ from oracle import assert_same_gradients, masked_twin, small_model
 from torch.profiler import ProfilerActivity, profile
 
 import sparselayers as sl
-from sparselayers.backends import choose, torch_sparse
+from sparselayers.ops.backends import choose, torch_sparse
 
 
 @pytest.fixture(autouse=True)

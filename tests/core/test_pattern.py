@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from oracle import mask_of, pattern_of, scatter
 
 import sparselayers as sl
-from sparselayers import positions
-from sparselayers.pattern import index_dtype
+from sparselayers.core import positions
+from sparselayers.core.pattern import index_dtype
 
 CROW, COL, SHAPE = [0, 2, 2, 3], [0, 3, 1], (3, 4)
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
-from sparselayers.convert import convert_in_place
+from sparselayers.pruning.convert import convert_in_place
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

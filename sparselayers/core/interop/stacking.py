@@ -1,0 +1,84 @@
+"""A batch of patterns as one: stacked by rows to store it, block-diagonal to multiply by it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+
+from sparselayers.core.pattern import SparsityPattern, derived, is_stand_in, trusted_pattern, verify
+from sparselayers.core.positions import row_indices
+from sparselayers.core.tracing import lasting_tensors
+from sparselayers.core.validation import as_matrix_shape
+
+# Shuffled mini-batches of the same patterns never repeat, so only the latest lists are kept.
+_LISTS_KEPT = 32
+_stacks: OrderedDict[tuple[int, ...], tuple[SparsityPattern, list[weakref.ref]]] = OrderedDict()
+_lock = threading.RLock()
+
+
+def stacked(patterns: Sequence[SparsityPattern]) -> SparsityPattern:
+    """Patterns of one shape, each below the last. Computed once for a list that is reused."""
+    if torch.compiler.is_compiling() or any(map(is_stand_in, patterns)):
+        return _stack(patterns)
+    for pattern in patterns:
+        verify(pattern, thorough=False)
+    key = tuple(map(id, patterns))
+
+    def forget(_: object) -> None:  # before a dead pattern's id can be used again
+        _stacks.pop(key, None)
+
+    with _lock:
+        if key not in _stacks:
+            with lasting_tensors():
+                stack = _stack(patterns)
+            _stacks[key] = stack, [weakref.ref(pattern, forget) for pattern in patterns]
+            if len(_stacks) > _LISTS_KEPT:
+                _stacks.popitem(last=False)
+        _stacks.move_to_end(key)
+        return _stacks[key][0]
+
+
+def _stack(patterns: Sequence[SparsityPattern]) -> SparsityPattern:
+    for pattern in patterns:
+        verify(pattern, thorough=pattern.device.type == "cpu")
+    rows, cols = patterns[0].shape
+    lengths = torch.stack([pattern.crow_indices for pattern in patterns]).diff().reshape(-1)
+    crow = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    col = torch.cat([pattern.col_indices for pattern in patterns])
+    return trusted_pattern(crow, col, (len(patterns) * rows, cols))
+
+
+def unstacked(stack: SparsityPattern, count: int) -> list[SparsityPattern]:
+    """The `count` patterns that `stack` is made of."""
+
+    def build() -> list[SparsityPattern]:
+        rows, cols = stack.shape[0] // max(count, 1), stack.shape[1]
+        crow, col = stack.crow_indices, stack.col_indices
+        ends = crow[torch.arange(count + 1, device=stack.device) * rows].tolist()
+        return [
+            trusted_pattern(
+                crow[index * rows : (index + 1) * rows + 1] - ends[index],
+                col[ends[index] : ends[index + 1]],
+                (rows, cols),
+            )
+            for index in range(count)
+        ]
+
+    return derived(stack, ("unstacked", count), build)
+
+
+def block_diagonal(stack: SparsityPattern, count: int) -> SparsityPattern:
+    """The `count` patterns of `stack` along a diagonal. Its entries keep their order."""
+
+    def build() -> SparsityPattern:
+        rows, cols = stack.shape[0] // max(count, 1), stack.shape[1]
+        col = row_indices(stack) // max(rows, 1) * cols + stack.col_indices
+        shape = as_matrix_shape((stack.shape[0], count * cols))
+        return trusted_pattern(stack.crow_indices, col, shape)
+
+    verify(stack, thorough=False)
+    return derived(stack, ("block diagonal", count), build)

@@ -1,0 +1,110 @@
+"""Read any sparse operand: a SparseMatrix, a torch or SciPy matrix, or a batch of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparselayers.core.interop.form import SPARSE_LAYOUTS, Form
+from sparselayers.core.interop.scipy_arrays import is_scipy, unpack_scipy
+from sparselayers.core.interop.stacking import stacked, unstacked
+from sparselayers.core.interop.torch_tensors import unpack
+from sparselayers.core.matrix import SparseMatrix, check_values
+
+
+def as_sparse(matrix: Any) -> SparseMatrix:
+    """A SparseMatrix of a torch sparse tensor or a SciPy matrix, so that it is sorted only once.
+
+    Indices are checked, repeated entries are summed and stored zeros stay. The values are a
+    copy, through which gradients flow back.
+    """
+    return read_matrix(matrix)[0]
+
+
+def is_sparse(operand: Any) -> bool:
+    if isinstance(operand, Tensor):
+        return operand.layout in SPARSE_LAYOUTS
+    return isinstance(operand, SparseMatrix) or is_scipy(operand)
+
+
+def is_batch(operand: Any) -> bool:
+    return isinstance(operand, (list, tuple)) or (is_sparse(operand) and len(operand.shape) > 2)
+
+
+def read_matrix(operand: Any, like: Tensor | None = None) -> tuple[SparseMatrix, Form | None]:
+    """The matrix, and its form if it was a torch tensor.
+
+    SciPy knows neither torch's dtypes nor devices, so its matrices take those of `like`.
+    """
+    if isinstance(operand, SparseMatrix):
+        check_values(operand.pattern, operand.values)
+        return operand, None
+    _check_sparse(operand, "a sparse matrix (a SparseMatrix, or from torch or SciPy)")
+    if len(operand.shape) != 2:
+        advice = " Pass a batch to bmm as it is." if len(operand.shape) == 3 else ""
+        raise ValueError(f"expected a 2-D matrix, got shape {tuple(operand.shape)}.{advice}")
+    return _read(operand, like)
+
+
+@dataclass
+class Batch:
+    """`count` matrices of one shape, stacked by rows."""
+
+    stack: SparseMatrix
+    count: int
+    rows: int
+    forms: list[Form | None]  # of each matrix in a list, or else the one of the 3-D operand
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.count, self.rows, self.stack.shape[1]
+
+    def matrices(self) -> list[SparseMatrix]:
+        patterns = unstacked(self.stack.pattern, self.count)
+        values = self.stack.values.split([pattern.nnz for pattern in patterns])
+        return [SparseMatrix(*parts) for parts in zip(patterns, values, strict=True)]
+
+
+def read_batch(operand: Any, like: Tensor | None = None, *, is_mask: bool = False) -> Batch:
+    """Read a list of matrices, whose nnz may differ, or a 3-D sparse tensor.
+
+    The values of masks are ignored, so their dtypes may differ too.
+    """
+    if not isinstance(operand, (list, tuple)):
+        _check_sparse(operand, "a list of sparse matrices or a 3-D sparse tensor")
+        if len(operand.shape) != 3:
+            raise ValueError(f"expected a 3-D batch of matrices, got shape {tuple(operand.shape)}.")
+        stack, form = _read(operand, like)
+        return Batch(stack, operand.shape[0], operand.shape[1], [form])
+    if not operand:
+        raise ValueError("expected at least one matrix in the list, got none.")
+    matrices, forms = zip(*[read_matrix(item, like) for item in operand], strict=True)
+    first = matrices[0]
+    shared = ("shape", "device") if is_mask else ("shape", "dtype", "device")
+    for index, matrix in enumerate(matrices):
+        for name in shared:
+            if getattr(matrix, name) != getattr(first, name):
+                raise (TypeError if name == "dtype" else ValueError)(
+                    f"expected matrix {index} to have the {name} of matrix 0, "
+                    f"{getattr(first, name)}, got {getattr(matrix, name)}."
+                )
+    pattern = stacked([matrix.pattern for matrix in matrices])
+    values = torch.cat([matrix.values for matrix in matrices])
+    return Batch(SparseMatrix(pattern, values), len(matrices), first.shape[0], list(forms))
+
+
+def _read(operand: Any, like: Tensor | None) -> tuple[SparseMatrix, Form | None]:
+    if isinstance(operand, Tensor):
+        pattern, values, form = unpack(operand)
+        return SparseMatrix(pattern, values), form
+    return SparseMatrix(*unpack_scipy(operand, like)), None
+
+
+def _check_sparse(operand: Any, expected: str) -> None:
+    if isinstance(operand, Tensor) and not is_sparse(operand):
+        raise TypeError(f"expected {expected}, got a dense tensor. Call .to_sparse() on it.")
+    if not is_sparse(operand):
+        raise TypeError(f"expected {expected}, got {type(operand).__name__}.")

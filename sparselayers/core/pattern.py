@@ -1,0 +1,231 @@
+"""SparsityPattern: the validated, immutable positions of a sparse matrix's entries."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sparselayers.core.tracing import holds_data, lasting_tensors, without_grad_wrappers
+from sparselayers.core.validation import as_index_vector, as_matrix_shape, check_csr
+
+_Derived = TypeVar("_Derived")
+
+# An op receives bare tensors. These lead from their storage back to the pattern and its caches.
+_owners = WeakIdKeyDictionary()
+_private_copies = WeakIdKeyDictionary()
+# For indices that a layer has given up, its check of the values that they are used with.
+_retired = WeakIdKeyDictionary()
+
+
+class SparsityPattern:
+    """CSR indices: row r holds the columns `col_indices[crow_indices[r]:crow_indices[r + 1]]`.
+
+    The indices are checked and copied. Columns must rise within a row; `sl.as_sparse` takes
+    them in any order. They are kept as int32 where that fits, and must not be written to.
+    """
+
+    _crow: Tensor
+    _col: Tensor
+    _shape: tuple[int, int]
+    _checksum: int | None  # None in a stand-in, whose indices have no data to check
+    _versions: tuple[int, int]
+    _derived: dict[Hashable, Any]
+    _last_served: dict[str, Any]  # by product: the last operands' description, and their backend
+    _check_values: weakref.WeakMethod[Any] | None = None  # set by `retire`
+
+    def __init__(self, crow_indices: Any, col_indices: Any, shape: Sequence[int]) -> None:
+        shape = as_matrix_shape(shape)
+        with lasting_tensors():
+            crow = without_grad_wrappers(as_index_vector("crow_indices", crow_indices))
+            col = without_grad_wrappers(as_index_vector("col_indices", col_indices))
+            if crow.is_meta or col.is_meta:
+                raise ValueError("expected indices that hold data, got tensors on device meta.")
+            check_csr(crow, col, shape)
+            self._own(crow, col, shape)
+
+    def _own(self, crow: Tensor, col: Tensor, shape: tuple[int, int]) -> None:
+        dtype = index_dtype(shape, col.numel())
+        self._crow, self._col = (
+            indices.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            for indices in (crow, col)
+        )
+        self._shape, self._derived, self._last_served = shape, {}, {}
+        self._checksum = self._current_checksum()
+        self._versions = (self._crow._version, self._col._version)
+        _owners[self._col.untyped_storage()] = weakref.ref(self)
+
+    @property
+    def crow_indices(self) -> Tensor:
+        return self._crow
+
+    @property
+    def col_indices(self) -> Tensor:
+        return self._col
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape
+
+    @property
+    def nnz(self) -> int:
+        return self._col.numel()
+
+    @property
+    def sparsity(self) -> float:
+        numel = self._shape[0] * self._shape[1]
+        return 1 - self.nnz / numel if numel else 0.0
+
+    @property
+    def device(self) -> torch.device:
+        return self._col.device
+
+    def to(self, device: torch.device | str | int) -> SparsityPattern:
+        """This pattern on `device`."""
+        if self._col.new_empty(0, device=device).device == self.device:
+            return self
+        verify(self)
+        return trusted_pattern(self._crow.to(device), self._col.to(device), self._shape)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SparsityPattern):
+            return NotImplemented
+        return self is other or (
+            self._shape == other._shape
+            and torch.equal(self._crow, other._crow.to(self.device))
+            and torch.equal(self._col, other._col.to(self.device))
+        )
+
+    def __hash__(self) -> int:
+        return hash((self._shape, self.nnz))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        verify(self)
+        rebuild = stand_in if is_stand_in(self) else SparsityPattern
+        return rebuild, (self._crow, self._col, self._shape)
+
+    def __repr__(self) -> str:
+        return f"SparsityPattern(shape={self._shape}, nnz={self.nnz})"
+
+    def _current_checksum(self) -> int:
+        checksum = 0
+        with lasting_tensors():
+            for indices in (self._crow, self._col):
+                checksum = zlib.crc32(indices.detach().cpu().contiguous().numpy().data, checksum)
+        return checksum
+
+
+def index_dtype(shape: tuple[int, int], nnz: int) -> torch.dtype:
+    return torch.int32 if max(*shape, nnz) < 2**31 else torch.int64
+
+
+def trusted_pattern(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPattern:
+    """A pattern of its own copy of indices that are valid by construction."""
+    if torch.compiler.is_compiling():
+        return stand_in(crow, col, shape)
+    crow, col = without_grad_wrappers(crow), without_grad_wrappers(col)
+    if not (holds_data(crow) and holds_data(col)):
+        return stand_in(crow, col, shape)
+    pattern = object.__new__(SparsityPattern)
+    with lasting_tensors():
+        pattern._own(crow, col, shape)
+    return pattern
+
+
+def stand_in(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPattern:
+    """A pattern of traced, batched or meta indices. The ops check the real ones when they run."""
+    pattern = object.__new__(SparsityPattern)
+    pattern._crow, pattern._col, pattern._shape = crow, col, shape
+    pattern._checksum = None
+    return pattern
+
+
+def is_stand_in(pattern: SparsityPattern) -> bool:
+    return pattern._checksum is None
+
+
+def pattern_of(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPattern:
+    """The pattern that these tensors belong to, or else a checked copy that is made once."""
+    crow, col = without_grad_wrappers(crow), without_grad_wrappers(col)
+    if not (holds_data(crow) and holds_data(col)):
+        return stand_in(crow, col, shape)
+    storage = col.untyped_storage()
+    owner: SparsityPattern | None = _owners[storage]() if storage in _owners else None
+    with lasting_tensors():
+        if owner is not None and owner.shape == shape and _is_view_of(owner, crow, col):
+            return owner
+        # The members of an ensemble have their indices side by side in one storage.
+        copies: dict[int, SparsityPattern] = _private_copies.setdefault(storage, {})
+        offset = int(col.storage_offset())
+        copy = copies.get(offset)
+        if copy is None or copy.shape != shape or not _equals(copy, crow, col):
+            copy = copies[offset] = SparsityPattern(crow, col, shape)
+        copy._check_values = _retired.get(storage)
+        return copy
+
+
+def _is_view_of(pattern: SparsityPattern, crow: Tensor, col: Tensor) -> bool:
+    return all(
+        own.dtype == given.dtype and own.is_set_to(given)
+        for own, given in ((pattern.crow_indices, crow), (pattern.col_indices, col))
+    )
+
+
+def _equals(pattern: SparsityPattern, crow: Tensor, col: Tensor) -> bool:
+    return all(
+        own.device == given.device and not given.is_floating_point() and torch.equal(own, given)
+        for own, given in ((pattern.crow_indices, crow), (pattern.col_indices, col))
+    )
+
+
+def verify(pattern: SparsityPattern, *, thorough: bool = True) -> None:
+    """Raise if the indices were written to since they were checked.
+
+    Writes through `.data`, NumPy or a collective leave no mark, so the thorough check reads
+    every index. The quick one does so only after a write that torch has counted.
+    """
+    if torch.compiler.is_compiling() or is_stand_in(pattern):
+        return
+    versions = (pattern._crow._version, pattern._col._version)
+    if thorough or versions != pattern._versions:
+        if pattern._current_checksum() != pattern._checksum:
+            raise_changed(pattern)
+        pattern._versions = versions
+
+
+def retire(pattern: SparsityPattern, check: Callable[[SparsityPattern, Tensor], None]) -> None:
+    """Let the bound method `check` see the values that these indices are multiplied with."""
+    if not is_stand_in(pattern):
+        pattern._check_values = _retired[pattern._col.untyped_storage()] = weakref.WeakMethod(check)
+
+
+def fingerprint(pattern: SparsityPattern) -> tuple[int, ...]:
+    """Four integers that tell patterns apart, in any process and on any device."""
+    return *pattern.shape, pattern.nnz, pattern._checksum or 0
+
+
+def raise_changed(pattern: SparsityPattern) -> NoReturn:
+    raise RuntimeError(
+        f"the indices of a {pattern.shape[0]} x {pattern.shape[1]} sparse matrix were changed in "
+        "place, so its values no longer belong to them. Change a layer's pattern with "
+        "load_state_dict. Average models with sl.ema_multi_avg_fn, once their patterns are final."
+    )
+
+
+def derived(pattern: SparsityPattern, key: Hashable, build: Callable[[], _Derived]) -> _Derived:
+    """`build()`, computed once per pattern. It must depend on the indices alone."""
+    if torch.compiler.is_compiling() or is_stand_in(pattern):
+        return build()
+    cache = pattern._derived
+    key = (key, pattern._col.device)  # FSDP2 moves buffers by assigning to their .data
+    if key not in cache:
+        verify(pattern)
+        with lasting_tensors():
+            cache.setdefault(key, build())
+    result: _Derived = cache[key]
+    return result

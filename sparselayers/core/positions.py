@@ -1,0 +1,109 @@
+"""Make patterns from positions and read positions from patterns, in O(nnz).
+
+A position is `row * columns + column` as int64, so a pattern's positions rise.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparselayers.core.pattern import (
+    SparsityPattern,
+    derived,
+    index_dtype,
+    stand_in,
+    trusted_pattern,
+    verify,
+)
+from sparselayers.core.tracing import holds_data
+
+
+def row_indices(pattern: SparsityPattern) -> Tensor:
+    """Each entry's row, as int64."""
+    verify(pattern, thorough=pattern.device.type == "cpu")
+    return torch.repeat_interleave(pattern.crow_indices.diff().long(), output_size=pattern.nnz)
+
+
+def positions_of(pattern: SparsityPattern) -> Tensor:
+    return row_indices(pattern).mul_(pattern.shape[1]).add_(pattern.col_indices)
+
+
+def pattern_at(positions: Tensor, shape: tuple[int, int]) -> SparsityPattern:
+    """The pattern of `positions`, which must rise strictly and lie within `shape`."""
+    row_starts = torch.arange(shape[0] + 1, device=positions.device) * shape[1]
+    crow = torch.searchsorted(positions, row_starts)
+    return trusted_pattern(crow, positions % max(shape[1], 1), shape)
+
+
+def pattern_of_mask(mask: Tensor) -> SparsityPattern:
+    rows, cols = mask.shape
+    return pattern_at(mask.reshape(-1).nonzero().squeeze(1), (rows, cols))
+
+
+def sources_between(old: SparsityPattern, new: SparsityPattern) -> Tensor:
+    """For each entry of `new`, the entry of `old` at the same position, or -1."""
+    before, after = positions_of(old), positions_of(new)
+    if old.nnz == 0:
+        return torch.full_like(after, -1)
+    sources = torch.searchsorted(before, after).clamp_(max=old.nnz - 1)
+    return sources.masked_fill_(before[sources] != after, -1)
+
+
+def transposed(pattern: SparsityPattern) -> tuple[SparsityPattern, Tensor]:
+    """The transpose's pattern, and the int64 `order` that makes `values[order]` its values."""
+
+    def build() -> tuple[SparsityPattern, Tensor]:
+        rows, cols = pattern.shape
+        columns, order = torch.sort(pattern.col_indices, stable=True)
+        boundaries = torch.arange(cols + 1, device=pattern.device, dtype=columns.dtype)
+        crow = torch.searchsorted(columns, boundaries)
+        return trusted_pattern(crow, row_indices(pattern)[order], (cols, rows)), order
+
+    return derived(pattern, "transposed", build)
+
+
+def entries_of_rows(pattern: SparsityPattern, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Row offsets and entry numbers, both int64, of in-range `rows`, which may repeat.
+
+    The cost follows the rows asked for, not the pattern.
+    """
+    verify(pattern, thorough=False)
+    starts = pattern.crow_indices[rows].long()
+    lengths = pattern.crow_indices[rows + 1] - starts
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    shifts = torch.repeat_interleave(starts - offsets[:-1], lengths)
+    return offsets, shifts + torch.arange(shifts.shape[0], device=shifts.device)
+
+
+def random_pattern(
+    shape: tuple[int, int], nnz: int, device: torch.device | str = "cpu"
+) -> SparsityPattern:
+    """Draw `nnz` positions uniformly. torch's CPU generator decides which."""
+    if not holds_data(torch.empty(0, device=device)):
+        dtype = index_dtype(shape, nnz)
+        crow, col = (torch.empty(size, dtype=dtype, device=device) for size in (shape[0] + 1, nnz))
+        return stand_in(crow, col, shape)
+    return pattern_at(random_positions(shape[0] * shape[1], nnz), shape).to(device)
+
+
+def random_positions(limit: int, count: int) -> Tensor:
+    """`count` distinct integers below `limit`, rising, on the CPU."""
+    generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+    if 2 * count <= limit:
+        return torch.from_numpy(_draw_distinct(generator, limit, count))
+    kept = np.ones(limit, dtype=bool)
+    kept[_draw_distinct(generator, limit, limit - count)] = False
+    return torch.from_numpy(np.flatnonzero(kept))
+
+
+def _draw_distinct(generator: np.random.Generator, limit: int, count: int) -> np.ndarray:
+    drawn = np.empty(0, dtype=np.int64)
+    while len(drawn) < count:
+        fresh = generator.integers(limit, size=count - len(drawn))
+        fresh.sort()
+        drawn = np.concatenate([drawn, fresh]) if len(drawn) else fresh
+        drawn.sort(kind="stable")  # merges the two sorted runs in linear time
+        drawn = drawn[np.concatenate([[True], drawn[1:] != drawn[:-1]])]
+    return drawn

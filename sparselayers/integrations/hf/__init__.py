@@ -1,0 +1,16 @@
+"""Hugging Face transformers: save and load pruned models, and prune under Trainer."""
+
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "sl.hf needs transformers. Install it with: pip install 'sparselayers[hf]'", name=error.name
+    ) from None
+
+from sparselayers.checkpoint.stock_methods import wrap_stock_methods
+from sparselayers.integrations.hf.callback import PruningCallback
+from sparselayers.integrations.hf.pretrained import from_pretrained, save_pretrained
+
+__all__ = ["PruningCallback", "from_pretrained", "save_pretrained"]
+
+wrap_stock_methods()  # Trainer resumes before any sparse layer exists

@@ -1,0 +1,122 @@
+"""Prune while transformers' Trainer trains."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel, TrainerCallback
+
+from sparselayers.checkpoint.contents import key_of
+from sparselayers.core.errors import CheckpointError
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.nn.base import INDEX_KEYS, SparseLayer
+from sparselayers.pruning.calibration import as_batches
+from sparselayers.pruning.convert import convert_in_place
+from sparselayers.pruning.entries import shape_of
+from sparselayers.pruning.pruner import Pruner
+from sparselayers.pruning.recipe import RecipeLike, as_recipe
+from sparselayers.pruning.targets import unwrapped
+
+# Not the callback's name: Trainer may rebuild such a callback from JSON, without its calibration.
+_STATE_KEY = "sparselayers.Pruner"
+
+
+class PruningCallback(TrainerCallback):
+    """Runs a `sl.Pruner` under Trainer. Steps are optimizer steps; resuming needs nothing more."""
+
+    def __init__(self, recipe: RecipeLike, *, calibration: Iterable[Any] | None = None) -> None:
+        self._recipe = as_recipe(recipe)
+        self._calibration = None if calibration is None else as_batches(calibration)
+        self._pruner: Pruner | None = None
+        self._resume_hook: RemovableHandle | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Of any other module Trainer saves a plain state dict, and would load it while dense.
+        if not isinstance(model := unwrapped(kwargs["model"]), PreTrainedModel):
+            self._resume_hook = model.register_load_state_dict_pre_hook(_convert_as_saved)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.deepspeed:
+            raise RuntimeError(
+                "DeepSpeed keeps its own copy of the weights, which cannot be pruned."
+            )
+        if self._resume_hook is not None:
+            self._resume_hook.remove()
+        model, saved = unwrapped(kwargs["model"]), state.stateful_callbacks.get(_STATE_KEY)
+        if saved is not None:
+            _check_resumed(model, saved["nnz"])
+        elif state.global_step > 0:
+            warnings.warn(
+                "this checkpoint was saved without pruning, so the recipe's steps count from its "
+                f"step {state.global_step}.",
+                stacklevel=2,
+            )
+        self._pruner = Pruner(
+            model, self._recipe, kwargs["optimizer"], calibration=self._calibration
+        )
+        if saved is not None:
+            self._pruner.load_state_dict(saved)
+        self._record(state)
+        step = state.stateful_callbacks[_STATE_KEY]["step"]
+        self._warn_if_unfinished(step + state.max_steps - state.global_step)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._pruner is None:
+            raise RuntimeError("add the PruningCallback before calling trainer.train().")
+        self._pruner.step()
+        self._record(state)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._pruner is None:
+            return
+        if state.global_step < state.max_steps:  # stopped early
+            self._warn_if_unfinished(state.stateful_callbacks[_STATE_KEY]["step"])
+        trained, present = (
+            sum(pruner_state["nnz"].values())
+            for pruner_state in (state.stateful_callbacks[_STATE_KEY], self._pruner.state_dict())
+        )
+        if present > trained:
+            warnings.warn(
+                f"load_best_model_at_end went back to a model that was not fully pruned: its "
+                f"sparse layers have {present:,} weights, and the last model's had {trained:,}.",
+                stacklevel=2,
+            )
+
+    def _warn_if_unfinished(self, steps: int) -> None:
+        for rule in self._recipe.prune:
+            if rule.schedule is not None and rule.schedule.end > steps:
+                warnings.warn(
+                    f"{rule.location}: the schedule ends at step {rule.schedule.end}, but training "
+                    f"at step {steps}, so the sparsity will stay below {rule.sparsity:g}.",
+                    stacklevel=3,
+                )
+
+    def _record(self, state: Any) -> None:
+        """Trainer writes this into each checkpoint's trainer_state.json."""
+        if self._pruner is not None:
+            state.stateful_callbacks[_STATE_KEY] = self._pruner.state_dict()
+
+
+def _convert_as_saved(
+    model: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *_: Any
+) -> None:
+    for name, module in model.named_modules():
+        keys = [prefix + key_of(name, part) for part in (*INDEX_KEYS, "values")]
+        if not isinstance(module, SparseLayer) and all(key in state_dict for key in keys):
+            crow, col, values = (state_dict[key] for key in keys)
+            convert_in_place(module, SparsityPattern(crow, col, shape_of(module)), values.clone())
+
+
+def _check_resumed(model: nn.Module, nnz: Mapping[str, int]) -> None:
+    modules = dict(model.named_modules())
+    for name, count in nnz.items():
+        layer = modules.get(name)
+        if not isinstance(layer, SparseLayer) or layer.nnz != count:
+            raise CheckpointError(
+                f"expected the checkpoint to restore {name!r} as a sparse layer of {count} "
+                f"weights, got {layer!r}. Pass the model and the callback to Trainer's constructor."
+            )

@@ -1,0 +1,5 @@
+"""The primitives as differentiable ops, and the backends that compute them."""
+
+from sparselayers.ops.primitives import sddmm, spmm, spmm_t
+
+__all__ = ["sddmm", "spmm", "spmm_t"]

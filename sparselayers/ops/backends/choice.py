@@ -1,0 +1,88 @@
+"""Which backend runs a product."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.ops.backends.base import Backend
+from sparselayers.ops.backends.dense import DenseBackend
+from sparselayers.ops.backends.native import NativeBackend
+from sparselayers.ops.backends.torch_csr import TorchBackend
+from sparselayers.ops.backends.torch_sparse import TorchSparseBackend
+
+AUTO = "auto"
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend
+    for backend in (NativeBackend(), TorchSparseBackend(), TorchBackend(), DenseBackend())
+}
+_DEFAULTS = {"cpu": "native", "cuda": "torch_sparse"}
+_reported_missing: set[str] = set()
+
+
+class _Forced(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_forced = _Forced()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's products, and later their gradients, on one backend or raise."""
+    _named(name)
+    previous, _forced.name = _forced.name, name
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def forced_backend() -> str | None:
+    return _forced.name
+
+
+def default_backend(device: torch.device) -> str:
+    return _DEFAULTS.get(device.type, "torch")
+
+
+def choose(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> Backend:
+    """The backend `name`, or the best one for AUTO.
+
+    The answer depends only on the arguments, which a product shares with its gradients.
+    """
+    device = pattern.device
+    if name != AUTO:
+        backend = _named(name)
+        if reason := backend.why_missing(device) or backend.why_unfit(pattern, dtype, width):
+            raise RuntimeError(f"the {name} backend was asked for, but {reason}")
+        return backend
+    default = BACKENDS[default_backend(device)]
+    if reason := default.why_missing(device):
+        _report_missing(default.name, reason)
+        return BACKENDS["torch"]
+    if default.why_unfit(pattern, dtype, width):
+        return BACKENDS["torch"]
+    return BACKENDS["dense"] if default.loses_to_dense(pattern, dtype, width) else default
+
+
+def _named(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise ValueError(f"expected one of the backends {', '.join(BACKENDS)}, got {name!r}.")
+    return BACKENDS[name]
+
+
+def _report_missing(name: str, reason: str) -> None:
+    if name not in _reported_missing:
+        _reported_missing.add(name)
+        warnings.warn(
+            f"sparselayers is on its slow path, torch's own sparse kernels, in place of the "
+            f"{name} backend: {reason}",
+            stacklevel=2,
+        )

@@ -1,0 +1,105 @@
+"""The three products on the compiled kernels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.ops.backends.base import Backend
+from sparselayers.ops.backends.native import library
+from sparselayers.ops.backends.native.handle import handle_of
+
+_INDEX_LIMIT = 2**31 - 1
+# Filling the dense matrix takes about as long as multiplying it by this many more columns.
+_SCATTER_COLUMNS = 32
+
+
+class NativeBackend(Backend):
+    name = "native"
+
+    def why_missing(self, device: torch.device) -> str | None:
+        if device.type != "cpu":
+            return f"it runs on the CPU only, and the operands are on {device}."
+        return library.why_missing()
+
+    def why_unfit(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> str | None:
+        largest = max(*pattern.shape, pattern.nnz)
+        if largest > _INDEX_LIMIT:
+            return f"it takes up to {_INDEX_LIMIT} rows, columns and entries, not {largest}."
+        return None
+
+    def loses_to_dense(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> bool:
+        # Whether a 16-bit GEMM is fast depends on too much; sl.tune finds out.
+        if width < _SCATTER_COLUMNS or dtype.itemsize < 4:
+            return False
+        rows, cols = pattern.shape
+        dense_work = rows * cols * (width + _SCATTER_COLUMNS)
+        return pattern.nnz * width > library.library().break_even_density * dense_work
+
+    def spmm(
+        self,
+        pattern: SparsityPattern,
+        values: Tensor,
+        dense: Tensor,
+        bias: Tensor | None,
+        batch_first: bool,
+    ) -> Tensor:
+        return _multiply(pattern, False, values, dense, bias, batch_first)
+
+    def spmm_t(
+        self, pattern: SparsityPattern, values: Tensor, dense: Tensor, batch_first: bool
+    ) -> Tensor:
+        return _multiply(pattern, True, values, dense, None, batch_first)
+
+    def sddmm(
+        self, pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool
+    ) -> Tensor:
+        values = left.new_empty(pattern.nnz)
+        width = left.shape[0 if batch_first else 1]
+        operands = (*_strided(left, batch_first), *_strided(right, batch_first))
+        handle_of(pattern).call(
+            "sl_sddmm", pattern, left.dtype, width, *operands, values.data_ptr()
+        )
+        return values
+
+
+def _multiply(
+    pattern: SparsityPattern,
+    transpose: bool,
+    values: Tensor,
+    dense: Tensor,
+    bias: Tensor | None,
+    batch_first: bool,
+) -> Tensor:
+    # Spelt out, since for one input row this function takes a tenth of the layer's time.
+    features = pattern.shape[transpose]
+    if batch_first:
+        width, (width_stride, feature_stride) = dense.shape[0], dense.stride()
+        result, result_strides = dense.new_empty(width, features), (1, features)
+    else:
+        width, (feature_stride, width_stride) = dense.shape[1], dense.stride()
+        result, result_strides = dense.new_empty(features, width), (width, 1)
+    # Named, so that a copy outlives the call.
+    values, bias = values.contiguous(), None if bias is None else bias.contiguous()
+    handle_of(pattern).call(
+        "sl_spmm",
+        pattern,
+        dense.dtype,
+        transpose,
+        width,
+        values.data_ptr(),
+        None if bias is None else bias.data_ptr(),
+        dense.data_ptr(),
+        feature_stride,
+        width_stride,
+        result.data_ptr(),
+        *result_strides,
+    )
+    return result
+
+
+def _strided(dense: Tensor, batch_first: bool) -> tuple[int, int, int]:
+    """The address, the stride between features and the stride along the width."""
+    first, second = dense.stride()
+    return (dense.data_ptr(), second, first) if batch_first else (dense.data_ptr(), first, second)

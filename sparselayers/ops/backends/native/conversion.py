@@ -1,0 +1,66 @@
+"""Fast copies between a dense matrix and a sparse one."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.tracing import holds_data, is_observed
+from sparselayers.ops.backends.native.handle import handle_of
+from sparselayers.ops.backends.native.library import DTYPE_CODES, check, library, why_missing
+
+
+def can_copy(pattern: SparsityPattern) -> bool:
+    """Whether `scatter`, `gather` and `Rows` take this pattern."""
+    col = pattern.col_indices
+    return col.is_cpu and col.dtype is torch.int32 and col.numel() > 0 and why_missing() is None
+
+
+def scatter(pattern: SparsityPattern, values: Tensor) -> Tensor:
+    """The dense matrix."""
+    values, matrix = values.contiguous(), values.new_empty(pattern.shape)
+    addresses = (values.data_ptr(), matrix.data_ptr())
+    handle_of(pattern).call("sl_scatter", pattern, values.dtype, *addresses)
+    return matrix
+
+
+def gather(pattern: SparsityPattern, matrix: Tensor) -> Tensor:
+    """The entries of a matrix of the pattern's shape."""
+    matrix, values = matrix.contiguous(), matrix.new_empty(pattern.nnz)
+    addresses = (matrix.data_ptr(), values.data_ptr())
+    handle_of(pattern).call("sl_gather", pattern, matrix.dtype, *addresses)
+    return values
+
+
+def can_compress(dense: Tensor) -> bool:
+    return (
+        holds_data(dense)
+        and dense.is_cpu
+        and dense.dim() == 2
+        and dense.dtype in DTYPE_CODES
+        and all(0 < size < 2**31 for size in dense.shape)
+        and not is_observed()
+        and why_missing() is None
+    )
+
+
+def compress(dense: Tensor, limit: int = 2**31 - 1) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The CSR (crow, col, values) of a matrix's non-zeros, NaN among them, with no gradient.
+
+    None if there are more than `limit`, which stops the scan early, or unless `can_compress`.
+    """
+    if not can_compress(dense):
+        return None
+    c, dense = library().c, dense.detach().contiguous()
+    matrix = (torch.get_num_threads(), DTYPE_CODES[dense.dtype], dense.data_ptr(), *dense.shape)
+    crow, nnz = dense.new_empty(dense.shape[0] + 1, dtype=torch.int32), ctypes.c_int64()
+    check(c.sl_count_nonzeros(*matrix, min(int(limit), 2**31 - 1), crow.data_ptr(), nnz))
+    if nnz.value < 0:
+        return None
+    col, values = crow.new_empty(nnz.value), dense.new_empty(nnz.value)
+    if nnz.value:
+        check(c.sl_copy_nonzeros(*matrix, crow.data_ptr(), col.data_ptr(), values.data_ptr()))
+    return crow, col, values

@@ -1,0 +1,59 @@
+"""A pattern as the compiled kernels know it."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparselayers.core.pattern import SparsityPattern, derived, raise_changed
+from sparselayers.ops.backends.native.library import BAD_INDICES, DTYPE_CODES, check, library
+
+
+class Handle:
+    """Owns the plans of one pattern, which the kernels make as they first need them."""
+
+    def __init__(self, pattern: SparsityPattern) -> None:
+        self._c = library().c
+        self._sizes = ((pattern.shape[0] + 1,), (pattern.nnz,))
+        created = ctypes.c_void_p()
+        indices = self.addresses(pattern)
+        status = self._c.sl_pattern_create(*indices, *pattern.shape, pattern.nnz, created)
+        check_indices(pattern, status)
+        self._address = created.value
+        # At exit another thread may still be inside a kernel.
+        weakref.finalize(self, self._c.sl_pattern_destroy, created).atexit = False
+
+    def call(self, name: str, pattern: SparsityPattern, dtype: torch.dtype, *rest: Any) -> None:
+        function = getattr(self._c, name)
+        crow, col = self.addresses(pattern)
+        threads = torch.get_num_threads()
+        if status := function(self._address, crow, col, threads, DTYPE_CODES[dtype], *rest):
+            check_indices(pattern, status)
+
+    def plan_bytes(self) -> int:
+        return int(self._c.sl_pattern_bytes(self._address))
+
+    def addresses(self, pattern: SparsityPattern) -> tuple[int, int]:
+        # The kernels notice new contents, but not a tensor that was resized or swapped in place.
+        crow, col = pattern.crow_indices, pattern.col_indices
+        if (crow.shape, col.shape) != self._sizes or not (_is_plain(crow) and _is_plain(col)):
+            raise_changed(pattern)
+        return crow.data_ptr(), col.data_ptr()
+
+
+def check_indices(pattern: SparsityPattern, status: int) -> None:
+    if status == BAD_INDICES:
+        raise_changed(pattern)
+    check(status)
+
+
+def _is_plain(indices: Tensor) -> bool:
+    return indices.dtype is torch.int32 and indices.is_cpu and indices.is_contiguous()
+
+
+def handle_of(pattern: SparsityPattern) -> Handle:
+    return derived(pattern, "native", lambda: Handle(pattern))

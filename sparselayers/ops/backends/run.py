@@ -1,0 +1,97 @@
+"""Check a product's operands and hand it to a backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.validation import check_value_dtype
+from sparselayers.ops.backends.base import Backend
+from sparselayers.ops.backends.choice import choose
+
+SPMM, SPMM_T, SDDMM = "spmm", "spmm_t", "sddmm"
+_NOT_SERVED: Any = (None, None)
+
+
+def result_shape(
+    product: str,
+    pattern: SparsityPattern,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    batch_first: bool,
+) -> tuple[int, ...]:
+    """Check the operands, which are (values, dense) or for SDDMM (left, right)."""
+    rows, cols = pattern.shape
+    shape = second.shape
+    if len(shape) != 2:
+        raise ValueError(f"expected a 2-D dense operand, got shape {tuple(shape)}.")
+    if batch_first:
+        by_rows, by_cols = (shape[0], rows), (shape[0], cols)
+    else:
+        by_rows, by_cols = (rows, shape[1]), (cols, shape[1])
+    dtype, device, entries = first.dtype, pattern.device, (pattern.nnz,)
+    check_value_dtype("the operands", dtype)
+    if product == SDDMM:
+        _check("the left operand", first, by_rows, dtype, device)
+        _check("the right operand", second, by_cols, dtype, device)
+        return entries
+    given, result = (by_cols, by_rows) if product == SPMM else (by_rows, by_cols)
+    _check("the values", first, entries, dtype, device)
+    _check("the dense operand", second, given, dtype, device)
+    if bias is not None:
+        _check("the bias", bias, (rows,), dtype, device)
+    return result
+
+
+def _check(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"expected {name} to have shape {shape}, got {tuple(tensor.shape)}.")
+    if tensor.dtype != dtype:
+        raise TypeError(f"expected {name} to have dtype {dtype}, got {tensor.dtype}.")
+    if tensor.device != device:
+        raise ValueError(f"expected {name} on {device} like the pattern, got {tensor.device}.")
+
+
+def run(
+    product: str,
+    pattern: SparsityPattern,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    batch_first: bool,
+    backend_name: str,
+) -> Tensor:
+    """Compute a product of real tensors, none of which may need a gradient from here."""
+    if torch._C._is_any_autocast_enabled():
+        with torch._C._DisableAutocast():
+            return run(product, pattern, first, second, bias, batch_first, backend_name)
+    if pattern._check_values is not None and (check := pattern._check_values()):
+        check(pattern, first)
+    # All that the checks and the choice depend on. Comparing it takes a third of their time.
+    request = (
+        (backend_name, batch_first),
+        (first.shape, first.dtype, first.device),
+        (second.shape, second.dtype, second.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+    )
+    backend: Backend
+    last_request, backend = pattern._last_served.get(product, _NOT_SERVED)
+    if request != last_request:
+        shape = result_shape(product, pattern, first, second, bias, batch_first)
+        width = second.shape[0 if batch_first else 1]
+        backend = choose(backend_name, pattern, first.dtype, width)
+        if width == 0 or pattern.nnz == 0:
+            zeros = second.new_zeros(shape)
+            return zeros if bias is None else zeros.add_(bias if batch_first else bias.unsqueeze(1))
+        pattern._last_served[product] = request, backend
+    if product == SPMM:
+        return backend.spmm(pattern, first, second, bias, batch_first)
+    if product == SPMM_T:
+        return backend.spmm_t(pattern, first, second, batch_first)
+    return backend.sddmm(pattern, first, second, batch_first)

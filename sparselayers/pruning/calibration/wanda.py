@@ -1,0 +1,35 @@
+"""Wanda: Sun et al. 2023, "A Simple and Effective Pruning Approach for Large Language Models"."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparselayers.pruning.calibration.job import Job
+from sparselayers.pruning.structures import select
+
+# Inputs that never fire get this share of the largest norm, so their weights rank by magnitude.
+_DEAD_NORM = 1e-12
+
+
+def wanda(weight: Tensor, present: Tensor, squared_norms: Tensor, job: Job) -> Tensor:
+    """The mask of the weights whose magnitude times the norm of their input is largest."""
+    norms = squared_norms.sqrt().to(weight)
+    norms = (norms / norms.max()).nan_to_num_(nan=1.0).clamp_(min=_DEAD_NORM)
+    scores = (weight.abs() * norms).masked_fill_(~present, -math.inf)
+    if job.kind == "unstructured":
+        return _select_by_row(scores, present, job.nnz)
+    return select(scores, job.nnz, job.kind, job.n, job.m)
+
+
+def _select_by_row(scores: Tensor, present: Tensor, nnz: int) -> Tensor:
+    """Every row keeps equally many, as far as it has them. The best next ones make up the rest."""
+    ranked, order = scores.sort(dim=1, descending=True, stable=True)
+    kept = present.gather(1, order)
+    quota = int((kept.sum(0).cumsum(0) <= nnz).sum())
+    kept[:, quota:] = False
+    if remainder := nnz - int(kept.sum()):
+        kept[ranked[:, quota].argsort(descending=True, stable=True)[:remainder], quota] = True
+    return torch.zeros_like(present).scatter_(1, order, kept)

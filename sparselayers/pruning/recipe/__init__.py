@@ -1,0 +1,23 @@
+"""Recipes: what to build and how to prune it, read from YAML into frozen dataclasses."""
+
+from sparselayers.pruning.recipe.schema import (
+    LayerSpec,
+    Recipe,
+    RecipeLike,
+    Regrow,
+    Rule,
+    Schedule,
+    Structure,
+    as_recipe,
+)
+
+__all__ = [
+    "LayerSpec",
+    "Recipe",
+    "RecipeLike",
+    "Regrow",
+    "Rule",
+    "Schedule",
+    "Structure",
+    "as_recipe",
+]

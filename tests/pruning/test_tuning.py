@@ -1,0 +1,163 @@
+"""The choice of backend: by rule, and by sl.tune on a made-up clock."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import sparselayers as sl
+from sparselayers.ops.backends import BACKENDS
+from sparselayers.pruning import tuning
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """The (backend, product) of each call."""
+    calls = []
+
+    def spy(backend, product):
+        original = getattr(backend, product)
+
+        def recording(*arguments):
+            calls.append((backend.name, product))
+            return original(*arguments)
+
+        monkeypatch.setitem(vars(backend), product, recording)
+
+    for backend in BACKENDS.values():
+        for product in ("spmm", "spmm_t", "sddmm"):
+            spy(backend, product)
+    return calls
+
+
+@pytest.fixture
+def favour(monkeypatch):
+    """Runs each step for real, but makes the named backend the fastest."""
+    real = tuning._time
+
+    def set_favourite(favourite):
+        def made_up(step, backend, device):
+            real(step, backend, device)
+            return 1 if backend == favourite else 2
+
+        monkeypatch.setattr(tuning, "_time", made_up)
+
+    return set_favourite
+
+
+def small_model():
+    return nn.Sequential(
+        sl.SparseLinear(12, 16, sparsity=0.5),
+        nn.BatchNorm1d(16),
+        nn.Dropout(),
+        sl.SparseLinear(16, 4, sparsity=0.5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("sparsity", "rows", "dtype", "expected"),
+    [
+        (0.0, 2048, torch.float32, "dense"),
+        (0.0, 8, torch.float32, "native"),
+        (0.0, 2048, torch.bfloat16, "native"),
+        (0.5, 2048, torch.float32, "native"),
+    ],
+)
+def test_dense_serves_nearly_full_matrices_in_both_passes(used, sparsity, rows, dtype, expected):
+    layer = sl.SparseLinear(20, 30, sparsity=sparsity, dtype=dtype)
+    layer(torch.randn(rows, 20, dtype=dtype, requires_grad=True)).sum().backward()
+    assert sorted(used) == [(expected, "sddmm"), (expected, "spmm"), (expected, "spmm_t")]
+
+
+@pytest.mark.parametrize("favourite", ["native", "torch", "dense"])
+def test_tune_keeps_the_fastest(used, favour, favourite):
+    model, x = small_model().eval(), torch.randn(8, 12)
+    before = model(x)
+    favour(favourite)
+    assert sl.tune(model, x) == {"0": favourite, "3": favourite}
+    used.clear()
+    torch.testing.assert_close(model(x), before)
+    assert used == [(favourite, "spmm")] * 2
+
+
+def test_the_choice_is_not_saved_and_yields_to_use_backend(used, favour):
+    model, x = small_model(), torch.randn(8, 12)
+    favour("torch")
+    sl.tune(model, x)
+    used.clear()
+    copy.deepcopy(model)(x)
+    with sl.use_backend("dense"):
+        model(x)
+    assert [name for name, _ in used] == ["native", "native", "dense", "dense"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_backward_is_timed_only_in_training(used, training):
+    sl.tune(small_model().train(training), (torch.randn(8, 12),))
+    assert (("dense", "sddmm") in used) == training
+
+
+def test_tuning_leaves_the_model_and_the_generator_as_they_were():
+    model, x = small_model(), torch.randn(8, 12)
+    model[2].eval()
+    state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    parameters = list(model.parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        sl.tune(model, {"input": x})
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert [module.training for module in model] == [True, True, False, True]
+    assert all(
+        a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True)
+    )
+
+
+def test_a_layer_whose_parent_uses_its_weight_is_tuned(used, favour):
+    model, x = nn.MultiheadAttention(8, 2), torch.randn(5, 3, 8)
+    sl.sparsify(model, 0.5)
+    favour("torch")
+    assert sl.tune(model, (x, x, x)) == {"out_proj": "torch"}
+    used.clear()
+    model(x, x, x)
+    assert used == [("torch", "spmm")]
+
+
+def test_hooks_see_the_example_once_and_none_of_the_trials():
+    layer, seen = sl.SparseLinear(12, 4, sparsity=0.5), []
+    layer.register_forward_pre_hook(lambda _, args: args[0].repeat(1, 2))
+    layer.register_forward_hook(lambda _, args, output: seen.append(output.shape))
+    sl.tune(layer, torch.randn(8, 6))
+    assert seen == [(8, 4)]
+
+
+def test_compiled_models_are_tuned_under_the_names_of_the_report():
+    model, x = small_model(), torch.randn(8, 12)
+    model[0].compile(backend="eager", fullgraph=True)
+    with torch.no_grad():
+        model.eval()(x)
+    assert list(sl.tune(torch.compile(model, backend="eager"), x)) == ["0", "3"]
+
+
+def test_dense_is_not_tried_where_it_would_take_far_more_memory(used):
+    sl.tune(sl.SparseLinear(300, 300, sparsity=0.999), torch.randn(4, 300))
+    sl.tune(sl.SparseBmm(40, 8, 8, sparsity=0.9), torch.randn(40, 8, 3))
+    assert {name for name, _ in used} == {"native", "torch"}
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="no SparseLinear"):
+        sl.tune(nn.Linear(2, 2), torch.ones(2))
+    with pytest.raises(TypeError, match="got str"):
+        sl.tune(small_model(), "text")
+    with sl.use_backend("dense"), pytest.raises(RuntimeError, match="would override"):
+        sl.tune(small_model(), torch.ones(2, 12))
+    with pytest.raises(ValueError, match="at least one row"):
+        sl.tune(small_model(), torch.ones(0, 12))
+    with pytest.raises(ValueError, match="'0' is on device meta"):
+        sl.tune(small_model().to("meta"), torch.ones(2, 12))
+    model = small_model()
+    with pytest.raises(ValueError, match="12 features"):
+        sl.tune(model, torch.ones(2, 5))
+    assert model.training
+    assert model[0]._observer is None
