@@ -9,12 +9,8 @@ from torch import nn
 from sparselayers.checkpoint.capture import capture, inner_model
 from sparselayers.checkpoint.files import read, write
 from sparselayers.checkpoint.restore import restore
-from sparselayers.checkpoint.stock_methods import wrap_stock_methods
-from sparselayers.nn.base import install_listeners
 
 __all__ = ["load", "save"]
-
-install_listeners.append(wrap_stock_methods)
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:

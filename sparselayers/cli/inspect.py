@@ -15,9 +15,9 @@ from rich.table import Table
 from sparselayers.checkpoint.contents import KINDS, Checkpoint, key_of
 from sparselayers.checkpoint.encoding import VERSION
 from sparselayers.checkpoint.files import as_path, read
-from sparselayers.checkpoint.folder import WEIGHTS_NAME
 from sparselayers.cli.console import print_table, printable, require
 from sparselayers.cli.plot import plot_patterns
+from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
 from sparselayers.nn.base import INDEX_KEYS
 
 

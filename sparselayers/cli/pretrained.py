@@ -11,10 +11,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from sparselayers.checkpoint.folder import REFUSAL, REFUSAL_KEY
 from sparselayers.cli.console import CommandError
 from sparselayers.integrations.hf import from_pretrained
 from sparselayers.integrations.hf.pretrained import exported_class
+from sparselayers.integrations.transformers_folder import REFUSAL, REFUSAL_KEY
 
 
 def load_model(source: str, device: str) -> Any:

@@ -9,8 +9,13 @@ from pathlib import Path
 from rich import filesize
 
 from sparselayers.checkpoint.files import as_path, staging_folder
-from sparselayers.checkpoint.folder import CONFIG_NAME, REFUSAL, WEIGHTS_NAME, write_folder
 from sparselayers.cli.console import CommandError, require
+from sparselayers.integrations.transformers_folder import (
+    CONFIG_NAME,
+    REFUSAL,
+    WEIGHTS_NAME,
+    write_folder,
+)
 from sparselayers.pruning.pruner import sparsify
 from sparselayers.pruning.recipe import Recipe, as_recipe
 from sparselayers.pruning.targets import CALIBRATED_METHODS

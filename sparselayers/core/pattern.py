@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparselayers.core.tracing import holds_data, lasting_tensors, without_grad_wrappers
+from sparselayers.core.torch_compat import (
+    holds_data,
+    lasting_tensors,
+    version_of,
+    without_grad_wrappers,
+)
 from sparselayers.core.validation import as_index_vector, as_matrix_shape, check_csr
 
 _Derived = TypeVar("_Derived")
@@ -57,7 +62,7 @@ class SparsityPattern:
         )
         self._shape, self._derived, self._last_served = shape, {}, {}
         self._checksum = self._current_checksum()
-        self._versions = (self._crow._version, self._col._version)
+        self._versions = (version_of(self._crow), version_of(self._col))
         _owners[self._col.untyped_storage()] = weakref.ref(self)
 
     @property
@@ -191,7 +196,7 @@ def verify(pattern: SparsityPattern, *, thorough: bool = True) -> None:
     """
     if torch.compiler.is_compiling() or is_stand_in(pattern):
         return
-    versions = (pattern._crow._version, pattern._col._version)
+    versions = (version_of(pattern._crow), version_of(pattern._col))
     if thorough or versions != pattern._versions:
         if pattern._current_checksum() != pattern._checksum:
             raise_changed(pattern)

@@ -17,7 +17,7 @@ from sparselayers.core.pattern import (
     trusted_pattern,
     verify,
 )
-from sparselayers.core.tracing import holds_data
+from sparselayers.core.torch_compat import holds_data
 
 
 def row_indices(pattern: SparsityPattern) -> Tensor:

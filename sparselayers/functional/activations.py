@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
 from sparselayers.core.positions import pattern_at
-from sparselayers.core.tracing import holds_data, is_observed
+from sparselayers.core.torch_compat import holds_data, is_observed, is_plain_call, is_view
 from sparselayers.functional.operands import check_dense, check_inner, check_rank, matched
 from sparselayers.ops.backends import AUTO, forced_backend, native
 from sparselayers.ops.backends.run import SPMM, SPMM_T, run
@@ -41,7 +41,7 @@ def sparse_mm_dense(a: Tensor, b: Tensor) -> Tensor:
     backend = forced_backend() or AUTO
     if torch.compiler.is_compiling():
         product = torch.ops.sparselayers.sparse_mm_dense.default(flat, b, False, backend)
-    elif holds_data(flat) and holds_data(b) and not is_observed():
+    elif is_plain_call(flat, b):
         entries = _non_zeros(flat, b.shape[1], backend)
         product = flat @ b if entries is None else _Product.apply(flat, b, False, entries)
     else:  # a transform or tracer, which cannot follow sizes that depend on the data
@@ -103,7 +103,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
         ctx.save_for_forward(a, b)
         result = entries.times(b.detach(), transposed)
-        return result.detach() if result._is_view() else result
+        return result.detach() if is_view(result) else result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.core.validation import check_value_dtype
 from sparselayers.functional.lookup import Lookup, sum_rows
 from sparselayers.functional.operands import check_dense
@@ -99,7 +100,7 @@ def _sample_weights(weights: Any, input: Tensor, mode: str, table: SparseMatrix)
             f"expected per_sample_weights of shape {tuple(input.shape)} on {input.device} like "
             f"the ids, got {tuple(weights.shape)} on {weights.device}."
         )
-    is_autocast = torch._C._is_any_autocast_enabled() and weights.is_floating_point()
+    is_autocast = is_any_autocast_enabled() and weights.is_floating_point()
     if weights.dtype != table.dtype and not is_autocast:
         raise TypeError(
             f"expected per_sample_weights of the table's dtype {table.dtype}, got {weights.dtype}."

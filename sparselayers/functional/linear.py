@@ -12,6 +12,7 @@ from sparselayers import ops
 from sparselayers.core.layouts import read_matrix
 from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, stand_in
 from sparselayers.core.positions import entries_of_rows
+from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled
 from sparselayers.core.validation import as_index_vector, check_range
 from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.ops.backends import AUTO
@@ -54,7 +55,7 @@ def linear_of(
     if outputs is not None:
         pattern, values, bias = _select_rows(pattern, values, bias, outputs)
         rows = pattern.shape[0]
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         input, values = autocast(input), autocast(values)
         bias = None if bias is None else autocast(bias)
     if input.dtype != values.dtype:
@@ -76,7 +77,7 @@ def _select_rows(
     rows = as_index_vector("outputs", outputs).to(pattern.device).long()
     if torch.compiler.is_compiling():
         in_range = ((rows >= 0) & (rows < pattern.shape[0])).all()
-        torch._assert_async(in_range, "expected outputs of at least 0 and below out_features.")
+        assert_async(in_range, "expected outputs of at least 0 and below out_features.")
     else:
         check_range("outputs", rows, pattern.shape[0])
     crow, entries = entries_of_rows(pattern, rows)

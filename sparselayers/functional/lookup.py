@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from sparselayers.core.interop.eager import uncompiled
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, verify
 from sparselayers.core.positions import entries_of_rows
-from sparselayers.core.tracing import holds_data, is_plain_call
+from sparselayers.core.torch_compat import (
+    holds_data,
+    is_forward_mode,
+    is_fx_tracing,
+    is_plain_call,
+    uncompiled,
+)
 from sparselayers.core.validation import check_range
 from sparselayers.ops.backends import forced_backend, native
 from sparselayers.ops.registration import define_op
-
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
 @dataclass
@@ -66,7 +68,7 @@ def _suits_native(table: SparseMatrix, lookup: Lookup) -> bool:
     return (
         forced_backend() in (None, "native")
         and is_plain_call(table.values, lookup.targets, weights)
-        and forward_ad._current_level < 0
+        and not is_forward_mode()
         and native.can_copy(table.pattern)
         and table.values.is_cpu
         and lookup.ids.shape[0] > 0
@@ -140,7 +142,7 @@ def _is_traced(pattern: SparsityPattern, ids: Tensor) -> bool:
     """Whether no size may depend on what the ids hold."""
     if torch.compiler.is_compiling() or is_stand_in(pattern) or not holds_data(ids):
         return True
-    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
+    return torch.jit.is_tracing() or is_fx_tracing()
 
 
 def _widened(tensor: Tensor) -> Tensor:

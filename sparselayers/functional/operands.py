@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.core.validation import check_value_dtype
 
 
@@ -22,7 +23,7 @@ def check_dense(name: str, tensor: Any) -> None:
 
 def autocast(tensor: Tensor) -> Tensor:
     """Cast an operand as autocast would for a dense product."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return tensor
     device_type = tensor.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):

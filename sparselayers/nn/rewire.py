@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
-from sparselayers.core.tracing import lasting_tensors
+from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.optimizer_state import check_movable, moved_state, note_moved, optimizers_of
 
 Move = Callable[[Tensor], Tensor]

@@ -14,10 +14,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, stand_in
-from sparselayers.core.tracing import is_plain_call
+from sparselayers.core.torch_compat import (
+    are_transforms_active,
+    is_forward_mode,
+    is_jit_tracing,
+    is_plain_call,
+    is_view,
+)
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T, result_shape, run
 from sparselayers.ops.registration import define_op
@@ -70,7 +75,7 @@ def _product(
     backend: str,
 ) -> Tensor:
     """Take the shortest way that is right: the dispatcher costs as much as a small product."""
-    is_compiling, has_tangents = torch.compiler.is_compiling(), forward_ad._current_level >= 0
+    is_compiling, has_tangents = torch.compiler.is_compiling(), is_forward_mode()
     needs_graph = has_tangents or (
         torch.is_grad_enabled()
         and (
@@ -85,9 +90,9 @@ def _product(
     tensors = pattern.crow_indices, pattern.col_indices, first, second, bias
     if is_compiling and has_tangents:
         raise NotImplementedError("sparse products have no forward mode under compile.")
-    if is_compiling or torch._C._is_tracing():
+    if is_compiling or is_jit_tracing():
         return call.dispatch(*tensors)
-    if torch._C._are_functorch_transforms_active():
+    if are_transforms_active():
         return _Product.apply(call, *tensors)
     return _PlainProduct.apply(call, *tensors) if needs_graph else call.dispatch(*tensors)
 
@@ -157,7 +162,7 @@ class _Product(torch.autograd.Function):
         call: _Call = inputs[0]
         result = call.compute(*inputs[1:])
         # Autograd would forbid an in-place activation on a view of a backend's temporary.
-        return result.detach() if result._is_view() else result
+        return result.detach() if is_view(result) else result
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -19,7 +19,7 @@ from sparselayers import nn as sparse_nn
 from sparselayers.core.matrix import check_values
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import positions_of
-from sparselayers.core.tracing import lasting_tensors
+from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.base import INDEX_KEYS, SparseLayer
 from sparselayers.nn.rewire import check_can_move, move_entries
 from sparselayers.nn.stock import is_conv1d

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparselayers.core.torch_compat import stored_indices, stored_values
 from sparselayers.core.validation import as_matrix_shape
 
 BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
@@ -48,7 +49,7 @@ def parts_of(tensor: Tensor) -> tuple[Form, tuple[Tensor, ...], Tensor]:
         )
     tensor, shape = tensor.detach(), tuple(tensor.shape)
     if tensor.layout == torch.sparse_coo:
-        return Form(tensor.layout, shape), (tensor._indices(),), tensor._values()
+        return Form(tensor.layout, shape), (stored_indices(tensor),), stored_values(tensor)
     if tensor.layout in BY_ROWS:
         indices = (tensor.crow_indices(), tensor.col_indices())
     else:

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparselayers.core.interop.eager import uncompiled
 from sparselayers.core.interop.form import Form
 from sparselayers.core.interop.reading import read
 from sparselayers.core.pattern import SparsityPattern, derived
-from sparselayers.core.tracing import lasting_tensors
+from sparselayers.core.torch_compat import lasting_tensors, uncompiled
 
 _COMPRESSED = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr}
 

@@ -11,7 +11,7 @@ import torch
 
 from sparselayers.core.pattern import SparsityPattern, derived, is_stand_in, trusted_pattern, verify
 from sparselayers.core.positions import row_indices
-from sparselayers.core.tracing import lasting_tensors
+from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.core.validation import as_matrix_shape
 
 # Shuffled mini-batches of the same patterns never repeat, so only the latest lists are kept.

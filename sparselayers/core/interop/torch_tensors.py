@@ -6,20 +6,25 @@ directions are each other's gradient, and cost O(nnz).
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from sparselayers.core.interop.eager import uncompiled
 from sparselayers.core.interop.form import Form, parts_of
 from sparselayers.core.interop.reading import Reading, read
 from sparselayers.core.interop.writing import write
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import row_indices, sources_between
-from sparselayers.core.tracing import holds_data, lasting_tensors, without_grad_wrappers
+from sparselayers.core.torch_compat import (
+    base_of,
+    function_of,
+    holds_data,
+    lasting_tensors,
+    outside_transforms,
+    uncompiled,
+    without_grad_wrappers,
+)
 
 
 @uncompiled
@@ -35,14 +40,15 @@ def unpack(tensor: Tensor) -> tuple[SparsityPattern, Tensor, Form]:
         reading = read(form, indices, indices[-1].untyped_storage())
     if not tensor.requires_grad:
         return reading.pattern, reading.arrange(stored), form
-    source = tensor if tensor._base is None else tensor._base  # a transpose follows its source
+    source = tensor if (base := base_of(tensor)) is None else base  # a transpose follows its source
     if not reading.is_canonical and not source.is_leaf and torch.is_grad_enabled():
         raise ValueError(
             f"expected sorted indices without repeats in a {source.layout} tensor whose values are "
             "trained, got others: torch would pass each gradient to the wrong value. Sort them, or "
             "use torch.sparse_coo_tensor, which takes any order."
         )
-    with _outside_transforms(tensor):
+    # torch.func.grad would wrap even a tensor that it does not follow, and cannot wrap CSR.
+    with outside_transforms(tensor):
         return reading.pattern, _Unpack.apply(tensor, reading, _gradient_form(source, form)), form
 
 
@@ -51,18 +57,10 @@ def _gradient_form(source: Tensor, form: Form) -> Form:
 
     Only a leaf and a result of `pack` are sure to take it.
     """
-    takes_coo = source.is_leaf or getattr(source.grad_fn, "_forward_cls", None) is _Pack
+    takes_coo = source.is_leaf or function_of(source) is _Pack
     if takes_coo and source.layout != torch.sparse_csr:
         return Form(torch.sparse_coo, form.shape)
     return form
-
-
-def _outside_transforms(tensor: Tensor) -> AbstractContextManager[Any]:
-    """torch.func.grad would wrap even a tensor that it does not follow, and cannot wrap CSR."""
-    is_followed = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    if is_followed or not torch._C._are_functorch_transforms_active():
-        return nullcontext()
-    return temporarily_clear_interpreter_stack()
 
 
 @uncompiled

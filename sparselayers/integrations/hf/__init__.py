@@ -7,9 +7,9 @@ except ModuleNotFoundError as error:
         "sl.hf needs transformers. Install it with: pip install 'sparselayers[hf]'", name=error.name
     ) from None
 
-from sparselayers.checkpoint.stock_methods import wrap_stock_methods
 from sparselayers.integrations.hf.callback import PruningCallback
 from sparselayers.integrations.hf.pretrained import from_pretrained, save_pretrained
+from sparselayers.integrations.stock_methods import wrap_stock_methods
 
 __all__ = ["PruningCallback", "from_pretrained", "save_pretrained"]
 

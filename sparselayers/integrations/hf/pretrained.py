@@ -14,16 +14,16 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from sparselayers.checkpoint.capture import inner_model
 from sparselayers.checkpoint.files import as_path, read
-from sparselayers.checkpoint.folder import (
+from sparselayers.checkpoint.restore import restore
+from sparselayers.core.errors import CheckpointError
+from sparselayers.integrations.hf.skeleton import build_skeleton
+from sparselayers.integrations.transformers_folder import (
     CONFIG_NAME,
     GENERATION_CONFIG_NAME,
     REFUSAL_KEY,
     WEIGHTS_NAME,
     write_folder,
 )
-from sparselayers.checkpoint.restore import restore
-from sparselayers.core.errors import CheckpointError
-from sparselayers.integrations.hf.skeleton import build_skeleton
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:

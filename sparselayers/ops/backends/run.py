@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.torch_compat import autocast_off, is_any_autocast_enabled
 from sparselayers.core.validation import check_value_dtype
 from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.choice import choose
@@ -68,8 +69,8 @@ def run(
     backend_name: str,
 ) -> Tensor:
     """Compute a product of real tensors, none of which may need a gradient from here."""
-    if torch._C._is_any_autocast_enabled():
-        with torch._C._DisableAutocast():
+    if is_any_autocast_enabled():
+        with autocast_off():
             return run(product, pattern, first, second, bias, batch_first, backend_name)
     if pattern._check_values is not None and (check := pattern._check_values()):
         check(pattern, first)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, derived
 from sparselayers.core.positions import row_indices
-from sparselayers.core.tracing import lasting_tensors
+from sparselayers.core.torch_compat import has_saved_tensors_hooks, lasting_tensors
 from sparselayers.ops.backends.feature_major import FeatureMajorBackend
 
 MAX_ELEMENTS = 2**31 - 64  # entries, and elements of a dense operand; a warp steps past the end
@@ -87,7 +87,7 @@ def _sddmm(row: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
 def _saved_tensors_left_alone() -> Iterator[None]:
     """Activation checkpointing would take the inner graph for part of the model's."""
     with contextlib.ExitStack() as stack:
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        if has_saved_tensors_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_same, _same))
         yield
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_of_mask
 from sparselayers.core.progress import track
-from sparselayers.core.tracing import lasting_tensors
+from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.linear import SparseLinear
 from sparselayers.pruning.calibration.batches import as_batches
 from sparselayers.pruning.calibration.gather import Gatherer

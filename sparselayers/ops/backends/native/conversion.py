@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.tracing import holds_data, is_observed
+from sparselayers.core.torch_compat import holds_data, is_observed
 from sparselayers.ops.backends.native.handle import handle_of
 from sparselayers.ops.backends.native.library import DTYPE_CODES, check, library, why_missing
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from sparselayers.core.torch_compat import LIBRARY_FILE
+
 
 class CLookup(ctypes.Structure):
     _fields_ = (
@@ -120,7 +122,7 @@ def _torch_thread_pool() -> c_void_p | None:
     """torch's own pool obeys torch.set_num_threads, and a second OpenMP runtime would clash."""
     try:
         # A symbol is also looked up in the libraries that this one depends on.
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, c_void_p)
+        return ctypes.cast(ctypes.CDLL(LIBRARY_FILE).torch_parallel_for, c_void_p)
     except (OSError, AttributeError) as error:
         warnings.warn(
             f"sparselayers' kernels run on one thread: torch's pool was not found ({error}).",

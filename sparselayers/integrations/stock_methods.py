@@ -13,11 +13,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.nn.modules.module import _IncompatibleKeys
-
 from sparselayers.checkpoint.encoding import MANIFEST, decode
-from sparselayers.checkpoint.folder import write_folder
 from sparselayers.checkpoint.restore import restore
+from sparselayers.core.torch_compat import IncompatibleKeys
+from sparselayers.integrations.transformers_folder import write_folder
 from sparselayers.nn.base import SparseLayer
 
 _UNSUPPORTED_OPTIONS = {
@@ -60,7 +59,7 @@ def _loading_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
         # Trainer resumes by handing over the file's raw tensors, before any callback runs.
         if isinstance(state_dict, Mapping) and MANIFEST in state_dict:
             restore(self, decode(state_dict, "the checkpoint"))
-            return _IncompatibleKeys([], [])
+            return IncompatibleKeys([], [])
         return stock(self, state_dict, *args, **kwargs)
 
     return load_state_dict

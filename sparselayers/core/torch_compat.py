@@ -1,0 +1,132 @@
+"""torch's private names under plain ones, so that a new torch release is checked in one file.
+
+A function is aliased and not wrapped, which costs no call and which torch.compile recognizes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import Variable, forward_ad
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils import _python_dispatch, _pytree
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+LIBRARY_FILE = torch._C.__file__
+IncompatibleKeys = _IncompatibleKeys
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+assert_async = torch._assert_async
+foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+is_view = Tensor._is_view
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+stored_indices, stored_values = Tensor._indices, Tensor._values  # of COO, even if uncoalesced
+
+is_any_autocast_enabled, autocast_off = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
+subclass_functions_off = torch._C.DisableTorchFunctionSubclass
+is_jit_tracing = torch._C._is_tracing
+are_transforms_active = torch._C._are_functorch_transforms_active  # those of torch.func
+
+current_backward_id = torch._C._current_graph_task_id
+call_after_backward = Variable._execution_engine.queue_callback
+_dispatch_mode_count, _has_storage = torch._C._len_torch_dispatch_stack, torch._C._has_storage
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_fx_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def function_of(tensor: Tensor) -> type | None:
+    """The autograd.Function that made `tensor`, if one did."""
+    return getattr(tensor.grad_fn, "_forward_cls", None)
+
+
+def holds_data(tensor: Tensor) -> bool:
+    """Whether the tensor's memory exists and means what it says."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and _has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
+def is_observed() -> bool:
+    """Whether a tracer, transform or dispatch mode expects to see every operation."""
+    return _dispatch_mode_count() > 0 or are_transforms_active() or is_jit_tracing()
+
+
+def is_plain_call(first: Tensor, second: Tensor, third: Tensor | None = None) -> bool:
+    """Whether code may read these operands' memory, since it is real and nobody is watching."""
+    return (
+        not is_observed()
+        and holds_data(first)
+        and holds_data(second)
+        and (third is None or holds_data(third))
+    )
+
+
+def without_grad_wrappers(indices: Tensor) -> Tensor:
+    """Inside torch.func.grad even an integer tensor is a wrapper with no memory of its own."""
+    while torch._C._functorch.is_gradtrackingtensor(indices):
+        indices = torch._C._functorch.get_unwrapped(indices)
+    return indices
+
+
+def outside_transforms(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Leave torch.func's transforms for a while, unless one of them follows `tensor`."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or not are_transforms_active():
+        return contextlib.nullcontext()
+    return temporarily_clear_interpreter_stack()
+
+
+@contextlib.contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """Make ordinary tensors, fit for a cache, whatever mode the caller is in."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if are_transforms_active():
+            stack.enter_context(torch._C._DisableFuncTorch())
+        if _dispatch_mode_count():
+            stack.enter_context(_python_dispatch._disable_current_modes())
+        yield
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Like torch.compiler.disable, but without importing the compiler, which takes seconds."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if torch.compiler.is_dynamo_compiling() or is_compiler_loaded():
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
