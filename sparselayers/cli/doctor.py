@@ -9,7 +9,7 @@ import torch
 
 from sparselayers.cli.console import package_version
 from sparselayers.nn import SparseLinear
-from sparselayers.ops.backends import BACKENDS, default_backend, native, use_backend
+from sparselayers.ops.backends import BACKENDS, default_backend, use_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"transformers: {package_version('transformers')}")
     print(f"threads: {torch.get_num_threads()}")
-    runnable = ", ".join(native.instruction_sets()) or "none"
-    print(f"instruction set: {native.instruction_set() or 'none'} (available: {runnable})")
+    for backend in BACKENDS.values():
+        for line in backend.describe():
+            print(line)
     healthy = _examine(torch.device("cpu"), "cpu")
     if torch.cuda.is_available():
         healthy &= _examine(torch.device("cuda"), f"cuda ({torch.cuda.get_device_name()})")

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
-from sparselayers.core.positions import pattern_at
 from sparselayers.core.torch_compat import holds_data, is_observed, is_plain_call, is_view
 from sparselayers.functional.operands import check_dense, check_inner, check_rank, matched
-from sparselayers.ops.backends import AUTO, forced_backend, native
+from sparselayers.ops.backends import AUTO, forced_backend, preferred
 from sparselayers.ops.backends.run import SPMM, SPMM_T, run
 from sparselayers.ops.registration import define_op
 
-# The share of non-zeros up to which skipping the rest beats a dense product of a wide `b`.
-_NATIVE_DENSITY = 0.4
-_OTHER_DENSITY = 0.05
+# Whoever names a backend wants it used, even at a loss, up to this share of non-zeros.
+_FORCED_DENSITY = 0.4
 # Finding and indexing a non-zero costs about as much as using it for this many columns of `b`.
 _INDEXING_COLUMNS = 256
 # A dense product of fewer multiplications is over before a sparse one has been set up.
@@ -73,24 +71,11 @@ def _non_zeros(matrix: Tensor, width: int, backend: str) -> _Entries | None:
     """None if a product with `width` columns has nothing to gain from them. NaN is one of them."""
     if backend == AUTO and matrix.numel() * width < _LEAST_WORK:
         return None
-    matrix, shape = matrix.detach(), (matrix.shape[0], matrix.shape[1])
-    is_native = backend in (AUTO, "native") and native.can_compress(matrix)
-    density = _NATIVE_DENSITY  # whoever names a backend wants it used, even at a loss
+    compressor, density = preferred(backend, matrix.device), _FORCED_DENSITY
     if backend == AUTO:
-        density = (_NATIVE_DENSITY if is_native else _OTHER_DENSITY) * width
-        density /= width + _INDEXING_COLUMNS
-    limit = int(density * matrix.numel())
-    if is_native:
-        found = native.compress(matrix, limit)
-        if found is None:
-            return None
-        return _Entries(trusted_pattern(found[0], found[1], shape), found[2], backend)
-    flat = matrix.reshape(-1)
-    is_stored = flat.bool()
-    if torch.count_nonzero(is_stored) > limit:
-        return None
-    positions = is_stored.nonzero().squeeze(1)
-    return _Entries(pattern_at(positions, shape), flat[positions], backend)
+        density = compressor.compression_density * width / (width + _INDEXING_COLUMNS)
+    found = compressor.compress(matrix.detach(), int(density * matrix.numel()))
+    return None if found is None else _Entries(*found, backend)
 
 
 class _Product(torch.autograd.Function):

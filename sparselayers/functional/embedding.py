@@ -12,8 +12,9 @@ from sparselayers.core.layouts import as_sparse
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.functional.lookup import Lookup, sum_rows
+from sparselayers.functional.lookup import sum_rows
 from sparselayers.functional.operands import check_dense
+from sparselayers.ops.backends.lookup import Lookup
 from sparselayers.ops.registration import define_op
 
 

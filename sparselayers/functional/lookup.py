@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,20 +18,9 @@ from sparselayers.core.torch_compat import (
     uncompiled,
 )
 from sparselayers.core.validation import check_range
-from sparselayers.ops.backends import forced_backend, native
+from sparselayers.ops.backends import AUTO, forced_backend, preferred
+from sparselayers.ops.backends.lookup import Lookup, LookupKernels
 from sparselayers.ops.registration import define_op
-
-
-@dataclass
-class Lookup:
-    """Add row `ids[i]` of a table, times `weights[i]`, to row `targets[i]` of `count` rows."""
-
-    ids: Tensor
-    targets: Tensor
-    count: int
-    weights: Tensor | None = None
-    padding_id: int | None = None  # its row gets no gradient
-    skips_padding: bool = False  # nor is it added
 
 
 def sum_rows(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
@@ -57,53 +45,52 @@ def _sum_with_sparse_grad(table: SparseMatrix, lookup: Lookup) -> Tensor:
 
 def _sum_entries(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
     check_range("ids", lookup.ids, table.shape[0])
-    if _suits_native(table, lookup):
+    if kernels := _kernels_for(table, lookup):
         verify(table.pattern, thorough=False)
-        return _NativeSum.apply(table.values, table.pattern, lookup, sparse_grad)
+        return _KernelSum.apply(table.values, table.pattern, lookup, kernels, sparse_grad)
     return _sum_terms(table, lookup, sparse_grad)
 
 
-def _suits_native(table: SparseMatrix, lookup: Lookup) -> bool:
+def _kernels_for(table: SparseMatrix, lookup: Lookup) -> LookupKernels | None:
     weights = lookup.weights
-    return (
-        forced_backend() in (None, "native")
-        and is_plain_call(table.values, lookup.targets, weights)
-        and not is_forward_mode()
-        and native.can_copy(table.pattern)
-        and table.values.is_cpu
-        and lookup.ids.shape[0] > 0
-        and not (weights is not None and weights.requires_grad and torch.is_grad_enabled())
-    )
+    if (
+        not is_plain_call(table.values, lookup.targets, weights)
+        or is_forward_mode()
+        or lookup.ids.shape[0] == 0
+        or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
+    ):
+        return None
+    return preferred(forced_backend() or AUTO, table.device).lookup_kernels(table.pattern)
 
 
-class _NativeSum(torch.autograd.Function):
+class _KernelSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        values, ctx.pattern, lookup, ctx.sparse_grad = inputs
+        values, ctx.pattern, lookup, ctx.kernels, ctx.sparse_grad = inputs
         ctx.count, ctx.padding_id = lookup.count, lookup.padding_id
         # Copies, since the caller may reuse these tensors before the backward pass.
         ids, targets = lookup.ids.clone(), lookup.targets.clone()
         weights = None if lookup.weights is None else lookup.weights.clone()
         # The values' version tells backward if the pattern has changed meanwhile.
         ctx.save_for_backward(values, ids, targets, weights)
-        rows = native.Rows(ctx.pattern, ids, targets, weights, ctx.count)
-        return rows.sum(values, ctx.padding_id if lookup.skips_padding else None)
+        copied = Lookup(ids, targets, ctx.count, weights, ctx.padding_id, lookup.skips_padding)
+        sums: Tensor = ctx.kernels.sum_rows(ctx.pattern, values, copied)
+        return sums
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (upstream,), (values, ids, targets, weights) = grads, ctx.saved_tensors
+        lookup = Lookup(ids, targets, ctx.count, weights, ctx.padding_id)
         create_graph = torch.is_grad_enabled()
         if not create_graph and is_plain_call(upstream, ids, weights):
-            rows = native.Rows(ctx.pattern, ids, targets, weights, ctx.count)
-            gradient = rows.gradient(upstream, ctx.padding_id, ctx.sparse_grad).to(values.dtype)
-            return gradient, None, None, None
+            gradient = ctx.kernels.gradient(ctx.pattern, upstream, lookup, ctx.sparse_grad)
+            return gradient.to(values.dtype), None, None, None, None
         # torch's own operations can be differentiated again, and mapped over a batch.
         with torch.enable_grad():
             table = SparseMatrix(ctx.pattern, values.detach().requires_grad_())
-            lookup = Lookup(ids, targets, ctx.count, weights, ctx.padding_id)
             sums = _sum_terms(table, lookup, ctx.sparse_grad)
         (gradient,) = torch.autograd.grad(sums, table.values, upstream, create_graph=create_graph)
-        return gradient, None, None, None
+        return gradient, None, None, None, None
 
 
 def _sum_terms(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:

@@ -15,14 +15,12 @@ from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.nn import SparseBmm, SparseLinear
-from sparselayers.ops.backends import AUTO, BACKENDS, default_backend, forced_backend, use_backend
+from sparselayers.ops.backends import AUTO, BACKENDS, forced_backend, use_backend, worth_timing
 from sparselayers.pruning.calibration.batches import call_model
 from sparselayers.pruning.targets import unwrapped
 
 _Layer = SparseLinear | SparseBmm
 _ROUNDS = 5
-# `dense` allocates the whole matrix, so it is tried only up to this many elements per entry.
-_MAX_DENSE_GROWTH = 100
 
 
 def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
@@ -58,8 +56,7 @@ def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
         )
     fastest = {layer: _fastest(layer, *calls[layer]) for layer in track(calls, "Tuning")}
     for layer, backend in fastest.items():
-        # As the default, torch_sparse still hands on a later input that is beyond its limits.
-        layer._backend = AUTO if backend == "torch_sparse" else backend
+        layer._backend = AUTO if BACKENDS[backend].stays_auto else backend
     return {names[layer]: backend for layer, backend in fastest.items()}
 
 
@@ -105,7 +102,9 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 def _fastest(layer: _Layer, input: Tensor, dtype: torch.dtype) -> str:
     step = _step_of(layer, input, dtype)
-    seconds: dict[str, list[float]] = {name: [] for name in _candidates(layer, dtype)}
+    blocks = layer.batch if isinstance(layer, SparseBmm) else 1
+    names = worth_timing(layer.pattern, dtype, blocks)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(1 + _ROUNDS):
         for name in list(seconds):
             try:
@@ -116,21 +115,6 @@ def _fastest(layer: _Layer, input: Tensor, dtype: torch.dtype) -> str:
                     raise
     # The first round also builds each backend's indices.
     return min(seconds, key=lambda name: statistics.median(seconds[name][1:]))
-
-
-def _candidates(layer: _Layer, dtype: torch.dtype) -> list[str]:
-    pattern = layer.pattern
-    names = [default_backend(pattern.device), "torch"]
-    # A batch of matrices is multiplied as one block-diagonal matrix.
-    blocks = layer.batch if isinstance(layer, SparseBmm) else 1
-    if pattern.shape[0] * pattern.shape[1] * blocks <= _MAX_DENSE_GROWTH * pattern.nnz:
-        names.append("dense")
-    return [
-        name
-        for name in names
-        if not BACKENDS[name].why_missing(pattern.device)
-        and not BACKENDS[name].why_unfit(pattern, dtype, 1)
-    ]
 
 
 def _step_of(layer: _Layer, input: Tensor, dtype: torch.dtype) -> Callable[[], None]:

@@ -7,7 +7,9 @@ from sparselayers.ops.backends.choice import (
     choose,
     default_backend,
     forced_backend,
+    preferred,
     use_backend,
+    worth_timing,
 )
 
 __all__ = [
@@ -17,5 +19,7 @@ __all__ = [
     "choose",
     "default_backend",
     "forced_backend",
+    "preferred",
     "use_backend",
+    "worth_timing",
 ]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.positions import pattern_at
+from sparselayers.ops.backends.lookup import LookupKernels
 
 
 class Backend(ABC):
@@ -20,6 +22,10 @@ class Backend(ABC):
     """
 
     name: str
+    # Whether a layer on which it is fastest is left on AUTO, which hands on what is unfit for it.
+    stays_auto = False
+    # The share of non-zeros up to which `compress` and a product beat a wide dense product.
+    compression_density = 0.05
 
     def why_missing(self, device: torch.device) -> str | None:
         """Why this backend cannot run on `device` here, and what would mend that."""
@@ -32,6 +38,27 @@ class Backend(ABC):
     def loses_to_dense(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> bool:
         """Whether the `dense` backend is known to be faster."""
         return False
+
+    def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
+        """Whether to try it on a matrix, or on a stack of `blocks` multiplied along a diagonal."""
+        return True
+
+    def describe(self) -> list[str]:
+        """Lines about its set-up on this machine, for a bug report."""
+        return []
+
+    def lookup_kernels(self, pattern: SparsityPattern) -> LookupKernels | None:
+        """Faster lookups in this table. Without them, torch's own operations gather the rows."""
+        return None
+
+    def compress(self, matrix: Tensor, limit: int) -> tuple[SparsityPattern, Tensor] | None:
+        """The non-zeros of a dense matrix, NaN among them. None if there are more than `limit`."""
+        flat = matrix.reshape(-1)
+        is_stored = flat.bool()
+        if torch.count_nonzero(is_stored) > limit:
+            return None
+        positions = is_stored.nonzero().squeeze(1)
+        return pattern_at(positions, (matrix.shape[0], matrix.shape[1])), flat[positions]
 
     @abstractmethod
     def spmm(

@@ -72,6 +72,22 @@ def choose(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) 
     return BACKENDS["dense"] if default.loses_to_dense(pattern, dtype, width) else default
 
 
+def preferred(name: str, device: torch.device) -> Backend:
+    """The backend whose faster forms serve `name`, whatever the operands' sizes."""
+    backend = BACKENDS[default_backend(device)] if name == AUTO else _named(name)
+    return BACKENDS["torch"] if backend.why_missing(device) else backend
+
+
+def worth_timing(pattern: SparsityPattern, dtype: torch.dtype, blocks: int = 1) -> list[str]:
+    """The backends that can take this pattern here, and might be the fastest."""
+    return [
+        name
+        for name, backend in BACKENDS.items()
+        if backend.is_worth_timing(pattern, blocks)
+        and not (backend.why_missing(pattern.device) or backend.why_unfit(pattern, dtype, 1))
+    ]
+
+
 def _named(name: str) -> Backend:
     if name not in BACKENDS:
         raise ValueError(f"expected one of the backends {', '.join(BACKENDS)}, got {name!r}.")

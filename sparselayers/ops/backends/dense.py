@@ -10,9 +10,15 @@ from sparselayers.core.positions import positions_of
 from sparselayers.ops.backends import native
 from sparselayers.ops.backends.base import Backend
 
+# It allocates the whole matrix, so it is timed only up to this many elements per entry.
+_MAX_GROWTH = 100
+
 
 class DenseBackend(Backend):
     name = "dense"
+
+    def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
+        return pattern.shape[0] * pattern.shape[1] * blocks <= _MAX_GROWTH * pattern.nnz
 
     def spmm(
         self,

@@ -32,6 +32,10 @@ _INSTALL = (
 
 class TorchSparseBackend(FeatureMajorBackend):
     name = "torch_sparse"
+    stays_auto = True
+
+    def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
+        return pattern.device.type == "cuda"
 
     def why_missing(self, device: torch.device) -> str | None:
         return _why_missing(device)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend
-from sparselayers.ops.backends.native import library
+from sparselayers.ops.backends.lookup import LookupKernels
+from sparselayers.ops.backends.native import conversion, library, rows
 from sparselayers.ops.backends.native.handle import handle_of
 
 _INDEX_LIMIT = 2**31 - 1
@@ -17,6 +18,7 @@ _SCATTER_COLUMNS = 32
 
 class NativeBackend(Backend):
     name = "native"
+    compression_density = 0.4
 
     def why_missing(self, device: torch.device) -> str | None:
         if device.type != "cpu":
@@ -33,9 +35,20 @@ class NativeBackend(Backend):
         # Whether a 16-bit GEMM is fast depends on too much; sl.tune finds out.
         if width < _SCATTER_COLUMNS or dtype.itemsize < 4:
             return False
-        rows, cols = pattern.shape
-        dense_work = rows * cols * (width + _SCATTER_COLUMNS)
+        dense_work = pattern.shape[0] * pattern.shape[1] * (width + _SCATTER_COLUMNS)
         return pattern.nnz * width > library.library().break_even_density * dense_work
+
+    def describe(self) -> list[str]:
+        runnable = ", ".join(library.instruction_sets()) or "none"
+        return [f"instruction set: {library.instruction_set() or 'none'} (available: {runnable})"]
+
+    def lookup_kernels(self, pattern: SparsityPattern) -> LookupKernels | None:
+        return rows if conversion.can_copy(pattern) else None
+
+    def compress(self, matrix: Tensor, limit: int) -> tuple[SparsityPattern, Tensor] | None:
+        if conversion.can_compress(matrix):
+            return conversion.compress(matrix, limit)
+        return super().compress(matrix, limit)
 
     def spmm(
         self,

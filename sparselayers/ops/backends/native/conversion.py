@@ -7,14 +7,14 @@ import ctypes
 import torch
 from torch import Tensor
 
-from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.pattern import SparsityPattern, trusted_pattern
 from sparselayers.core.torch_compat import holds_data, is_observed
 from sparselayers.ops.backends.native.handle import handle_of
 from sparselayers.ops.backends.native.library import DTYPE_CODES, check, library, why_missing
 
 
 def can_copy(pattern: SparsityPattern) -> bool:
-    """Whether `scatter`, `gather` and `Rows` take this pattern."""
+    """Whether `scatter`, `gather` and lookups take this pattern."""
     col = pattern.col_indices
     return col.is_cpu and col.dtype is torch.int32 and col.numel() > 0 and why_missing() is None
 
@@ -47,13 +47,8 @@ def can_compress(dense: Tensor) -> bool:
     )
 
 
-def compress(dense: Tensor, limit: int = 2**31 - 1) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The CSR (crow, col, values) of a matrix's non-zeros, NaN among them, with no gradient.
-
-    None if there are more than `limit`, which stops the scan early, or unless `can_compress`.
-    """
-    if not can_compress(dense):
-        return None
+def compress(dense: Tensor, limit: int) -> tuple[SparsityPattern, Tensor] | None:
+    """The scan stops as soon as it has found more than `limit` non-zeros."""
     c, dense = library().c, dense.detach().contiguous()
     matrix = (torch.get_num_threads(), DTYPE_CODES[dense.dtype], dense.data_ptr(), *dense.shape)
     crow, nnz = dense.new_empty(dense.shape[0] + 1, dtype=torch.int32), ctypes.c_int64()
@@ -63,4 +58,4 @@ def compress(dense: Tensor, limit: int = 2**31 - 1) -> tuple[Tensor, Tensor, Ten
     col, values = crow.new_empty(nnz.value), dense.new_empty(nnz.value)
     if nnz.value:
         check(c.sl_copy_nonzeros(*matrix, crow.data_ptr(), col.data_ptr(), values.data_ptr()))
-    return crow, col, values
+    return trusted_pattern(crow, col, (dense.shape[0], dense.shape[1])), values

@@ -111,6 +111,16 @@ def library() -> Library:
     return loaded
 
 
+def instruction_set() -> str | None:
+    """The one in use, or None if the compiled library is missing."""
+    return None if why_missing() else library().instruction_set
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """All that this processor runs, best first."""
+    return () if why_missing() else library().instruction_sets
+
+
 def check(status: int) -> None:
     if status == _OUT_OF_MEMORY:
         raise MemoryError("the native kernels could not allocate their working memory.")
