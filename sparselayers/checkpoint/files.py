@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -34,11 +34,13 @@ def write(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
         raise kind(f"expected the path of an ordinary file, got {os.fspath(path)}.")
     with staging_folder(target.parent) as stage:
         write_new(checkpoint, stage / target.name)
-        publish(stage / target.name, target)
+        _make_ready(stage / target.name, target)
+        os.replace(stage / target.name, target)
+        _sync_folder(target.parent)
 
 
 def write_new(checkpoint: Checkpoint, path: Path) -> None:
-    """Write straight to `path`, which is for `publish` to put in its place."""
+    """Write straight to `path`, which should be in a staging folder."""
     tensors = encode(checkpoint)
     path.touch()
     mode = path.stat().st_mode  # safetensors would ignore the umask
@@ -59,16 +61,50 @@ def staging_folder(parent: Path) -> Iterator[Path]:
         yield Path(stage)
 
 
-def publish(staged: Path, target: Path) -> None:
-    """Replace `target` in one step, once the new bytes are on the disk."""
+def publish_folder(stage: Path, folder: Path, obsolete: Iterable[Path], key_name: str) -> None:
+    """Move the staged files into `folder` and remove the `obsolete` ones: all of that, or none.
+
+    The file `key_name` leaves first and arrives last, so even a killed process leaves no mixture
+    that can be loaded. The old files are then in a hidden folder, as they are if undoing fails.
+    """
+    new = [file.relative_to(stage) for file in stage.rglob("*") if file.is_file()]
+    for name in new:
+        _make_ready(stage / name, folder / name)
+    old = {*new, *(file.relative_to(folder) for file in obsolete)}
+    names = sorted(old, key=lambda name: (name != Path(key_name), name))
+    aside = Path(tempfile.mkdtemp(prefix=".sparselayers-", suffix=".old", dir=folder))
+    moves = [(folder / name, aside / name) for name in names if not (folder / name).is_dir()]
+    moves += [(stage / name, folder / name) for name in reversed(names) if name in new]
+    try:
+        for source, target in moves:
+            try:
+                os.renames(source, target)
+            except FileNotFoundError:
+                if source.is_relative_to(stage):  # an old file need not exist
+                    raise
+    except BaseException:
+        # The disk is asked what has moved, since Ctrl-C may come between a move and a note of it.
+        for source, target in reversed(moves):
+            if os.path.lexists(target) and not os.path.lexists(source):
+                os.renames(target, source)
+        shutil.rmtree(aside, ignore_errors=True)
+        raise
+    _sync_folder(folder)
+    shutil.rmtree(aside, ignore_errors=True)
+
+
+def _make_ready(staged: Path, target: Path) -> None:
+    """Have the new bytes on the disk, with the permissions of the file that they replace."""
     with staged.open("rb+") as stream:
         os.fsync(stream.fileno())
     if target.is_file():
         shutil.copymode(target, staged)
-    os.replace(staged, target)
+
+
+def _sync_folder(path: Path) -> None:
     # Windows and some network file systems cannot sync a folder.
     with contextlib.suppress(OSError):
-        folder = os.open(target.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

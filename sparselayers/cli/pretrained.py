@@ -1,10 +1,13 @@
-"""Load what `sparselayers prune` needs from transformers. No code from a repository is run."""
+"""Load and save what `sparselayers prune` works on. No code from a repository is run."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import json
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +17,21 @@ from torch import Tensor
 from sparselayers.cli.console import CommandError
 from sparselayers.integrations.hf import from_pretrained
 from sparselayers.integrations.hf.pretrained import exported_class
-from sparselayers.integrations.transformers_folder import REFUSAL, REFUSAL_KEY
+from sparselayers.integrations.transformers_folder import (
+    CONFIG_NAME,
+    REFUSAL,
+    REFUSAL_KEY,
+    model_files,
+    write_folder,
+)
+
+_PROCESSOR_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "audio_tokenizer_config.json",
+)
+_UNKNOWN_CLASS = (OSError, ValueError, LookupError, TypeError, AttributeError, ImportError)
 
 
 def load_model(source: str, device: str) -> Any:
@@ -62,6 +79,63 @@ def load_processor(source: str) -> Any:
         warnings.warn(f"no tokenizer is saved: {source} has no vocabulary.", stacklevel=2)
         return None
     return processor
+
+
+def processor_files(folder: Path) -> list[Path]:
+    """The files of the tokenizer or processor that is saved in a folder.
+
+    A name like vocab.txt may be the user's own, so it counts only if the saved class reads it.
+    """
+    files = [file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern)]
+    with contextlib.suppress(*_UNKNOWN_CLASS):
+        tokenizer = _saved_class(folder / "tokenizer_config.json", "tokenizer_class")
+        files += [folder / name for name in tokenizer.vocab_files_names.values()]
+    with contextlib.suppress(*_UNKNOWN_CLASS):  # each further tokenizer has a subfolder
+        processor = _saved_class(folder / "processor_config.json", "processor_class")
+        for part in processor.get_attributes():
+            files += processor_files(folder / part)
+    return [file for file in files if file.exists()]
+
+
+def _saved_class(settings: Path, key: str) -> Any:
+    return getattr(transformers, json.loads(settings.read_bytes())[key])
+
+
+def check_replaceable(out: Path) -> None:
+    config = out / CONFIG_NAME
+    is_ours = config.is_file() and REFUSAL.encode() in config.read_bytes()
+    others = [*model_files(out), *out.glob("model*.safetensors"), *processor_files(out)]
+    if others and not is_ours:
+        raise _would_overwrite(out, others[0])
+
+
+def _would_overwrite(out: Path, file: Path) -> CommandError:
+    return CommandError(
+        f"--out {out} would overwrite {file}, which is not part of a pruned model. "
+        "Give another folder."
+    )
+
+
+def save(model: Any, processor: Any, out: Path) -> None:
+    """Replace the model in `out`, with its tokenizer or processor, and touch nothing else."""
+    # What lies behind a link to another folder is not ours to remove.
+    home = out.resolve()
+    old = [file for file in processor_files(out) if file.parent.resolve().is_relative_to(home)]
+
+    def write_processor(stage: Path) -> None:
+        try:
+            if processor is not None:
+                processor.save_pretrained(stage)
+        except Exception as error:  # tokenizers reports a full disk as a bare Exception
+            raise CommandError(
+                f"cannot write the tokenizer or processor: {_first_line(error)}. "
+                "Nothing was replaced."
+            ) from None
+        for target in (out / file.relative_to(stage) for file in stage.rglob("*")):
+            if target.is_file() and target not in old:
+                raise _would_overwrite(out, target)
+
+    write_folder(model, out, write_more=write_processor, obsolete=old)
 
 
 def windows_of(

@@ -10,12 +10,7 @@ from rich import filesize
 
 from sparselayers.checkpoint.files import as_path, staging_folder
 from sparselayers.cli.console import CommandError, require
-from sparselayers.integrations.transformers_folder import (
-    CONFIG_NAME,
-    REFUSAL,
-    WEIGHTS_NAME,
-    write_folder,
-)
+from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
 from sparselayers.pruning.pruner import sparsify
 from sparselayers.pruning.recipe import Recipe, as_recipe
 from sparselayers.pruning.targets import CALIBRATED_METHODS
@@ -55,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     require("transformers", extra="hf")
     from sparselayers.cli import pretrained  # takes seconds, which the other commands need not
 
+    pretrained.check_replaceable(out)
     _say(f"Loading {arguments.model}")
     model = pretrained.load_model(arguments.model, arguments.device)
     processor = pretrained.load_processor(arguments.model)
@@ -71,9 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(report)
     if not report.layers:
         raise CommandError("no layer could be pruned, so nothing was saved.")
-    write_folder(model, out)
-    if processor is not None:
-        processor.save_pretrained(out)
+    pretrained.save(model, processor, out)
     size = filesize.decimal((out / WEIGHTS_NAME).stat().st_size)
     print(f"Saved {size}. Load it with sl.hf.from_pretrained({str(out)!r}).")
     return 0
@@ -125,13 +119,6 @@ def _read_text(arguments: argparse.Namespace) -> str:
 def _check_out(out: Path, source: Path) -> None:
     if out.is_dir() and source.is_dir() and out.samefile(source):
         raise CommandError(f"--out {out} would overwrite the model itself. Give another folder.")
-    config = out / CONFIG_NAME
-    is_ours = config.is_file() and REFUSAL.encode() in config.read_bytes()
-    if not is_ours and (others := [*out.glob(CONFIG_NAME), *out.glob("model*.safetensors")]):
-        raise CommandError(
-            f"--out {out} would overwrite {others[0]}, which is not part of a pruned model. "
-            "Give another folder."
-        )
     existing = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise CommandError(f"expected a folder for --out, but {existing} is a file.")

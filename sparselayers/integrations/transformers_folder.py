@@ -6,12 +6,12 @@ import copy
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from sparselayers.checkpoint.capture import capture
-from sparselayers.checkpoint.files import as_path, publish, staging_folder, write_new
+from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder, write_new
 
 # Trainer resumes only from a file of this name.
 WEIGHTS_NAME = "model.safetensors"
@@ -25,9 +25,17 @@ _SHARD_NAMES = re.compile(r"model-\d{5}-of-\d{5}\.safetensors|model\.safetensors
 
 
 def write_folder(
-    model: Any, folder: str | os.PathLike[str], state_dict: Mapping[str, Any] | None = None
+    model: Any,
+    folder: str | os.PathLike[str],
+    state_dict: Mapping[str, Any] | None = None,
+    *,
+    write_more: Callable[[Path], None] = lambda stage: None,
+    obsolete: Iterable[Path] = (),
 ) -> None:
-    """Nothing in the folder is replaced until every new file is complete."""
+    """Replace the folder's model wholly or not at all. Its other files stay, unless `obsolete`.
+
+    `write_more` adds files to the same save, by writing into the folder that it is given.
+    """
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError("expected a model that is not quantized. Call model.dequantize() first.")
     folder = as_path(folder)
@@ -35,19 +43,22 @@ def write_folder(
         raise NotADirectoryError(f"expected a folder to save into, got the file {folder}.")
     checkpoint = capture(model, state_dict)
     with staging_folder(folder) as stage:
+        write_more(stage)
         _write_config(model, stage)
         if model.can_generate() and getattr(model, "generation_config", None) is not None:
             # Its save_pretrained rejects settings that many published models come with.
             model.generation_config.to_json_file(stage / GENERATION_CONFIG_NAME, use_diff=True)
         write_new(checkpoint, stage / WEIGHTS_NAME)
-        for staged in sorted(stage.iterdir(), key=lambda file: file.name != WEIGHTS_NAME):
-            publish(staged, folder / staged.name)
+        publish_folder(stage, folder, [*model_files(folder), *obsolete], WEIGHTS_NAME)
     # As after the stock method, a later model.config.save_pretrained(folder) keeps the class.
     model.config.architectures = _architectures(model)
-    # Like the stock method, leave no shards of the save that this one replaces.
-    for file in folder.iterdir():
-        if _SHARD_NAMES.fullmatch(file.name):
-            file.unlink(missing_ok=True)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The weights and configs in a folder, from this module or from the stock method."""
+    names = (CONFIG_NAME, WEIGHTS_NAME, GENERATION_CONFIG_NAME)
+    files = sorted(folder.glob("*"))
+    return [file for file in files if file.name in names or _SHARD_NAMES.fullmatch(file.name)]
 
 
 def _architectures(model: Any) -> list[str]:

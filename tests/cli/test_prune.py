@@ -1,3 +1,4 @@
+import resource
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,67 @@ def test_pruning_once_and_again(command, dense):
     assert_saved("deep/er", half)
 
 
+def contents(folder):
+    """The bytes of each file below `folder`, and None for each subfolder."""
+    paths = Path(folder).rglob("*")
+    return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in paths}
+
+
+@pytest.fixture
+def chat(command, dense):
+    """The folder `out`, holding a pruned model whose tokenizer has chat templates."""
+    dense.save_pretrained("chat")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("dense")
+    tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained("chat")
+    assert command("prune chat --recipe 0.75 --out out").status == 0
+    assert "additional_chat_templates/tool_use.jinja" in contents("out")
+
+
+def test_a_disk_that_fills_at_the_tokenizer(command, chat):
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50_000)}, "w0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("dense")
+    before, limits = contents("out"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))  # room for all other files
+    try:
+        status, _, err = command("prune dense --recipe 0.5 --out out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    assert err.splitlines()[-1].startswith("error: cannot write the tokenizer")
+    assert contents("out") == before
+
+
+def test_only_the_new_models_files_and_the_users_remain(command, chat):
+    own = ["notes.md", "vocab.txt", "checkpoint-5/tokenizer.json", "my_tokenizer/tokenizer.json"]
+    stale = ["chat_template.json", "special_tokens_map.json", "preprocessor_config.json"]
+    stale += ["tokenizer.model", "model-00001-of-00002.safetensors"]
+    for folder, names in (("out", own + stale), ("fresh", own)):
+        for name in names:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_text("{}")
+        assert command(f"prune dense --recipe 0.5 --out {folder}").status == 0
+    assert contents("out").keys() == contents("fresh").keys() >= set(own)
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template is None
+
+
+def test_a_model_without_tokenizer_or_generation_replaces_a_processor(command, dense, chat):
+    Path("out/processor_config.json").write_text('{"processor_class": "InstructBlipProcessor"}')
+    transformers.BertTokenizer().save_pretrained("out/qformer_tokenizer")
+    Path("out/qformer_tokenizer/vocab.txt").write_text("[UNK]")
+    dense.transformer.save_pretrained("bare")
+    assert command("prune bare --recipe 0.5 --out out").status == 0
+    assert contents("out").keys() == {"config.json", "model.safetensors"}
+
+
+def test_files_behind_a_link_are_neither_removed_nor_overwritten(command, chat):
+    Path("out/additional_chat_templates").rename("templates")
+    Path("out/additional_chat_templates").symlink_to("../templates")
+    assert "would overwrite out/additional" in command("prune chat --recipe 0.5 --out out").err
+    assert command("prune dense --recipe 0.5 --out out").status == 0
+    assert contents("templates") == {"tool_use.jinja": b"{{ tools }}"}
+
+
 def test_calibration_takes_the_first_windows_up_to_the_models_limit(command, dense):
     line = "prune dense --recipe wanda.yaml --out out --calibration text.txt --windows 3"
     assert command(line).status == 0
@@ -70,6 +132,7 @@ def test_calibration_takes_the_first_windows_up_to_the_models_limit(command, den
         ("bare --recipe wanda.yaml --calibration text.txt", "needs the model's tokenizer"),
         ("dense --recipe 0.5 --out ./dense/", "would overwrite the model"),
         ("dense --recipe 0.5 --out bare", "would overwrite bare/config.json"),
+        ("dense --recipe 0.5 --out .", "would overwrite chat_template.jinja"),
         ("dense --recipe 0.5 --out text.txt/out", "text.txt is a file"),
         ("dense --recipe 0.5 --device abacus", "cannot use --device"),
         ("./absent --recipe 0.5", "a folder with a config.json"),
@@ -83,6 +146,7 @@ def test_mistakes_give_one_message_and_no_output(command, dense, line, message):
         "typo.yaml": "{targets: c_fc, sparsity: 0.5}",
         "tied.yaml": "{targets: lm_head, sparsity: 0.5}",
         "empty.txt": "\n",
+        "chat_template.jinja": "{{ messages }}",
     }
     for name, text in recipes.items():
         Path(name).write_text(text)

@@ -1,5 +1,8 @@
+import contextlib
 import copy
+import itertools
 import json
+import os
 
 import pytest
 import torch
@@ -34,6 +37,60 @@ def test_the_stock_loader_refuses(model, tmp_path):
     sl.sparsify(model, 0.75)
     sl.hf.save_pretrained(model, tmp_path)
     assert_stock_loader_refuses(model, tmp_path)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
+@pytest.mark.parametrize("is_done", [False, True], ids=["before", "after"])
+def test_a_save_that_stops_at_any_move(tiny, llama, tmp_path, monkeypatch, failure, is_done):
+    tiny("llama").save_pretrained(tmp_path, max_shard_size="20KB")
+    callers = {"optimizer.pt": b"state", "tokenizer.json": b"{}", "chat_template.jinja": b"hi"}
+    for name, content in callers.items():
+        (tmp_path / name).write_bytes(content)
+
+    def contents():
+        return {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+
+    def rename(source, target, real=os.rename):
+        stops = next(moves) == stop
+        if is_done or not stops:
+            with contextlib.suppress(*[FileNotFoundError] * stops):
+                real(source, target)
+        if stops:
+            raise failure
+
+    before = contents()
+    assert "model.safetensors.index.json" in before
+    monkeypatch.setattr(os, "rename", rename)
+    for stop in itertools.count():  # noqa: B007  (`rename` reads it)
+        moves = itertools.count()
+        try:
+            sl.hf.save_pretrained(llama, tmp_path)
+            break
+        except failure:
+            assert contents() == before
+    assert stop > 6
+    after = contents()
+    assert after.items() >= callers.items()
+    assert after.keys() - callers == {"config.json", "generation_config.json", "model.safetensors"}
+    torch.testing.assert_close(sl.hf.from_pretrained(tmp_path).state_dict(), llama.state_dict())
+
+
+def test_old_files_survive_when_undoing_fails_too(llama, tmp_path, monkeypatch):
+    sl.hf.save_pretrained(llama, tmp_path)
+    weights, moves = (tmp_path / "model.safetensors").read_bytes(), itertools.count()
+
+    def rename(source, target, real=os.rename):
+        if next(moves) >= 2:
+            raise KeyboardInterrupt
+        real(source, target)
+
+    monkeypatch.setattr(os, "rename", rename)
+    with pytest.raises(KeyboardInterrupt):
+        sl.hf.save_pretrained(llama, tmp_path)
+    (kept,) = tmp_path.glob(".sparselayers-*.old/model.safetensors")
+    assert kept.read_bytes() == weights
+    with pytest.raises(sl.CheckpointError):
+        sl.hf.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("shard_size", ["5GB", "5KB"])
