@@ -93,7 +93,11 @@ def check_range(name: str, indices: Tensor, limit: int) -> None:
 
 def check_csr(crow_indices: Tensor, col_indices: Tensor, shape: tuple[int, int]) -> None:
     """Raise ValueError unless these are the indices of a matrix, sorted and without repeats."""
-    check_row_offsets(crow_indices, shape[0], col_indices.numel())
+    if crow_indices.numel() != shape[0] + 1:
+        raise ValueError(
+            f"expected {shape[0] + 1} crow_indices for {shape[0]} rows, got {crow_indices.numel()}."
+        )
+    check_offsets("crow_indices", crow_indices, col_indices.numel())
     if crow_indices.device != col_indices.device:
         raise ValueError(
             f"expected col_indices on {crow_indices.device} like crow_indices, "
@@ -115,20 +119,14 @@ def check_csr(crow_indices: Tensor, col_indices: Tensor, shape: tuple[int, int])
         )
 
 
-def check_row_offsets(crow_indices: Tensor, rows: int, nnz: int) -> None:
-    if crow_indices.numel() != rows + 1:
+def check_offsets(name: str, offsets: Tensor, end: int | None = None) -> None:
+    """Raise ValueError unless offsets, along the last dimension, rise from 0 (to `end`)."""
+    for which, found, expected in (("start", offsets[..., :1], 0), ("end", offsets[..., -1:], end)):
+        if expected is not None and (wrong := found[found != expected]).numel():
+            raise ValueError(f"expected {name} to {which} at {expected}, got {wrong[0]}.")
+    before, after = offsets[..., :-1], offsets[..., 1:]
+    if (falls := after < before).any():
         raise ValueError(
-            f"expected {rows + 1} crow_indices for {rows} rows, got {crow_indices.numel()}."
-        )
-    first, last = int(crow_indices[0]), int(crow_indices[-1])
-    if first != 0:
-        raise ValueError(f"expected crow_indices to start at 0, got {first}.")
-    if last != nnz:
-        raise ValueError(f"expected crow_indices to end at {nnz}, the entry count, got {last}.")
-    falls = crow_indices[1:] < crow_indices[:-1]
-    if falls.any():
-        row = int(falls.to(torch.uint8).argmax())
-        raise ValueError(
-            f"expected crow_indices never to fall, got {int(crow_indices[row])} then "
-            f"{int(crow_indices[row + 1])} at row {row}."
+            f"expected {name} never to fall, got {before[falls][0]} then {after[falls][0]} "
+            f"after position {falls.nonzero()[0, -1]}."
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.torch_compat import is_any_autocast_enabled
-from sparselayers.core.validation import check_value_dtype
+from sparselayers.core.validation import check_offsets, check_value_dtype
 from sparselayers.functional.lookup import sum_rows
 from sparselayers.functional.operands import check_dense
 from sparselayers.ops.backends.lookup import Lookup
@@ -133,16 +133,9 @@ def _bags(
 
 def _bag_numbers(offsets: Tensor, length: int) -> Tensor:
     """An op, so that a compiled model checks its offsets too."""
-    if offsets.shape[0]:
-        if offsets[0] != 0:
-            raise ValueError(f"expected offsets to start at 0, got {offsets[0]}.")
-        before, after = offsets[:-1], offsets[1:]
-        if (falls := after < before).any():
-            raise ValueError(
-                f"expected offsets never to fall, got {before[falls][0]} then {after[falls][0]}."
-            )
-        if offsets[-1] > length:
-            raise ValueError(f"expected offsets up to {length}, the id count, got {offsets[-1]}.")
+    check_offsets("offsets", offsets)
+    if offsets.shape[0] and offsets[-1] > length:
+        raise ValueError(f"expected offsets up to {length}, the id count, got {offsets[-1]}.")
     places = torch.arange(length, device=offsets.device)
     return torch.searchsorted(offsets[1:].contiguous(), places, right=True)
 

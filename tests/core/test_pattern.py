@@ -47,7 +47,7 @@ def test_equality():
         ([0, 2, 3], COL, SHAPE, ValueError, "4 crow_indices for 3 rows, got 3"),
         ([1, 2, 2, 3], COL, SHAPE, ValueError, "start at 0, got 1"),
         ([0, 2, 2, 2], COL, SHAPE, ValueError, "end at 3.*got 2"),
-        ([0, 2**40, 2, 3], COL, SHAPE, ValueError, f"got {2**40} then 2"),
+        ([0, 2**40, 2, 3], COL, SHAPE, ValueError, f"got {2**40} then 2 after position 1"),
         (CROW, [0, 4, 1], SHAPE, ValueError, "below 4, got 4"),
         (CROW, [0, 2**32 + 1, 1], SHAPE, ValueError, f"below 4, got {2**32 + 1}"),
         (CROW, [3, 0, 1], SHAPE, ValueError, "got 3 then 0 in row 0"),

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparselayers.core.interop.form import BY_COLUMNS, Form
 from sparselayers.core.pattern import SparsityPattern, verify
 from sparselayers.core.positions import pattern_at
-from sparselayers.core.validation import as_index_vector, check_range
+from sparselayers.core.validation import as_index_vector, check_offsets, check_range
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,5 @@ def _checked_lengths(name: str, offsets: Tensor, inner: Tensor, shape: tuple[int
             f"got shapes {tuple(offsets.shape)} and {tuple(inner.shape)}."
         )
     offsets = as_index_vector(f"{name} offsets", offsets.reshape(-1)).long().view(-1, shape[-1])
-    nnz = inner.shape[-1]
-    for which, ends, expected in (("start", offsets[:, 0], 0), ("end", offsets[:, -1], nnz)):
-        if (wrong := ends[ends != expected]).numel():
-            raise ValueError(f"expected {name} offsets to {which} at {expected}, got {wrong[0]}.")
-    before, after = offsets[:, :-1], offsets[:, 1:]
-    if (falls := after < before).any():
-        raise ValueError(
-            f"expected {name} offsets never to fall, got {before[falls][0]} then {after[falls][0]}."
-        )
-    return (after - before).reshape(-1)
+    check_offsets(f"{name} offsets", offsets, inner.shape[-1])
+    return offsets.diff().reshape(-1)
