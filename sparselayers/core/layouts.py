@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparselayers.core.interop.form import SPARSE_LAYOUTS, Form
 from sparselayers.core.interop.scipy_arrays import is_scipy, unpack_scipy
-from sparselayers.core.interop.stacking import stacked, unstacked
+from sparselayers.core.interop.stacking import stacked, tiled, unstacked
 from sparselayers.core.interop.torch_tensors import unpack
 from sparselayers.core.matrix import SparseMatrix, check_values
 
@@ -56,7 +56,7 @@ class Batch:
     stack: SparseMatrix
     count: int
     rows: int
-    forms: list[Form | None]  # of each matrix in a list, or else the one of the 3-D operand
+    forms: list[Form | None]  # of each matrix in a list, or else the operand's one
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -69,10 +69,14 @@ class Batch:
 
 
 def read_batch(operand: Any, like: Tensor | None = None, *, is_mask: bool = False) -> Batch:
-    """Read a list of matrices, whose nnz may differ, or a 3-D sparse tensor.
+    """Read a list of matrices, a 3-D sparse tensor, or one matrix for all of the 3-D `like`.
 
-    The values of masks are ignored, so their dtypes may differ too.
+    The nnz in a list may differ. The values of masks are ignored, so their dtypes may differ too.
     """
+    if like is not None and not is_batch(operand):
+        (matrix, form), count = read_matrix(operand, like), like.shape[0]
+        stack = SparseMatrix(tiled(matrix.pattern, count), matrix.values.repeat(count))
+        return Batch(stack, count, matrix.shape[0], [form])
     if not isinstance(operand, (list, tuple)):
         _check_sparse(operand, "a list of sparse matrices or a 3-D sparse tensor")
         if len(operand.shape) != 3:

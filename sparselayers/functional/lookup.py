@@ -67,6 +67,7 @@ class _KernelSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         values, ctx.pattern, lookup, ctx.kernels, ctx.sparse_grad = inputs
+        ctx.set_materialize_grads(False)
         ctx.count, ctx.padding_id = lookup.count, lookup.padding_id
         # Copies, since the caller may reuse these tensors before the backward pass.
         ids, targets = lookup.ids.clone(), lookup.targets.clone()
@@ -79,6 +80,8 @@ class _KernelSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if grads[0] is None:
+            return (None,) * 5
         (upstream,), (values, ids, targets, weights) = grads, ctx.saved_tensors
         lookup = Lookup(ids, targets, ctx.count, weights, ctx.padding_id)
         create_graph = torch.is_grad_enabled()

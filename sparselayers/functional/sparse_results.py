@@ -25,9 +25,9 @@ from sparselayers.functional.operands import check_inner, check_rank, matched, s
 def smm(a: Any, b: Tensor) -> Any:
     """Sparse `a` times dense `b`, storing every column of each row in which `a` has an entry.
 
-    With a list or a 3-D tensor for `a`, `b` is (batch, cols, k) and the result is a list.
+    With a (batch, cols, k) `b`, `a` is as in `bmm` and the result is a list.
     """
-    if not is_batch(a):
+    if not _is_batched(a, b):
         return _as_result(*_smm(a, b))
     check_rank("the dense batch", b, 3)
     batch = read_batch(a, b)
@@ -58,9 +58,9 @@ def sspaddmm(c: Any, a: Any, b: Tensor, *, beta: float = 1, alpha: float = 1) ->
 def sddmm(mask: Any, x: Tensor, y: Tensor) -> Any:
     """`x @ y` at the stored positions of `mask`, whose values are ignored.
 
-    With a list or a 3-D tensor for `mask`, `x` and `y` are 3-D and the result is the same kind.
+    With 3-D `x` and `y`, `mask` is as `a` in `bmm`. A tensor then gives a 3-D one, others a list.
     """
-    rank = 3 if is_batch(mask) else 2
+    rank = 3 if _is_batched(mask, x) else 2
     check_rank("x", x, rank)
     check_rank("y", y, rank)
     check_inner(x.shape, y.shape)
@@ -75,7 +75,7 @@ def sddmm(mask: Any, x: Tensor, y: Tensor) -> Any:
     left, right = matched(x.flatten(0, 1), y.transpose(1, 2).flatten(0, 1))
     values = ops.sddmm(block_diagonal(pattern, batch.count), left, right)
     if isinstance(mask, Tensor) and (form := batch.forms[0]):
-        return pack(pattern, values, form)
+        return pack(pattern, values, dataclasses.replace(form, shape=batch.shape))
     return _as_results(dataclasses.replace(batch, stack=SparseMatrix(pattern, values)))
 
 
@@ -93,6 +93,10 @@ def addr(a: Any, u: Tensor, v: Tensor, *, beta: float = 1, alpha: float = 1) -> 
     outer = ops.sddmm(matrix.pattern, *matched(u.unsqueeze(1), v.unsqueeze(1)))
     total = scaled(values, beta) + scaled(outer, alpha)
     return _as_result(SparseMatrix(matrix.pattern, total), form)
+
+
+def _is_batched(sparse: Any, dense: Any) -> bool:
+    return is_batch(sparse) or (isinstance(dense, Tensor) and dense.dim() == 3)
 
 
 def _check_mask(shape: tuple[int, ...], device: torch.device, x: Tensor, y: Tensor) -> None:

@@ -168,6 +168,8 @@ class _Product(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         call, crow, col, first, second, _ = inputs
         ctx.call = call
+        # No gradient must stay none: as zeros it would reach a sparse tensor as stored entries.
+        ctx.set_materialize_grads(False)
         # A real pattern guards its own indices, and saving them would let hooks offload them.
         indices = (crow, col) if is_stand_in(call.pattern) else (None, None)
         # Each operand is needed only for the other's gradient.
@@ -179,6 +181,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if grads[0] is None:
+            return (None,) * 6
         crow, col, first, second = ctx.saved_tensors
         needed = ctx.needs_input_grad[3:]
         return None, None, None, *ctx.call.on(crow, col).gradients(first, second, grads[0], needed)
@@ -187,8 +191,11 @@ class _Product(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         crow, col, first, second = ctx.saved_tensors
         call = ctx.call.on(crow, col)
-        first_tangent, second_tangent, bias_tangent = tangents[3:]
-        result: Tensor = call(first_tangent, second, bias_tangent) + call(first, second_tangent)
+        first_tangent, second_tangent = (
+            torch.zeros_like(operand) if tangent is None else tangent
+            for operand, tangent in zip((first, second), tangents[3:5], strict=True)
+        )
+        result: Tensor = call(first_tangent, second, tangents[5]) + call(first, second_tangent)
         return result
 
     @staticmethod

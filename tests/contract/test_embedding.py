@@ -35,6 +35,13 @@ def check_layer(layer, stock, ids, *extra):
         assert grads[0]._indices()[0].tolist() == is_looked_up.nonzero()[:, 0].tolist()
 
 
+@pytest.mark.parametrize("sparse_grad", [False, True])
+def test_deterministic_mode(backend, device, deterministic, sparse_grad):
+    options = {"sparsity": 0.7, "padding_idx": 2, "sparse_grad": sparse_grad, "device": device}
+    ids = torch.randint(7, (4, 5), device=device)
+    check_layer(sl.SparseEmbedding(7, 11, **options), lambda *x: F.embedding(*x, 2), ids)
+
+
 OPTIONS = st.fixed_dictionaries(
     {
         "sparsity": st.sampled_from([0.6, 0.95, 0, 1]),

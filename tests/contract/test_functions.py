@@ -51,6 +51,7 @@ def check_all(kind, rows, cols, width, count, density, device, dtype, beta=0.5, 
     results = [
         check(SF.smm, torch.mm, a, b, stored=filled(a)),
         *check(SF.smm, torch.bmm, batch, many, stored=torch.stack([filled(m) for m in batch])),
+        *check(SF.smm, torch.matmul, a, many, stored=filled(a).expand(count, -1, -1)),
         check(scaled(SF.sspaddmm), add_product, c, a, b, stored=c.mask | filled(a)),
         check(functools.partial(SF.sddmm, a.given), torch.mm, x, y, stored=a.mask),
         *check(
@@ -77,6 +78,36 @@ def test_every_function_on_every_layout(backend, device, kind):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_function_in_every_dtype(backend, device, dtype):
     check_all("matrix", 37, 70, 19, 2, 0.1, device, dtype)
+
+
+@pytest.mark.parametrize("kind", ["matrix", "uncoalesced", "unsorted", "bsc"])
+def test_every_function_in_deterministic_mode(backend, device, deterministic, kind):
+    check_all(kind, 38, 69, 18, 2, 0.05, device, torch.float32)
+    a, ids = Operand(kind, (8, 6), device), torch.tensor([[3, 1, 3], [0, 7, 2]], device=device)
+    x = torch.randn(40, 6, dtype=torch.float64, device=device)
+    check(lambda x, a: SF.linear(x, a, outputs=[5, 0]), lambda x, a: x @ a[[5, 0]].T, x, a)
+    check(lambda a: SF.embedding(ids, a), lambda a: a[ids.cpu()], a)
+    check(lambda a: SF.embedding_bag(ids, a), lambda a: a[ids.cpu()].mean(1), a)
+    check(lambda a: sl.as_sparse(a).t().to_dense(), torch.t, a)
+    check(SF.sparse_mm_dense, torch.mm, x * (x > 1), x.T)
+    assert_close(sl.as_sparse(sl.as_sparse(a.given).to_scipy()).to_dense(), a.dense)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_mask_is_shared_over_a_batch(device, kind, count):
+    mask = Operand(kind, (4, 6), device, density=0.5)
+    x, y = (torch.randn(count, *s, dtype=torch.float64, device=device) for s in ((4, 5), (5, 6)))
+    if count:
+        v = torch.randn(count, 6, 2, dtype=torch.float64, device=device)
+        attend = lambda x, y, v: SF.bmm(SF.sddmm(mask.given, x, y), v)  # noqa: E731
+        check(attend, lambda x, y, v: (x @ y * mask.mask) @ v, x, y, v)
+    result = SF.sddmm(mask.given, x, y)
+    assert len(result) == count
+    if torch.is_tensor(mask.given):
+        assert (result.layout, result.shape) == (mask.given.layout, (count, 4, 6))
+    else:
+        assert all(isinstance(each, sl.SparseMatrix) for each in result)
 
 
 @settings(max_examples=12)
@@ -237,6 +268,8 @@ BAD_CALLS = [
     (lambda a, t: SF.sddmm(a, t(3, 2), t(3, 5)), ValueError, "got 2 and 3"),
     (lambda a, t: SF.sddmm(a, t(3, 2), t(2, 6)), ValueError, r"mask's shape \(3, 5\)"),
     (lambda a, t: SF.sddmm([a, a], t(2, 3, 2), t(1, 2, 5)), ValueError, "mask's shape"),
+    (lambda a, t: SF.sddmm(a, t(2, 3, 2), t(3, 2, 5)), ValueError, "mask's shape"),
+    (lambda a, t: SF.sddmm(a, t(2, 3, 2), t(2, 5)), ValueError, "y to be 3-D"),
     (lambda a, t: SF.sddmm(a.to("meta"), t(3, 2), t(2, 5)), ValueError, "one device"),
     (lambda a, t: SF.addr(a, t(5), t(3)), ValueError, "3 and 5 elements.*got 5 and 3"),
     (lambda a, t: SF.sparse_mm_dense(t(3, 5), t(4, 2)), ValueError, "got 5 and 4"),

@@ -42,6 +42,13 @@ def stacked(patterns: Sequence[SparsityPattern]) -> SparsityPattern:
         return _stacks[key][0]
 
 
+def tiled(pattern: SparsityPattern, count: int) -> SparsityPattern:
+    """`count` times the pattern, each below the last."""
+    if count:
+        return stacked([pattern] * count)
+    return trusted_pattern(pattern.crow_indices[:1], pattern.col_indices[:0], (0, pattern.shape[1]))
+
+
 def _stack(patterns: Sequence[SparsityPattern]) -> SparsityPattern:
     for pattern in patterns:
         verify(pattern, thorough=pattern.device.type == "cpu")

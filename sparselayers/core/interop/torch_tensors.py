@@ -85,10 +85,11 @@ class _Unpack(_Unmapped):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.pattern, ctx.form = inputs[1].pattern, inputs[2]
+        ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return pack(ctx.pattern, grads[0], ctx.form), None, None
+        return None if grads[0] is None else pack(ctx.pattern, grads[0], ctx.form), None, None
 
 
 class _Pack(_Unmapped):
@@ -99,10 +100,11 @@ class _Pack(_Unmapped):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.pattern = inputs[1]
+        ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _sample(grads[0], ctx.pattern), None, None
+        return None if grads[0] is None else _sample(grads[0], ctx.pattern), None, None
 
 
 def _sample(grad: Tensor, pattern: SparsityPattern) -> Tensor:
