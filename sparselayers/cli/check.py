@@ -10,7 +10,7 @@ from torch import nn
 
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.recipe.builder import build
-from sparselayers.pruning.recipe.values import BOOLEANS, parse_number
+from sparselayers.pruning.recipe.values import parse_plain
 from sparselayers.pruning.targets import select_by_rules
 
 
@@ -18,8 +18,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes text that a recipe would read as something else. PyYAML leaves "1e-3" bare."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        is_ambiguous = parse_number(text) is not None or text.lower() in (*BOOLEANS, "null")
-        style = '"' if is_ambiguous or not text.isascii() else None
+        style = None if text.isascii() and parse_plain(text) == text else '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

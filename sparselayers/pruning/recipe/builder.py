@@ -1,10 +1,7 @@
 """Build the model that a recipe describes, from a fixed table of classes."""
 
-from __future__ import annotations
-
 import inspect
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,33 +9,14 @@ from torch import nn
 
 from sparselayers import nn as sparse_nn
 from sparselayers.core.errors import RecipeError
+from sparselayers.pruning.recipe import values
 from sparselayers.pruning.recipe.schema import LayerSpec, RecipeLike, as_recipe
-from sparselayers.pruning.recipe.source import FieldError, under
-from sparselayers.pruning.recipe.values import (
-    BOOLEANS,
-    as_choice,
-    as_integer,
-    parse_number,
-    parse_percentage,
-    show,
-    suggest,
-)
+from sparselayers.pruning.recipe.source import FieldError
+from sparselayers.pruning.recipe.values import show, suggest
 
-_DTYPES = {
-    "float32": torch.float32,
-    "float64": torch.float64,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "complex64": torch.complex64,
-    "complex128": torch.complex128,
-    "float": torch.float32,
-    "double": torch.float64,
-    "half": torch.float16,
-    "fp32": torch.float32,
-    "fp64": torch.float64,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-}
+_DTYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "complex64", "complex128")
+_DTYPES = {name: getattr(torch, name) for name in (*_DTYPE_NAMES, "float", "double", "half")}
+_DTYPES |= {"fp32": torch.float, "fp64": torch.double, "fp16": torch.half, "bf16": torch.bfloat16}
 # These wrap other modules, which a recipe has no way to pass.
 _WRAPPERS = {"Sequential", "DataParallel", "TransformerEncoder", "TransformerDecoder"}
 
@@ -47,22 +25,19 @@ def build(recipe: RecipeLike) -> nn.Sequential:
     """Build the layers under `model:`, named "0", "1", ... The `prune:` rules are not applied."""
     recipe = as_recipe(recipe)
     if not recipe.model:
-        raise RecipeError(
-            f"{recipe.location}: there is no `model:` section to build. "
-            "List the layers there, or build the model in Python."
-        )
+        fix = "List the layers there, or build the model in Python."
+        raise RecipeError(f"{recipe.location}: there is no `model:` section to build. {fix}")
     classes = _layer_classes()
     # A typo in the last layer should not wait for the others to be allocated.
-    calls = [_resolve(layer, classes) for layer in recipe.model]
+    calls = [(layer, _arguments(layer, classes)) for layer in recipe.model]
     model = nn.Sequential()
-    for layer, (layer_class, arguments) in zip(recipe.model, calls, strict=True):
+    for layer, arguments in calls:
         try:
-            model.append(layer_class(**arguments))
+            model.append(classes[layer.type](**arguments))
         except Exception as error:  # torch rejects arguments with every kind, assertions too
             cause = str(error).partition("\n")[0][:300].rstrip(".") or type(error).__name__
-            raise RecipeError(
-                f"{layer.location}: cannot build {layer.type}: {cause}. Correct its arguments."
-            ) from error
+            problem = f"cannot build {layer.type}: {cause}. Correct its arguments."
+            raise RecipeError(f"{layer.location}: {problem}") from error
     return model
 
 
@@ -78,31 +53,25 @@ def _layer_classes() -> dict[str, type[nn.Module]]:
     }
 
 
-def _resolve(
-    layer: LayerSpec, classes: Mapping[str, type[nn.Module]]
-) -> tuple[type[nn.Module], dict[str, Any]]:
+def _arguments(layer: LayerSpec, classes: dict[str, type[nn.Module]]) -> dict[str, Any]:
     if layer.type not in classes:
-        raise RecipeError(
-            f"{layer.location_of('type')}: unknown layer type {show(layer.type)}. "
-            + suggest(layer.type.rpartition(".")[2], classes)
-        )
+        fix = suggest(layer.type.rpartition(".")[2], classes)
+        where = layer.location_of("type")
+        raise RecipeError(f"{where}: unknown layer type {show(layer.type)}. {fix}")
     parameters = _constructor_parameters(classes[layer.type])
     arguments = {}
     for key, value in layer.options.items():
         if key not in parameters:
-            raise RecipeError(
-                f"{layer.location_of(key)}: {layer.type} has no argument {show(key)}. "
-                + suggest(key, parameters)
-            )
+            problem = f"{layer.type} has no argument {show(key)}. {suggest(key, parameters)}"
+            raise RecipeError(f"{layer.location_of(key)}: {problem}")
         try:
-            with under(key):
-                arguments[key] = _as_argument(value, parameters[key])
+            arguments[key] = _as_argument(value, parameters[key])
         except FieldError as error:
-            raise RecipeError(f"{layer.location_of(key)}: {layer.type}.{error}") from None
+            raise RecipeError(f"{layer.location_of(key)}: {layer.type}.{key}: {error}") from None
     required = [name for name, item in parameters.items() if item.default is item.empty]
     if missing := [name for name in required if name not in arguments]:
         raise RecipeError(f"{layer.location}: {layer.type} needs {', '.join(missing)}. Add each.")
-    return classes[layer.type], arguments
+    return arguments
 
 
 def _constructor_parameters(layer_class: type[nn.Module]) -> dict[str, inspect.Parameter]:
@@ -127,9 +96,9 @@ def _as_argument(value: object, parameter: inspect.Parameter) -> object:
         return None
     if parameter.name == "dtype":
         name = value.removeprefix("torch.") if isinstance(value, str) else value
-        return _DTYPES[as_choice(name, _DTYPES)]
+        return _DTYPES[values.as_choice(name, _DTYPES)]
     if isinstance(parameter.default, bool):
-        return _as_flag(value)
+        return values.as_flag(value)
     declared = set(re.findall(r"\w+", str(parameter.annotation)))
     if parameter.name == "device" or (isinstance(value, str) and declared & {"str", "Literal"}):
         return value
@@ -142,15 +111,8 @@ def _as_argument(value: object, parameter: inspect.Parameter) -> object:
     if isinstance(value, list):
         return tuple(value)
     if "int" in declared and "float" not in declared:
-        return as_integer(value, minimum=None)
+        return values.as_integer(value)
     return value
-
-
-def _as_flag(value: object) -> bool:
-    flag = BOOLEANS.get(value.lower()) if isinstance(value, str) else value
-    if flag not in (True, False):
-        raise FieldError(f"expected true or false, got {show(value)}.")
-    return bool(flag)
 
 
 def _parse_text(text: str) -> object:
@@ -160,13 +122,10 @@ def _parse_text(text: str) -> object:
     if text.lower() in ("inf", "-inf", "infinity", "-infinity"):
         return float(text)
     if text.startswith("(") and text.endswith(")"):
-        items = [parse_number(item.strip()) for item in text[1:-1].rstrip(", ").split(",")]
+        items = [values.parse_number(item.strip()) for item in text[1:-1].rstrip(", ").split(",")]
         if None not in items:
             return items
-    number = parse_percentage(text) if text.endswith("%") else parse_number(text)
-    if number is None:
-        raise FieldError(
-            f"expected no text here, got {show(text)}. Write it like 784, 0.5 or [3, 3]; "
-            "a recipe does no arithmetic."
-        )
+    if (number := values.parse_share(text)) is None:
+        fix = "Write it like 784, 0.5 or [3, 3]; a recipe does no arithmetic."
+        raise values.expected("no text here", text, fix)
     return number

@@ -1,256 +1,162 @@
 """Read a YAML file into plain data that knows its lines.
 
-Only PyYAML's parser is used. Its loaders read `2:4` as 124 and `1e-3` as text, keep the last of
-two equal keys, and set no limits.
+PyYAML parses and composes, but does not make the values: it would read `2:4` as 124 and `1e-3` as
+text, keep the last of two equal keys, and set no limits.
 """
 
-from __future__ import annotations
-
+import copy
 import json
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.pruning.recipe.source import (
-    MAX_BYTES,
-    MAX_DEPTH,
-    MAX_VALUES,
-    Items,
-    Section,
-    SpelledFloat,
-    SpelledInt,
-)
-from sparselayers.pruning.recipe.syntax import explain_syntax_error, find_lookalike
-from sparselayers.pruning.recipe.values import BOOLEANS, parse_number, show
+from sparselayers.pruning.recipe import source, syntax
+from sparselayers.pruning.recipe.source import FieldError, LocatedDict, LocatedList
+from sparselayers.pruning.recipe.values import parse_plain, show
 
-_CORE_TAG = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {_CORE_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+_CORE = "tag:yaml.org,2002:"
+_DATA_TAGS = {_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
 
-def read_yaml(path: str | os.PathLike[str]) -> Section:
-    file = os.fsdecode(path)
+def read_yaml(file: str) -> LocatedDict:
     try:
         with open(os.path.expanduser(file), "rb") as stream:
-            raw = stream.read(MAX_BYTES + 1)
+            raw = stream.read(source.MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise RecipeError(
-            f"{file}: cannot read the recipe: {cause}. Give the path of a YAML file."
-        ) from None
-    if len(raw) > MAX_BYTES:
-        raise RecipeError(
-            f"{file}: larger than a recipe may be ({MAX_BYTES // 1024} KiB). "
-            "Check that it is the right file."
-        )
-    text = _decode(raw)
+        raise RecipeError(f"{file}: cannot read the recipe: {cause}. Name a YAML file.") from None
+    if len(raw) > source.MAX_BYTES:
+        raise RecipeError(f"{file}: over {source.MAX_BYTES // 1024} KiB. Is it really a recipe?")
+    # YAML tells its encodings apart as JSON does. A bad byte is harmless in a comment.
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
+    text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
     try:
-        return _Composer(text, file).document()
+        return _Loader(text, file).read()
     except yaml.YAMLError as error:
-        line, explanation = explain_syntax_error(error, text)
+        line, explanation = syntax.explain_syntax_error(error, text)
         raise RecipeError(f"{file}:{line}: {explanation}") from None
 
 
-def _decode(raw: bytes) -> str:
-    # YAML tells its encodings apart as JSON does.
-    # Undecodable bytes are harmless in a comment; in a value, `find_lookalike` reports them.
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
-    return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
-
-
-class _Parser(yaml.SafeLoader):
-    def scan_to_next_token(self) -> None:
-        # YAML forbids tabs as indentation only, but PyYAML rejects them between tokens too.
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            width = 1
-            while self.peek(width) in " \t":
-                width += 1
-            blank = self.peek(width) in "\0\n#"
-            if not blank and not self.flow_level and self._in_indentation():
-                return
-            self.forward(width)
-            super().scan_to_next_token()
-
-    def _in_indentation(self) -> bool:
-        return not self.buffer[self.pointer - self.column : self.pointer].strip()
-
-    def fetch_more_tokens(self) -> None:
-        try:
-            super().fetch_more_tokens()
-        except (ValueError, OverflowError) as error:
-            # PyYAML lets these escape, as for "\UFFFFFFFF".
-            raise yaml.MarkedYAMLError(problem=str(error), problem_mark=self.get_mark()) from None
-
-
-class _Anchored(NamedTuple):
-    value: Any
-    size: int
-    height: int
-
-
-class _Composer:
-    """Turns parser events into values, counting an alias as all that it stands for."""
+class _Loader(yaml.BaseLoader):
+    DEFAULT_SCALAR_TAG = ""  # tells a scalar without a tag from one with `!!str`
 
     def __init__(self, text: str, file: str) -> None:
-        self._parser: Any = _Parser(text)
+        super().__init__(text)
         self._file = file
-        self._anchors: dict[str, _Anchored] = {}
-        self._count = 0
-        self._deepest = 0
+        self._depth = self._count = self._last_line = 0
 
-    def document(self) -> Section:
+    def read(self) -> LocatedDict:
         root = None
-        while not self._parser.check_event(yaml.StreamEndEvent):
-            if not isinstance(self._parser.get_event(), yaml.DocumentStartEvent):
+        while not self.check_event(yaml.StreamEndEvent):
+            if not isinstance(self.get_event(), yaml.DocumentStartEvent):
                 continue
-            event = self._parser.peek_event()
-            value = self._value(depth=1)
-            if value is None:
+            node = self.compose_node(None, None)
+            if (value := self._value(node, depth=1)) is None:
                 continue
             if root is not None:
-                raise self._error(event, "a second document starts here. Remove the `---` above.")
-            if not isinstance(value, Section):
-                raise self._error(
-                    event,
-                    f"expected sections such as `prune:` and `model:`, got {show(value)}. "
-                    "Put a colon and a space after each key, and rules under `prune:`.",
-                )
+                raise self._error(node, "a second document starts here. Remove the `---` above.")
+            if not isinstance(value, LocatedDict):
+                fix = "Put a colon and a space after each key, and rules under `prune:`."
+                raise self._error(node, f"expected `key: value` pairs, got {show(value)}. {fix}")
             root = value
         if root is None:
             raise RecipeError(f"{self._file}:1: the recipe is empty. Try `sparsity: 0.9`.")
         return root
 
-    def _locate(self, event: Any) -> str:
-        return f"{self._file}:{event.start_mark.line + 1}"
+    def scan_to_next_token(self) -> None:
+        # YAML forbids tabs as indentation only, but PyYAML rejects them between tokens too.
+        super().scan_to_next_token()
+        while gap := re.compile(r"\t[ \t]*([\0\n#]?)").match(self.buffer, self.pointer):
+            is_first = not self.buffer[self.pointer - self.column : self.pointer].strip()
+            if is_first and not gap[1] and not self.flow_level:
+                return
+            self.forward(gap.start(1) - self.pointer)
+            super().scan_to_next_token()
 
-    def _error(self, event: Any, problem: str) -> RecipeError:
-        return RecipeError(f"{self._locate(event)}: {problem}")
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError) as error:  # PyYAML lets these escape: "\UFFFFFFFF"
+            raise yaml.MarkedYAMLError(problem=str(error), problem_mark=self.get_mark()) from None
 
-    def _spend(self, event: Any, count: int, depth: int) -> None:
-        self._count += count
-        self._deepest = max(self._deepest, depth)
-        if self._count > MAX_VALUES:
-            raise self._error(
-                event, f"more than {MAX_VALUES:,} values once aliases are expanded. Use fewer."
-            )
-        if depth > MAX_DEPTH:
-            raise self._error(event, f"nested more than {MAX_DEPTH} levels deep. Flatten it.")
-
-    def _value(self, depth: int) -> Any:
-        event = self._parser.get_event()
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Refuse what a finished node no longer shows. `index` is the key's node for a value."""
+        if isinstance(index, yaml.Node):
+            if not isinstance(index, yaml.ScalarNode):
+                raise self._error(index, "expected a name as the key. Write `key: value`.")
+            if parent.flow_style and not self.check_token(yaml.ValueToken):
+                raise self._error(index, syntax.explain_lone_key(index.value, parent))
+        event = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event, depth)
-        if event.tag is not None and event.tag not in _PLAIN_TAGS:
-            tag = show(event.tag.replace(_CORE_TAG, "!!"))
-            raise self._error(
-                event,
-                f"the tag {tag} is not allowed: a recipe holds data only. "
-                "Remove it, or quote text that starts with `!`.",
-            )
-        count_before, deepest_outside, self._deepest = self._count, self._deepest, 0
+            if event.anchor not in self.anchors:
+                raise self._error(event, syntax.explain_alias(event.anchor[:80]))
+            node: Any = copy.copy(super().compose_node(parent, index))
+            node.start_mark = event.start_mark  # errors name the alias's line
+            return node
+        if event.tag is not None and event.tag not in _DATA_TAGS:
+            raise self._error(event, syntax.explain_tag(event.tag.replace(_CORE, "!!")))
+        if isinstance(event, yaml.ScalarEvent):
+            # JSON writes an emoji as two escapes, which PyYAML leaves apart.
+            event.value = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            if problem := syntax.find_lookalike(event.value, quoted=event.style is not None):
+                raise self._error(event, problem)
+        # PyYAML would let a node hold its own alias, and refuse a name that is used again.
+        anchor, event.anchor = event.anchor, None
+        self._depth += 1
+        self._check_limits(event.start_mark.line, self._depth)
+        node = self.anchors[anchor] = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def _value(self, node: Any, depth: int) -> Any:
+        """Make a node's value. Aliases are expanded, so they count as all that they stand for."""
+        is_scalar = isinstance(node, yaml.ScalarNode)
         # Long text counts for more, or aliases could repeat it into gigabytes.
-        self._spend(event, 1 + len(getattr(event, "value", "")) // 100, depth)
-        if isinstance(event, yaml.SequenceStartEvent):
-            value: Any = self._items(event, depth)
-        elif isinstance(event, yaml.MappingStartEvent):
-            value = self._section(event, depth)
-        else:
-            value = self._scalar(event)
-        if event.anchor is not None:
-            count, height = self._count - count_before, self._deepest - depth
-            self._anchors[event.anchor] = _Anchored(value, count, height)
-        self._deepest = max(self._deepest, deepest_outside)
-        return value
-
-    def _alias(self, event: Any, depth: int) -> Any:
-        if event.anchor not in self._anchors:
-            name = event.anchor[:80]
-            raise self._error(
-                event,
-                f"YAML reads *{name} as an alias, and no complete &{name} comes before it. "
-                f'If it is a glob, quote it: "*{name}".',
-            )
-        value, count, height = self._anchors[event.anchor]
-        self._spend(event, count, depth + height)
-        return value
-
-    def _scalar(self, event: Any) -> Any:
-        text = _text_of(event)
-        if problem := find_lookalike(text, quoted=event.style is not None):
-            raise self._error(event, problem)
-        if event.tag == _CORE_TAG + "str" or (event.tag is None and event.style is not None):
-            return text
-        if text.lower() in ("", "~", "null"):
-            return None
-        if text.lower() in BOOLEANS:
-            return BOOLEANS[text.lower()]
-        number = parse_number(text)
-        if number is None:
-            return text
-        is_float = isinstance(number, float) or event.tag == _CORE_TAG + "float"
-        spelled = SpelledFloat(number) if is_float else SpelledInt(number)
-        spelled.text = text
-        return spelled
-
-    def _items(self, start: Any, depth: int) -> Items:
-        items = Items(self._locate(start))
-        while not self._parser.check_event(yaml.SequenceEndEvent):
-            items.locations[len(items)] = self._locate(self._parser.peek_event())
-            items.append(self._value(depth + 1))
-        self._parser.get_event()
+        self._count += 1 + (len(node.value) // 100 if is_scalar else 0)
+        # Inside an alias, the last line reached is the alias's own.
+        self._last_line = max(self._last_line, node.start_mark.line)
+        self._check_limits(self._last_line, depth)
+        if is_scalar:
+            is_text = node.tag == _CORE + "str" if node.tag else node.style is not None
+            return node.value if is_text else parse_plain(node.value, node.tag == _CORE + "float")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth)
+        items = LocatedList(self._locate(node))
+        items.extend(self._value(item, depth + 1) for item in node.value)
+        items.locations.update(enumerate(map(self._locate, node.value)))
         return items
 
-    def _section(self, start: Any, depth: int) -> Section:
-        section = Section(self._locate(start))
-        merged: list[Section] = []
-        while not self._parser.check_event(yaml.MappingEndEvent):
-            event = self._parser.peek_event()
-            if not isinstance(event, yaml.ScalarEvent):
-                raise self._error(event, "expected a name as the key. Write `key: value`.")
-            self._value(depth + 1)
-            key = _text_of(event)
-            if start.flow_style and not self._parser.check_token(yaml.ValueToken):
-                raise self._error(event, _explain_lone_key(key, section))
-            if key in section:
-                first = section.locations[key].rpartition(":")[2]
-                raise self._error(
-                    event,
-                    f"the key {show(key)} was already given on line {first}. "
-                    "Remove one, or start a new list entry with `- `.",
-                )
-            value = self._value(depth + 1)
-            if key == "<<" and event.style is None:
-                sources = value if isinstance(value, Items) else [value]
-                if not all(isinstance(source, Section) for source in sources):
-                    raise self._error(event, "`<<` merges mappings only. Write `<<: *anchor`.")
-                merged.extend(sources)
+    def _mapping(self, node: Any, depth: int) -> LocatedDict:
+        mapping, merged = LocatedDict(self._locate(node)), []
+        for key, item in node.value:
+            self._value(key, depth + 1)  # keys count too
+            if key.value in mapping:
+                raise self._error(key, syntax.explain_repeat(key.value, mapping))
+            value = self._value(item, depth + 1)
+            if key.value == "<<" and key.style is None:
+                others = value if isinstance(value, list) else [value]
+                if not all(isinstance(other, LocatedDict) for other in others):
+                    raise self._error(key, "`<<` merges mappings only. Write `<<: *anchor`.")
+                merged += others
             else:
-                section[key], section.locations[key] = value, self._locate(event)
-        self._parser.get_event()
-        for source in merged:
-            for key in source:
-                if key not in section:
-                    section[key], section.locations[key] = source[key], source.locations[key]
-        return section
+                mapping[key.value], mapping.locations[key.value] = value, self._locate(key)
+        for other in merged:
+            for name in other:
+                mapping.setdefault(name, other[name])
+                mapping.locations.setdefault(name, other.locations[name])
+        return mapping
 
+    def _check_limits(self, line: int, depth: int) -> None:
+        try:
+            source.check_limits(self._count, depth)
+        except FieldError as error:
+            raise RecipeError(f"{self._file}:{line + 1}: {error}") from None
 
-def _text_of(event: Any) -> str:
-    # JSON writes an emoji as two escapes, which PyYAML leaves apart.
-    return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    def _locate(self, node: Any) -> str:
+        return f"{self._file}:{node.start_mark.line + 1}"
 
-
-def _explain_lone_key(key: str, section: Section) -> str:
-    """Inside braces a comma ends a value, so {lr: 0,5} would silently set lr to 0."""
-    previous = next(reversed(section.values()), None)
-    if isinstance(previous, SpelledInt) and re.fullmatch(r"[0-9]{1,20} ?%?", key):
-        fix = f"{previous.text}.{key}"
-        if previous != 0 and len(key) == 3 and key.isdigit():
-            fix = f"{previous.text}{key} or {fix}"
-        return f"the comma in {previous.text},{key} ends the value. Write {fix}."
-    return (
-        f"{show(key)} has no value. Write `key: value` with a space after the colon, "
-        "and lists in square brackets."
-    )
+    def _error(self, node: Any, problem: str) -> RecipeError:
+        return RecipeError(f"{self._locate(node)}: {problem}")

@@ -1,63 +1,73 @@
-"""Fill the frozen dataclasses of a recipe from mappings."""
+"""Fill frozen dataclasses whose keys are declared as `name: Annotated[type, converter] = default`.
 
-from __future__ import annotations
+pydantic is not used: it reads `2.000` as 2 and refuses `90%`, so every converter would stay, and
+rewording its errors takes as many lines as this file.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from sparselayers.pruning.recipe.source import FieldError, under
-from sparselayers.pruning.recipe.values import show, suggest
+from sparselayers.pruning.recipe.values import expected, show, suggest
 
-T = TypeVar("T")
-# Left blank, these were forgotten: their defaults are choices that would change the result unseen.
-_NEVER_BLANK = {"method", "distribution", "type", "start", "every", "initial", "fraction"}
-
-
-def keys_of(section: Any) -> list[str]:
-    """The keys that a file may give for a dataclass. Locations come from the reader."""
-    return [field.name for field in dataclasses.fields(section) if field.compare]
+# The default of a key that is required, or derived from the others. No instance keeps it.
+OMITTED: Any = ...
 
 
-def convert_field(owner: object, name: str, convert: Callable[..., Any], **options: Any) -> None:
-    """Replace a field of a frozen dataclass, while it is being built, with its checked value."""
-    with under(name):
-        object.__setattr__(owner, name, convert(getattr(owner, name), **options))
+def keys_of(section: Any) -> dict[str, Any]:
+    """The keys that a recipe may give for a dataclass, each with its converter."""
+    fields: Any = dataclasses.fields(section)
+    return {field.name: field.type.__metadata__[0] for field in fields if field.compare}
 
 
-def from_mapping(
-    section: type[T], data: object, *, children: Mapping[str, type] | None = None, **extra: Any
-) -> T:
-    """Build `section` from `data`. `children` are its subsections, whose keys may have strayed."""
+def convert_keys(section: object) -> None:
+    """Replace each key of a dataclass that is being built with its checked value."""
+    for key, convert in keys_of(section).items():
+        value = getattr(section, key)
+        if value is OMITTED and getattr(type(section), key, None) is OMITTED:
+            continue
+        try:
+            with under(key):
+                object.__setattr__(section, key, convert(value))
+        except FieldError:
+            if value is not None:
+                raise
+            raise FieldError("has no value. Give one, or omit an optional key.", key) from None
+
+
+def from_mapping(section: type, data: object, lists: Any = None, **extra: Any) -> Any:
+    """Build `section` from `data`. `lists` has the dataclass of each key that lists some."""
     keys = keys_of(section)
+    children = {key: kind.section for key, kind in keys.items() if isinstance(kind, Subsection)}
+    children |= lists or {}
     if not isinstance(data, Mapping):
-        problem = f"expected `key: value` pairs out of {', '.join(keys)}; got {show(data)}."
-        if isinstance(data, str) and (":" in data or "=" in data):
-            problem += " Put a colon and a space after each key."
-        raise FieldError(problem)
+        is_run_together = isinstance(data, str) and (":" in data or "=" in data)
+        fix = "Put a colon and a space after each key." if is_run_together else ""
+        raise expected(f"`key: value` pairs out of {', '.join(keys)}", data, fix)
     for key in data:
         if key in keys:
             continue
-        parents = [name for name, child in (children or {}).items() if key in keys_of(child)]
+        parents = [name for name, child in children.items() if key in keys_of(child)]
         parents = [name for name in parents if name in data] or parents
-        if parents and (key != "type" or parents[0] in data):
+        if parents and (key != "type" or parents[0] in data):  # else `type` is a slip for `types`
             raise FieldError(f"this key belongs under `{parents[0]}:`. Indent it there.", key)
         path = [key] if isinstance(key, str) else []
         raise FieldError(f"unknown key {show(key)}. {suggest(key, keys)}", *path)
-    for key, value in data.items():
-        if value is None and key in _NEVER_BLANK:
-            raise FieldError("has no value. Give one, or remove the key for its default.", key)
-    # Elsewhere null means "none", but targets left blank must not select every layer.
-    given = {key: value for key, value in data.items() if value is not None or key == "targets"}
-    return section(**given, **extra)
+    return section(**data, **extra)
 
 
-def optional_section(data: object, section: type[T]) -> T | None:
-    if data is False or (isinstance(data, str) and data.lower() == "none") or data is None:
-        return None
-    if data is True or (isinstance(data, str) and data.isalpha()):
-        example = f"{keys_of(section)[0]}: {data[:20]}, " if isinstance(data, str) else ""
-        raise FieldError(
-            f"expected `key: value` pairs, got {show(data)}. Write it like {{{example}end: 4000}}."
-        )
-    return data if isinstance(data, section) else from_mapping(section, data)
+@dataclasses.dataclass(frozen=True)
+class Subsection:
+    """The converter of a key that holds a dataclass or nothing."""
+
+    section: type
+    example: str
+
+    def __call__(self, data: object) -> Any:
+        if data is None or data is False or (isinstance(data, str) and data.lower() == "none"):
+            return None
+        if data is True or (isinstance(data, str) and data.isalpha()):
+            first = "" if data is True else f"{next(iter(keys_of(self.section)))}: {data[:20]}, "
+            raise expected("`key: value` pairs", data, f"Write it like {{{first}{self.example}}}.")
+        return data if isinstance(data, self.section) else from_mapping(self.section, data)

@@ -1,8 +1,6 @@
-"""Parsed data that remembers where it was typed, and errors that point back there."""
+"""Parsed data that remembers where it was typed, its limits, and errors that point back there."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,42 +12,30 @@ MAX_VALUES = 50_000
 MAX_NAME_LENGTH = 1_000
 
 
-class Section(dict[str, Any]):
-    """A mapping read from a file, with the "file:line" of itself and of each key."""
+class Located:
+    """A mapping or list from a file, with the "file:line" of itself and of each entry."""
 
     def __init__(self, location: str) -> None:
-        super().__init__()
         self.location = location
-        self.locations: dict[str, str] = {}
-
-    def wrap_in_list(self, key: str) -> None:
-        """Turn a lone value into a list of one that keeps its line."""
-        if self.get(key) is not None and not isinstance(self[key], Items):
-            items = Items(self.locations[key])
-            items.append(self[key])
-            items.locations[0] = self.locations[key]
-            self[key] = items
+        self.locations: dict[Any, str] = {}
 
 
-class Items(list[Any]):
-    """A list read from a file, with the "file:line" of itself and of each item."""
-
-    def __init__(self, location: str) -> None:
-        super().__init__()
-        self.location = location
-        self.locations: dict[int, str] = {}
+class LocatedDict(Located, dict[str, Any]): ...
 
 
-class SpelledInt(int):
-    """An integer with its text: as a module name, `01` is not `1`."""
+class LocatedList(Located, list[Any]): ...
+
+
+class Spelled:
+    """A number with its text: as module names, `01` is not `1`, and `1.10` is not `1.1`."""
 
     text: str
 
 
-class SpelledFloat(float):
-    """A float with its text: as a module name, `1.10` is not `1.1`."""
+class SpelledInt(Spelled, int): ...
 
-    text: str
+
+class SpelledFloat(Spelled, float): ...
 
 
 class FieldError(RecipeError):
@@ -74,13 +60,18 @@ def under(step: str | int) -> Iterator[None]:
         raise FieldError(error.problem, step, *error.path) from None
 
 
-def locate(data: object, path: Sequence[str | int], fallback: str) -> str:
+def locate(data: Any, *path: str | int, fallback: str) -> str:
     """Return the "file:line" furthest along `path`, or `fallback` for data from Python."""
-    node: Any = data
-    location = node.location if isinstance(node, Section | Items) else fallback
+    location = data.location if isinstance(data, Located) else fallback
     for step in path:
-        if not isinstance(node, Section | Items) or step not in node.locations:
+        if not isinstance(data, LocatedDict | LocatedList) or step not in data.locations:
             break
-        container: Any = node
-        location, node = container.locations[step], container[step]
+        location, data = data.locations[step], data[step]  # type: ignore[index]
     return location
+
+
+def check_limits(count: int, depth: int) -> None:
+    if count > MAX_VALUES:
+        raise FieldError(f"more than {MAX_VALUES:,} values, counting all repeats. Use fewer.")
+    if depth > MAX_DEPTH:
+        raise FieldError(f"nested more than {MAX_DEPTH} levels deep. Flatten it.")

@@ -179,3 +179,19 @@ def alias_bomb(first, template):
 def test_limits(load, text, message):
     with pytest.raises(RecipeError, match=message):
         load(text)
+
+
+def test_an_alias_means_the_last_finished_anchor_of_its_name(load):
+    train = load("train: {a: &x 1, b: &x [*x, &x 2], c: *x}").train
+    assert train == {"a": 1, "b": [1, 2], "c": [1, 2]}
+
+
+def test_errors_about_an_alias_name_its_own_line(load):
+    assert load("train: {a: &a 0.5}\nprune:\n  - *a").prune[0].location == "recipe.yaml:3"
+    with pytest.raises(RecipeError, match=r"^recipe.yaml:32: .*32 levels"):
+        load(alias_bomb("1", "[{0}]"))
+
+
+def test_a_missing_space_after_the_first_key_is_blamed_on_its_line(load):
+    with pytest.raises(RecipeError, match=r"^recipe.yaml:1: .*colon and a space"):
+        load("version:1\nprune: 0.9")

@@ -18,6 +18,7 @@ from sparselayers.pruning.recipe import (
     Structure,
     as_recipe,
 )
+from sparselayers.pruning.recipe.schema import NAMES
 
 FULL = """\
 version: 1
@@ -232,3 +233,33 @@ def test_cyclic_and_exploding_python_data_is_refused():
         bomb = [bomb] * 10
     with pytest.raises(RecipeError, match="50,000 values"):
         as_recipe({"train": {"bomb": bomb}})
+
+
+@pytest.mark.parametrize(
+    ("row", "typed", "read"),
+    [
+        ("method", {"method": "My-Name"}, lambda rule: rule.method),
+        (
+            "regrow.method",
+            {"regrow": {"method": "My-Name", "end": 100}},
+            lambda rule: rule.regrow.method,
+        ),
+        ("types", {"types": "SparseMyName"}, lambda rule: rule.types[0]),
+    ],
+)
+def test_names_added_after_import_are_accepted(monkeypatch, row, typed, read):
+    with pytest.raises(RecipeError, match="unknown value"):
+        Rule(sparsity=0.5, **typed)
+    monkeypatch.setitem(NAMES, row, [*NAMES[row], "my_name"])
+    assert read(Rule(sparsity=0.5, **typed)) == "my_name"
+
+
+@pytest.mark.parametrize("section", [Recipe, Rule, Schedule, Regrow, Structure])
+def test_a_pickle_that_lacks_a_key_reads_its_default(section):
+    keys = {field.name for field in dataclasses.fields(section) if field.compare}
+    assert {key for key in keys if not hasattr(object.__new__(section), key)} <= {"train"}
+
+
+def test_an_ellipsis_is_no_value():
+    with pytest.raises(RecipeError, match=r"initial: .*got Ellipsis"):
+        Schedule(end=5, initial=...)
