@@ -41,7 +41,7 @@ def read_yaml(file: str) -> LocatedDict:
 
 
 class _Loader(yaml.BaseLoader):
-    DEFAULT_SCALAR_TAG = ""  # tells a scalar without a tag from one with `!!str`
+    DEFAULT_SCALAR_TAG = ""  # type: ignore[misc]  # tells no tag from `!!str`
 
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text)
@@ -89,10 +89,10 @@ class _Loader(yaml.BaseLoader):
                 raise self._error(index, "expected a name as the key. Write `key: value`.")
             if parent.flow_style and not self.check_token(yaml.ValueToken):
                 raise self._error(index, syntax.explain_lone_key(index.value, parent))
-        event = self.peek_event()
+        event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise self._error(event, syntax.explain_alias(event.anchor[:80]))
+                raise self._error(event, syntax.explain_alias(event.anchor))
             node: Any = copy.copy(super().compose_node(parent, index))
             node.start_mark = event.start_mark  # errors name the alias's line
             return node

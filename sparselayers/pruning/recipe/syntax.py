@@ -38,7 +38,7 @@ def explain_syntax_error(error: Any, text: str) -> tuple[int, str]:
     elif "alias" in complaint:
         glob = re.search(r"(?<![^\s\[,])\*[^\s,\]}]{0,80}", line)
         fix = f'YAML reads a leading * as an alias. Quote it: "{glob[0] if glob else "*.ffn.*"}".'
-    return above + 1, _find_invisible(line) or f"not valid YAML: {error.problem[:200]}. {fix}"
+    return above + 1, _find_invisible(line) or f"not valid YAML. {fix} ({error.problem[:200]})"
 
 
 def find_lookalike(text: str, *, quoted: bool) -> str | None:
@@ -72,7 +72,8 @@ def explain_lone_key(key: str, mapping: yaml.MappingNode) -> str:
     return f"{show(key)} has no value. {fix}"
 
 
-def explain_alias(name: str) -> str:
+def explain_alias(anchor: str | None) -> str:
+    name = str(anchor)[:80]
     cause = f"YAML reads *{name} as an alias, and no complete &{name} comes before it."
     return f'{cause} If it is a glob, quote it: "*{name}".'
 

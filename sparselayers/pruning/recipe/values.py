@@ -86,10 +86,11 @@ def parse_plain(text: str, is_float: bool = False) -> object:
 def as_fraction(value: object, *, allow_one: bool = False) -> float:
     """Read 0.9, "9e-1" or "90%" as a float in [0, 1), or in [0, 1] with `allow_one`."""
     number: Any = parse_share(value.strip()) if isinstance(value, str) else value
+    is_real = isinstance(number, numbers.Real) and not isinstance(number, bool)
     fix = "Write it like 0.9 or 90%."
     if isinstance(value, str) and re.fullmatch(r"[0-9]{0,3},[0-9]{1,20} ?%?", value.strip()):
         fix = f"Write {value.strip().replace(',', '.')}, with a point."
-    elif isinstance(number, numbers.Real) and not isinstance(number, bool) and abs(number) < 100:
+    elif is_real and abs(number) < 100:
         number = float(number) + 0.0  # turns -0.0 into 0.0
         if 0 <= number < 1 or (allow_one and number == 1):
             return number
