@@ -10,11 +10,11 @@ from sparselayers.core.errors import CheckpointError, RecipeError
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.integrations import distributed as _distributed  # noqa: F401  (watches DDP and FSDP2)
+from sparselayers.integrations import hooks as _hooks
 from sparselayers.integrations.averaging import ema_multi_avg_fn
 from sparselayers.nn import SparseBmm, SparseEmbedding, SparseEmbeddingBag, SparseLinear
+from sparselayers.nn.convert import densify
 from sparselayers.ops.backends import use_backend
-from sparselayers.pruning.convert import densify
 from sparselayers.pruning.pruner import Pruner, sparsify
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.recipe.builder import build
@@ -45,6 +45,7 @@ __all__ = [
     "use_backend",
 ]
 
+_hooks.connect()
 _old_paths.keep(CheckpointError, Pruner, Recipe, RecipeError, SparseMatrix, SparsityPattern)
 
 

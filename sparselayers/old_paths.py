@@ -10,7 +10,7 @@ from types import ModuleType
 # A package that moved takes its modules along, unless they have a row of their own.
 _MOVED = {
     "averaging": "integrations.averaging",
-    "distributed": "integrations.distributed",
+    "distributed": "integrations",
     "errors": "core.errors",
     "hf": "integrations.hf",
     "matrix": "core.matrix",

@@ -6,7 +6,10 @@ import torch
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.pruning.calibration import Job, prune_calibrated
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration import prune_calibrated
+from sparselayers.pruning.methods import METHODS, Job
 
 
 def weight_of(layer):
@@ -22,7 +25,7 @@ def mask_of(pattern):
 def halving_jobs(model, method, names=None):
     kinds = ("Linear", "NonDynamicallyQuantizableLinear", "SparseLinear", "Conv1D")
     return [
-        Job(name, layer, method, weight_of(layer).numel() // 2)
+        Job(name, Slot(layer), METHODS[method], weight_of(layer).numel() // 2)
         for name, layer in model.named_modules()
         if type(layer).__name__ in kinds and (names is None or names in name)
     ]
@@ -34,13 +37,13 @@ def run(model, jobs, batches):
 
     def apply(job, pattern, values):
         assert pattern.nnz == job.nnz
-        assert values.dtype == weight_of(job.module).dtype
+        assert values.dtype == weight_of(job.slot.module).dtype
         weight = sl.SparseMatrix(pattern, values).to_dense()
         results[job.name] = mask_of(pattern), weight
-        if isinstance(job.module, sl.SparseLinear):
-            job.module._rewire(pattern, values)
+        if isinstance(job.slot.module, sl.SparseLinear):
+            change(job.slot, pattern, values)
         else:
-            weight_of(job.module).copy_(weight)
+            weight_of(job.slot.module).copy_(weight)
 
     prune_calibrated(model, jobs, batches, apply)
     return results
@@ -48,7 +51,9 @@ def run(model, jobs, batches):
 
 def run_layer(layer, inputs, method, nnz, *structure):
     layer = copy.deepcopy(layer)
-    return run(layer, [Job("", layer, method, nnz, *structure)], inputs.split(16))[""]
+    return run(layer, [Job("", Slot(layer), METHODS[method], nnz, *structure)], inputs.split(16))[
+        ""
+    ]
 
 
 def wanda_scores(weight, inputs):

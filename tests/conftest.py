@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -30,6 +31,12 @@ def pytest_addoption(parser):
         default="native,torch,dense",
         help="the backends of the contract suite; one that is missing fails",
     )
+
+
+def pytest_collection_finish():
+    """Looking for a weight's other holders reads the heap, and need not read what was imported."""
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports the compiler
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of, kind_of
-from sparselayers.nn.base import SparseLayer
+from sparselayers.checkpoint.contents import Checkpoint, SavedLayer
+from sparselayers.core.matrix import check_values
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.validation import check_value_dtype
+from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.pruning.targets import unwrapped
 
 
@@ -23,14 +27,12 @@ def capture(model: nn.Module, state_dict: Mapping[str, Any] | None = None) -> Ch
         _check_savable(key, tensor)
         state[key] = seen.setdefault(_identity(tensor), tensor.detach())
     layers = {}
-    for name, layer in sparse_layers(model, live).items():
-        kind = kind_of(layer)
-        if kind is None:
-            raise TypeError(f"expected one of the library's layers, got {type(layer).__name__}.")
-        layers[name] = SavedLayer(kind, layer._logical_shape(), layer.pattern)
-        for part in ("values", "crow_indices", "col_indices"):
-            if key_of(name, part) not in state:
-                raise ValueError(f"expected {key_of(name, part)} in the state dict, got none.")
+    for key, slot in slots_by_key(model, live).items():
+        if slot.is_sparse:
+            path = key.rpartition(".")[0]
+            layer = SavedLayer(slot.kind.name, slot.layout.shape, slot.pattern, path, slot.name)
+            _check_consistent(layer, state)
+            layers[layer.label] = layer
     paths = (key.rpartition(".")[0] for key in state)
     return Checkpoint(state, layers).renamed({path: plain_path(path) for path in paths})
 
@@ -49,18 +51,28 @@ def inner_model(model: nn.Module) -> nn.Module:
     return unwrapped(model)
 
 
-def sparse_layers(model: nn.Module, live: Mapping[str, Any]) -> dict[str, SparseLayer]:
-    """The sparse layers by their name in the state dict `live`, which wrappers may shorten."""
-    owners = {
-        id(module.col_indices): module
-        for module in model.modules()
-        if isinstance(module, SparseLayer)
-    }
-    return {
-        key.rpartition(".")[0]: owners[id(tensor)]
-        for key, tensor in live.items()
-        if id(tensor) in owners and key.rpartition(".")[2] == "col_indices"
-    }
+def slots_by_key(model: nn.Module, live: Mapping[str, Any]) -> dict[str, Slot]:
+    """The weights by their Parameter's key in the state dict `live`, which wrappers may shorten."""
+    # The holders of a tied Parameter come in the same order here and there.
+    waiting: dict[tuple[int, str], deque[Slot | None]] = defaultdict(deque)
+    for _, module in model.named_modules(remove_duplicate=False):
+        slots = {slot.key: slot for slot in slots_of(module)}
+        for key, parameter in module._parameters.items():
+            waiting[id(parameter), key].append(slots.get(key))
+    queues = ((key, waiting[id(tensor), key.rpartition(".")[2]]) for key, tensor in live.items())
+    return {key: slot for key, queue in queues if queue and (slot := queue.popleft())}
+
+
+def _check_consistent(layer: SavedLayer, state: Mapping[str, Tensor]) -> None:
+    """What `load` would refuse must not replace a good file."""
+    if missing := [key for key in layer.keys if key not in state]:
+        raise ValueError(f"expected {missing[0]} in the state dict, got none.")
+    values, crow, col = (state[key] for key in layer.keys)
+    try:
+        check_value_dtype("values", values.dtype)
+        check_values(SparsityPattern(crow, col, layer.pattern.shape), values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot save the inconsistent layer {layer.label!r}: {error}") from None
 
 
 def _identity(tensor: Tensor) -> Hashable:

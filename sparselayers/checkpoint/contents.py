@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.nn import SparseBmm
-from sparselayers.pruning import convertible
-
-# The names on the left are part of the file format.
-KINDS = {
-    "linear": "SparseLinear",
-    "embedding": "SparseEmbedding",
-    "embedding_bag": "SparseEmbeddingBag",
-    "bmm": "SparseBmm",
-}
+from sparselayers.nn.weight import keys_of
 
 
 @dataclass(frozen=True)
 class SavedLayer:
-    """A sparse layer. `shape` is (rows, columns), or (batch, rows, columns) for the kind "bmm"."""
+    """The sparse weight `weight` of the module at `path`. `kind` is the name of its kind."""
 
     kind: str
     shape: tuple[int, ...]
     pattern: SparsityPattern
+    path: str
+    weight: str = "weight"
+
+    @property
+    def label(self) -> str:
+        return self.path if self.weight == "weight" else key_of(self.path, self.weight)
+
+    @property
+    def keys(self) -> list[str]:
+        """Those of its values, row offsets and columns."""
+        return [key_of(self.path, key) for key in keys_of(self.weight)]
+
+    @property
+    def stock_key(self) -> str:
+        return key_of(self.path, self.weight)
 
 
 @dataclass(frozen=True)
@@ -45,17 +51,11 @@ class Checkpoint:
             state[key if paths.get(path, path) == path else key_of(paths[path], name)] = tensor
         if len(state) != len(self.state):
             return self  # two names became one, and a tensor would be lost
-        layers = {paths.get(name, name): layer for name, layer in self.layers.items()}
-        return Checkpoint(state, layers, self.source)
+        moved = [
+            replace(each, path=paths.get(each.path, each.path)) for each in self.layers.values()
+        ]
+        return Checkpoint(state, {layer.label: layer for layer in moved}, self.source)
 
 
 def key_of(layer_name: str, tensor_name: str) -> str:
     return f"{layer_name}.{tensor_name}" if layer_name else tensor_name
-
-
-def kind_of(module: nn.Module) -> str | None:
-    """The kind of sparse layer that a module is, or could become."""
-    if isinstance(module, SparseBmm):
-        return "bmm"
-    names = {"Linear": "linear", "Embedding": "embedding", "EmbeddingBag": "embedding_bag"}
-    return names.get(convertible.kind_of(module) or "")

@@ -6,7 +6,6 @@ The tensors describe themselves, because loaders such as Trainer's drop a file's
 from __future__ import annotations
 
 import json
-import math
 import reprlib
 import zlib
 from collections.abc import Mapping
@@ -15,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.checkpoint.contents import KINDS, Checkpoint, SavedLayer, key_of
+from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import check_value_dtype
+from sparselayers.nn.kinds import kinds_by_name
+from sparselayers.nn.weight import keys_of
 
 VERSION = 1
 MANIFEST = "__sparselayers_manifest__"
@@ -30,18 +31,13 @@ _SHORT_COLUMNS = 2**16
 def encode(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Contiguous CPU tensors, no two of which share memory."""
     state = dict(checkpoint.state)
-    for name in checkpoint.layers:
-        if key_of(name, "weight") in state:
-            raise ValueError(
-                f"expected no {key_of(name, 'weight')} beside a sparse layer's values."
-            )
+    for layer in checkpoint.layers.values():
+        if layer.stock_key in state:
+            raise ValueError(f"expected no {layer.stock_key} beside a sparse layer's values.")
         # A loader that skips unknown keys would leave a dense layer random. This makes it raise.
-        state[key_of(name, "weight")] = torch.empty(0, dtype=torch.float32, device="cpu")
-    short = {
-        key_of(name, "col_indices")
-        for name, layer in checkpoint.layers.items()
-        if layer.pattern.shape[1] <= _SHORT_COLUMNS
-    }
+        state[layer.stock_key] = torch.empty(0, dtype=torch.float32, device="cpu")
+    saved = checkpoint.layers.values()
+    short = {layer.keys[2] for layer in saved if layer.pattern.shape[1] <= _SHORT_COLUMNS}
     tensors: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
     first_keys: dict[int, str] = {}
@@ -59,6 +55,7 @@ def encode(checkpoint: Checkpoint) -> dict[str, Tensor]:
         tensors[key] = tensor
     layers = {
         name: {"kind": layer.kind, "shape": list(layer.shape)}
+        | ({} if layer.weight == "weight" else {"weight": layer.weight})
         for name, layer in checkpoint.layers.items()
     }
     return sealed(tensors, {"version": VERSION, "layers": layers, "aliases": aliases})
@@ -83,10 +80,10 @@ def decode(tensors: Mapping[str, Tensor], source: str) -> Checkpoint:
             layers[name] = _layer(name, entry, state, patterns)
     except CheckpointError as error:
         raise CheckpointError(f"{source}: {error}") from None
-    for name, layer in layers.items():
-        del state[key_of(name, "weight")]
-        state[key_of(name, "crow_indices")] = layer.pattern.crow_indices
-        state[key_of(name, "col_indices")] = layer.pattern.col_indices
+    for layer in layers.values():
+        state.pop(layer.stock_key, None)
+        state[layer.keys[1]] = layer.pattern.crow_indices
+        state[layer.keys[2]] = layer.pattern.col_indices
     return Checkpoint(state, layers, source)
 
 
@@ -160,25 +157,30 @@ def _layer(
 ) -> SavedLayer:
     label = f"layer {name[:200]!r}"
     kind, shape = (entry.get("kind"), entry.get("shape")) if isinstance(entry, dict) else (0, 0)
-    if not isinstance(kind, str) or kind not in KINDS:
+    kinds = kinds_by_name()
+    if not isinstance(kind, str) or kind not in kinds:
         raise CheckpointError(
-            f"{label}: expected one of the kinds {', '.join(KINDS)}, got {reprlib.repr(kind)}. "
+            f"{label}: expected one of the kinds {', '.join(kinds)}, got {reprlib.repr(kind)}. "
             "If a newer release wrote the file, upgrade sparselayers."
         )
-    rank = 3 if kind == "bmm" else 2
+    rank = kinds[kind].weight_rank
     if not (
         isinstance(shape, list)
         and len(shape) == rank
         and all(type(size) is int and 0 <= size < 2**63 for size in shape)
     ):
         raise CheckpointError(f"{label}: expected {rank} sizes, got {reprlib.repr(shape)}.")
-    keys = [key_of(name, part) for part in ("values", "crow_indices", "col_indices", "weight")]
+    weight = entry.get("weight", "weight")
+    path, _, last = (name, "", weight) if weight == "weight" else name.rpartition(".")
+    if weight != last:
+        raise CheckpointError(f"{label}: expected its weight's name, got {reprlib.repr(weight)}.")
+    keys = [key_of(path, part) for part in (*keys_of(weight), weight)]
     if missing := [key for key in keys if key not in state]:
         raise CheckpointError(f"{label}: expected the tensor {missing[0][-200:]!r}, got none.")
     values, crow, col, placeholder = (state[key] for key in keys)
     if placeholder.numel():
         raise CheckpointError(f"{label}: expected an empty weight, got {placeholder.numel()}.")
-    matrix_shape = (math.prod(shape[:-1]), shape[-1])
+    matrix_shape = kinds[kind].matrix_shape(shape)
     try:
         check_value_dtype("values", values.dtype)
         # An alias takes a few bytes of the file, so it must not cost a copy of the indices.
@@ -194,4 +196,4 @@ def _layer(
         raise CheckpointError(
             f"{label}: expected values of shape ({pattern.nnz},), got {tuple(values.shape)}."
         )
-    return SavedLayer(kind, tuple(shape), pattern)
+    return SavedLayer(kind, tuple(shape), pattern, path, weight)

@@ -8,86 +8,71 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparselayers.checkpoint.capture import sparse_layers
-from sparselayers.checkpoint.contents import KINDS, Checkpoint, SavedLayer, key_of, kind_of
+from sparselayers.checkpoint.capture import slots_by_key
+from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of
 from sparselayers.core.errors import CheckpointError
-from sparselayers.nn.base import INDEX_KEYS, SparseLayer
-from sparselayers.pruning.convert import check_can_change
-from sparselayers.pruning.convertible import find_ties, obstacle
-from sparselayers.pruning.entries import shape_of
+from sparselayers.nn.change import check_can_change, intact_pattern
+from sparselayers.nn.kinds import kinds_by_name
+from sparselayers.nn.obstacles import obstacle
+from sparselayers.nn.slot import Slot
+from sparselayers.nn.ties import find_ties
 
 _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."
 
 
-def check_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, nn.Module]:
-    """Raise CheckpointError, or return the module that each saved sparse layer goes into."""
+def check_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Slot]:
+    """Raise CheckpointError, or return the slot that each saved sparse weight goes into."""
     try:
         return _match(model, checkpoint)
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.source} does not fit the model: {error}") from None
 
 
-def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, nn.Module]:
-    live = model.state_dict(keep_vars=True)
-    sparse = sparse_layers(model, live)
-    for name in sparse.keys() - checkpoint.layers.keys():
-        if key_of(name, "weight") in checkpoint.state:
+def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Slot]:
+    ties = find_ties(model)
+    receivers = dict(model.state_dict(keep_vars=True))  # each key's tensor, or its forerunner
+    by_key, slots = slots_by_key(model, receivers), {}
+    for key, slot in by_key.items():
+        path = key.rpartition(".")[0]
+        if slot.is_sparse and key_of(path, slot.name) in checkpoint.state:
             raise CheckpointError(
-                f"layer {name!r} is dense in the file and sparse in the model. "
+                f"layer {slot.label(path)!r} is dense in the file and sparse in the model. "
                 "Load into a freshly built dense model, or call sl.densify(model) first."
             )
-    receivers = dict(live)  # the tensor that each key will be loaded into, or its forerunner
-    modules: dict[str, nn.Module] = {}
-    paths, ties = _paths_by_weight(model), find_ties(model)
     for name, saved in checkpoint.layers.items():
-        if name in sparse:
-            modules[name] = sparse[name]
-        else:
-            weight = receivers.pop(key_of(name, "weight"), None)
-            modules[name] = _stock_module(model, name, paths.get(id(weight), []), ties)
-            receivers[key_of(name, "values")] = weight
-            receivers.update(dict.fromkeys(key_of(name, key) for key in INDEX_KEYS))
-        _check_layer(name, modules[name], saved)
+        found = by_key.get(saved.keys[0]) or by_key.get(saved.stock_key)
+        if found is None:
+            raise CheckpointError(
+                f"it has no layer {name[:200]!r} with a weight that can be sparse. {_OTHER_MODEL}"
+            )
+        slots[name] = found
+        _check_layer(name, found, saved, ties)
+        if not found.is_sparse:
+            receivers |= dict.fromkeys(saved.keys) | {saved.keys[0]: receivers.pop(saved.stock_key)}
     _check_keys(receivers.keys(), checkpoint.state.keys())
-    resizable = {key_of(name, part) for name in modules for part in ("values", *INDEX_KEYS)}
+    resizable = {key for saved in checkpoint.layers.values() for key in saved.keys}
     for key, own in receivers.items():
         if own is not None:
             _check_tensor(key, own, checkpoint.state[key], resizable=key in resizable)
-    _check_ties(receivers, modules, checkpoint)
-    return modules
+    _check_ties(receivers, slots, checkpoint)
+    return slots
 
 
-def _paths_by_weight(model: nn.Module) -> dict[int, list[str]]:
-    paths: dict[int, list[str]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        if (weight := module._parameters.get("weight")) is not None:
-            paths.setdefault(id(weight), []).append(path)
-    return paths
-
-
-def _stock_module(
-    model: nn.Module, name: str, paths: list[str], ties: Mapping[nn.Module, str]
-) -> nn.Module:
-    if not paths:
-        raise CheckpointError(f"it has no layer {name[:200]!r} with a weight. {_OTHER_MODEL}")
-    module = model.get_submodule(name if name in paths else paths[0])
-    if reason := obstacle(module, ties):
+def _check_layer(name: str, slot: Slot, saved: SavedLayer, ties: Mapping[Slot, str]) -> None:
+    if not slot.is_sparse and (reason := obstacle(slot, ties)):
         raise CheckpointError(
             f"layer {name!r} is sparse in the file, and cannot be here: {reason}."
         )
-    return module
-
-
-def _check_layer(name: str, module: Any, saved: SavedLayer) -> None:
-    shape = module._logical_shape() if isinstance(module, SparseLayer) else shape_of(module)
-    if (kind_of(module), shape) != (saved.kind, saved.shape):
+    if (slot.kind.name, slot.layout.shape) != (saved.kind, saved.shape):
         raise CheckpointError(
-            f"expected layer {name!r} to fit the model's {type(module).__name__} of shape {shape}, "
-            f"got a {KINDS[saved.kind]} of shape {saved.shape}. {_OTHER_MODEL}"
+            f"expected layer {name!r} to fit the model's {type(slot.module).__name__} of shape "
+            f"{slot.layout.shape}, got a {kinds_by_name()[saved.kind].layer.__name__} of shape "
+            f"{saved.shape}. {_OTHER_MODEL}"
         )
     try:
-        check_can_change(module, ())
-    except (TypeError, RuntimeError) as error:
+        if slot.is_sharded or intact_pattern(slot) != saved.pattern:
+            check_can_change(slot, to=saved.pattern)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"layer {name!r}: {error}") from None
 
 
@@ -123,6 +108,26 @@ def _check_tensor(key: str, own: object, saved: Tensor, *, resizable: bool) -> N
         )
     if _family(own.dtype) != _family(saved.dtype):
         raise CheckpointError(f"expected {key} to be like {own.dtype}, got {saved.dtype}.")
+    is_plain = type(own) in (Tensor, nn.Parameter) and own.layout == torch.strided
+    if not (resizable or own.is_meta or (is_plain and own.is_contiguous())):
+        _check_writable(key, own.detach(), saved)
+
+
+def _check_writable(key: str, own: Tensor, saved: Tensor) -> None:
+    """Try both halves of the copy, in ways that leave the tensor's values as they are."""
+    try:
+        own.clone().copy_(saved)
+        if not holds_already(own, saved):
+            own.copy_(own.clone())
+    except (RuntimeError, TypeError) as error:
+        raise CheckpointError(f"{key} cannot take the file's values: {error}") from None
+
+
+def holds_already(own: Tensor, saved: Tensor) -> bool:
+    """Whether `own` is a view with nothing to load. An expanded one would take no write."""
+    is_dense = own.layout == torch.strided and not (own.is_meta or nn.parameter.is_lazy(own))
+    is_view = is_dense and not own.is_contiguous()
+    return is_view and own.shape == saved.shape and torch.equal(own, saved.to(own))
 
 
 def _family(dtype: torch.dtype) -> tuple[bool, bool]:
@@ -130,7 +135,7 @@ def _family(dtype: torch.dtype) -> tuple[bool, bool]:
 
 
 def _check_ties(
-    receivers: Mapping[str, Any], modules: Mapping[str, nn.Module], checkpoint: Checkpoint
+    receivers: Mapping[str, Any], slots: Mapping[str, Slot], checkpoint: Checkpoint
 ) -> None:
     """One tensor can take only one value: the last would win without a word."""
     first_keys: dict[int, str] = {}
@@ -142,17 +147,13 @@ def _check_ties(
                 "Build the model without tying them."
             )
     first_names: dict[int, str] = {}
-    for name, module in modules.items():
-        first = first_names.setdefault(id(receivers[key_of(name, "values")]), name)
-        pattern = checkpoint.layers[name].pattern
-        if modules[first] is module:
-            fits = checkpoint.layers[first].pattern == pattern
-        else:  # two layers with one `values` cannot each move it to a new pattern
-            fits = all(
-                getattr(modules[user], "pattern", None) == checkpoint.layers[user].pattern
-                for user in (first, name)
-            )
-        if not fits:
+    for name, slot in slots.items():
+        first = first_names.setdefault(id(slot.parameter), name)
+        patterns = [checkpoint.layers[each].pattern for each in (first, name)]
+        if patterns[0] != patterns[1] and patterns != [
+            intact_pattern(slots[first]),
+            intact_pattern(slot),
+        ]:
             raise CheckpointError(
                 f"layers {first!r} and {name!r} share their values in the model, so they cannot "
                 "take the file's patterns. Build the model without tying them."

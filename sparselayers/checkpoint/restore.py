@@ -10,21 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.checkpoint.capture import inner_model, plain_path
-from sparselayers.checkpoint.contents import Checkpoint, key_of
-from sparselayers.checkpoint.fit import check_fit
+from sparselayers.checkpoint.contents import Checkpoint
+from sparselayers.checkpoint.fit import check_fit, holds_already
 from sparselayers.core.errors import CheckpointError
-from sparselayers.core.pattern import SparsityPattern, trusted_pattern
-from sparselayers.nn.base import INDEX_KEYS, SparseLayer
-from sparselayers.pruning.convert import adapt_parents, convert_in_place
+from sparselayers.core.pattern import trusted_pattern
+from sparselayers.core.process import finish
+from sparselayers.nn.change import change
+from sparselayers.nn.convert import adapt_parents
+from sparselayers.nn.slot import Slot
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     model = inner_model(model)
     checkpoint = checkpoint.renamed(_compiled_paths(model))
-    modules = check_fit(model, checkpoint)
+    slots = check_fit(model, checkpoint)
     if any(_has_own_loading_code(module) for module in model.modules()):
         _rehearse(model, checkpoint)
-    _apply(model, modules, checkpoint)
+    finish(lambda: _apply(model, slots, checkpoint))
 
 
 def _compiled_paths(model: nn.Module) -> dict[str, str]:
@@ -42,8 +44,13 @@ def _has_own_loading_code(module: nn.Module) -> bool:
 
 def _rehearse(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Whether a module's own code takes the state can be learnt only by running it, on a copy."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for held in (*module._buffers.values(), *vars(module).values()):
+            if isinstance(held, Tensor) and not held.is_leaf:  # torch refuses to copy these
+                copies[id(held)] = held.detach().clone()
     try:
-        understudy = copy.deepcopy(model)
+        understudy = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError):
         return  # such a model has no way back, and refusing it would help nobody
     try:
@@ -52,34 +59,34 @@ def _rehearse(model: nn.Module, checkpoint: Checkpoint) -> None:
         raise CheckpointError(f"{checkpoint.source} does not fit the model: {error}") from error
 
 
-def _apply(model: nn.Module, modules: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+def _apply(model: nn.Module, slots: Mapping[str, Slot], checkpoint: Checkpoint) -> None:
     taken: set[int] = set()
-    for name, module in modules.items():
-        if isinstance(module, SparseLayer):
+    for name, slot in slots.items():
+        if slot.is_sparse and not slot.parameter.is_meta:
             continue
-        values = checkpoint.state[key_of(name, "values")]
-        like = values if module.weight.is_meta else module.weight
-        pattern = _take(checkpoint.layers[name].pattern, like.device, taken)
-        convert_in_place(module, pattern, values.to(like.device, like.dtype, copy=True))
-    _materialize(model, modules, checkpoint)
-    for name, layer in modules.items():
-        if layer.col_indices.is_meta:
-            layer._install(_take(checkpoint.layers[name].pattern, layer.values.device, taken))
-    state = model.state_dict()  # for the modules' versions, which it carries
-    for key, saved in checkpoint.state.items():
-        # A module keeps its extra state as given, and `saved` may be a view of the file.
-        state[key] = saved.clone() if key.endswith("_extra_state") else saved
+        saved = checkpoint.layers[name]
+        pattern, values = saved.pattern, checkpoint.state[saved.keys[0]].clone()
+        if id(pattern) in taken:  # only the holders of one weight may share index buffers
+            pattern = trusted_pattern(pattern.crow_indices, pattern.col_indices, pattern.shape)
+        taken.add(id(pattern))
+        change(slot, pattern, values, is_loading=True)
+    _materialize(model, checkpoint)
+    state = model.state_dict(keep_vars=True)  # it also carries the modules' versions
+    for key, tensor in checkpoint.state.items():
+        if key.endswith("_extra_state"):  # it is kept as given, and may be a view of the file
+            state[key] = tensor.clone()
+        elif not holds_already(state[key], tensor):
+            state[key] = tensor
     nn.Module.load_state_dict(model, state)
     adapt_parents(model)
 
 
-def _materialize(model: nn.Module, layers: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+def _materialize(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Give memory to the tensors on the meta device. Unlike `to_empty`, this keeps ties."""
-    indices = {key_of(name, key) for name in layers for key in INDEX_KEYS}
     live = model.state_dict(keep_vars=True)
     real: dict[int, Tensor] = {}
     for key, own in live.items():
-        if own.is_meta and key not in indices and id(own) not in real:
+        if own.is_meta and id(own) not in real:
             empty = torch.empty_like(checkpoint.state[key])
             is_parameter = isinstance(own, nn.Parameter)
             real[id(own)] = nn.Parameter(empty, own.requires_grad) if is_parameter else empty
@@ -87,12 +94,3 @@ def _materialize(model: nn.Module, layers: Mapping[str, Any], checkpoint: Checkp
         stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
         for store in stores:
             store.update({key: real[id(own)] for key, own in store.items() if id(own) in real})
-
-
-def _take(pattern: SparsityPattern, device: torch.device, taken: set[int]) -> SparsityPattern:
-    """The first layer gets the checkpoint's own pattern; no two may share index buffers."""
-    if id(pattern) not in taken:
-        taken.add(id(pattern))
-        return pattern.to(device)
-    crow, col = pattern.crow_indices.to(device), pattern.col_indices.to(device)
-    return trusted_pattern(crow, col, pattern.shape)

@@ -12,13 +12,13 @@ from typing import Any
 from rich.box import SIMPLE_HEAD
 from rich.table import Table
 
-from sparselayers.checkpoint.contents import KINDS, Checkpoint, key_of
+from sparselayers.checkpoint.contents import Checkpoint
 from sparselayers.checkpoint.encoding import VERSION
 from sparselayers.checkpoint.files import as_path, read
 from sparselayers.cli.console import print_table, printable, require
 from sparselayers.cli.plot import plot_patterns
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
-from sparselayers.nn.base import INDEX_KEYS
+from sparselayers.nn.kinds import kinds_by_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,15 +67,15 @@ def _distinct_layers(checkpoint: Checkpoint) -> dict[str, Any]:
 def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
     layers: dict[str, Any] = {
         name: {
-            "type": KINDS[layer.kind],
+            "type": kinds_by_name()[layer.kind].layer.__name__,
             "shape": list(layer.shape),
-            "dtype": str(checkpoint.state[key_of(name, "values")].dtype).removeprefix("torch."),
+            "dtype": str(checkpoint.state[layer.keys[0]].dtype).removeprefix("torch."),
             "nnz": layer.pattern.nnz,
             "sparsity": layer.pattern.sparsity,
         }
         for name, layer in _distinct_layers(checkpoint).items()
     }
-    sparse = {key_of(name, part) for name in checkpoint.layers for part in ("values", *INDEX_KEYS)}
+    sparse = {key for layer in checkpoint.layers.values() for key in layer.keys}
     others = {id(tensor): tensor for key, tensor in checkpoint.state.items() if key not in sparse}
     nnz = sum(layer["nnz"] for layer in layers.values())
     positions = sum(math.prod(layer["shape"]) for layer in layers.values())

@@ -11,9 +11,9 @@ from rich import filesize
 from sparselayers.checkpoint.files import as_path, staging_folder
 from sparselayers.cli.console import CommandError, require
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
+from sparselayers.pruning.methods import METHODS
 from sparselayers.pruning.pruner import sparsify
 from sparselayers.pruning.recipe import Recipe, as_recipe
-from sparselayers.pruning.targets import CALIBRATED_METHODS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,14 +84,14 @@ def _say(message: str) -> None:
 
 
 def _is_calibrated(recipe: Recipe) -> bool:
-    return any(rule.method in CALIBRATED_METHODS for rule in recipe.prune)
+    return any(METHODS[rule.method].is_calibrated for rule in recipe.prune)
 
 
 def _check_recipe(recipe: Recipe, *, has_text: bool) -> None:
     if not recipe.prune:
         raise CommandError(f"{recipe.location}: there is no `prune:` section. Add a rule.")
     for rule in recipe.prune:
-        if rule.method in CALIBRATED_METHODS and not has_text:
+        if METHODS[rule.method].is_calibrated and not has_text:
             raise CommandError(
                 f"{rule.location}: {rule.method} needs sample text. Add --calibration FILE."
             )

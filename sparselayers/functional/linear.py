@@ -37,7 +37,7 @@ def linear_of(
     bias: Tensor | None,
     outputs: Any,
     backend: str,
-    observer: Callable[[Tensor, Tensor], Tensor] | None = None,
+    observer: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`observer` sees the 2-D product: hooks on a view of it are lost to ReLU(inplace=True)."""
     check_dense("the input", input)
@@ -67,7 +67,7 @@ def linear_of(
         input = input.flatten(0, -2) if len(shape) > 2 else input.unsqueeze(0)
     result = ops.spmm(pattern, values, input, bias, batch_first=True, backend=backend)
     if observer is not None:
-        result = observer(input, result)
+        result = observer(result)
     return result if is_flat else result.view(*shape[:-1], rows)
 
 

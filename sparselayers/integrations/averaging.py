@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparselayers.core.torch_compat import foreach_copy_, foreach_lerp_
+
 
 def ema_multi_avg_fn(decay: float = 0.999) -> Callable[..., None]:
     """A `multi_avg_fn` for torch's AveragedModel that averages floats and copies integers.
@@ -30,6 +32,6 @@ def _update(decay: float, averages: Sequence[Tensor], sources: Sequence[Tensor],
             )
     # AveragedModel groups its tensors by device and dtype.
     if averages[0].is_floating_point() or averages[0].is_complex():
-        torch._foreach_lerp_(list(averages), list(sources), 1 - decay)
+        foreach_lerp_(list(averages), list(sources), 1 - decay)
     else:
-        torch._foreach_copy_(list(averages), list(sources))
+        foreach_copy_(list(averages), list(sources))

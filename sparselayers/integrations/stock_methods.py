@@ -17,7 +17,7 @@ from sparselayers.checkpoint.encoding import MANIFEST, decode
 from sparselayers.checkpoint.restore import restore
 from sparselayers.core.torch_compat import IncompatibleKeys
 from sparselayers.integrations.transformers_folder import write_folder
-from sparselayers.nn.base import SparseLayer
+from sparselayers.nn.weight import sparse_weights
 
 _UNSUPPORTED_OPTIONS = {
     "push_to_hub": "Call model.push_to_hub(), or upload the saved folder.",
@@ -40,7 +40,7 @@ def _saving_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        if saves_only_adapters or not any(isinstance(part, SparseLayer) for part in self.modules()):
+        if saves_only_adapters or not any(map(sparse_weights, self.modules())):
             return stock(self, *args, **kwargs)
         given = {**inspect.signature(stock).bind(self, *args, **kwargs).arguments, **kwargs}
         for option, advice in _UNSUPPORTED_OPTIONS.items():

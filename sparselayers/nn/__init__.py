@@ -1,5 +1,6 @@
 """Layers whose weights are sparse."""
 
+from sparselayers.nn import transformers_conv1d  # noqa: F401  (registers its kind)
 from sparselayers.nn.bmm import SparseBmm
 from sparselayers.nn.embedding import SparseEmbedding, SparseEmbeddingBag
 from sparselayers.nn.linear import SparseLinear

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,13 +9,15 @@ from torch import Tensor, nn
 
 from sparselayers.core.interop.stacking import block_diagonal
 from sparselayers.core.layouts import Batch, read_batch
+from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
 from sparselayers.core.validation import as_size
 from sparselayers.functional.batched import block_product
 from sparselayers.functional.operands import check_dense
-from sparselayers.nn.base import SparseLayer
-from sparselayers.nn.copying import layer_of
-from sparselayers.nn.stock import sparse_of_dense
+from sparselayers.nn.entries import largest_of
+from sparselayers.nn.kinds import Kind, register_kind
+from sparselayers.nn.layer import SparseLayer
+from sparselayers.nn.weight import Layout
 
 
 class SparseBmm(SparseLayer):
@@ -25,7 +26,8 @@ class SparseBmm(SparseLayer):
     `pattern` holds them stacked by rows, so its shape is (batch × rows, cols).
     """
 
-    _blocks: SparsityPattern | None = None  # `_pattern` along a diagonal, for compiled code
+    _sizes = ("batch", "rows", "cols")
+    _blocks: SparsityPattern | None = None  # `pattern` along a diagonal, for compiled code
 
     def __init__(
         self,
@@ -40,14 +42,8 @@ class SparseBmm(SparseLayer):
     ) -> None:
         self.batch = as_size("batch", batch)
         self.rows, self.cols = as_size("rows", rows), as_size("cols", cols)
-        super().__init__((self.batch * self.rows, self.cols), sparsity, pattern, device, dtype)
+        super().__init__((self.batch, self.rows, self.cols), sparsity, pattern, device, dtype)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draw values as nn.Linear does, but for the mean number of inputs that a row has."""
-        super().reset_parameters()
-        bound = 1 / math.sqrt(max(self.nnz / max(self._shape[0], 1), 1))
-        nn.init.uniform_(self.values, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
         """Map (batch, cols, k) to (batch, rows, k), or (batch, cols) to (batch, rows)."""
@@ -58,17 +54,17 @@ class SparseBmm(SparseLayer):
                 f"({self.batch}, {self.cols}, k), got {tuple(input.shape)}."
             )
         columns = input if input.dim() == 3 else input.unsqueeze(2)
-        output = block_product(self._diagonal(), self.values, self.rows, columns, self._backend)
+        output = self._product("weight", columns)
         return output if input.dim() == 3 else output.squeeze(2)
 
     @classmethod
-    def from_dense(cls, source: Tensor, sparsity: float | None = None) -> SparseBmm:
+    def from_dense(cls, source: Any, sparsity: float | None = None) -> SparseBmm:
         """Copy the largest entries of a 3-D tensor, over all its matrices, or its non-zeros."""
         check_dense("the source", source)
         if source.dim() != 3:
             raise ValueError(f"expected a (batch, rows, cols) tensor, got {tuple(source.shape)}.")
-        matrix = sparse_of_dense(source.flatten(0, 1), sparsity)
-        layer = layer_of(cls, tuple(source.shape), matrix, {})
+        matrix = SparseMatrix(*largest_of(source.flatten(0, 1), sparsity))
+        layer = cls._holding(tuple(source.shape), matrix, {})
         # A plain tensor is data to start from; only a Parameter can have been frozen.
         return layer.requires_grad_(source.requires_grad or not isinstance(source, nn.Parameter))
 
@@ -76,11 +72,7 @@ class SparseBmm(SparseLayer):
     def from_sparse(cls, matrices: Any, **options: Any) -> SparseBmm:
         """Copy a list of sparse matrices or a 3-D sparse tensor. Takes `device` and `dtype`."""
         batch = read_batch(matrices)
-        return layer_of(cls, batch.shape, batch.stack, options)
-
-    def to_dense(self) -> Tensor:
-        """The (batch, rows, cols) weight, through which gradients reach `values`."""
-        return super().to_dense().view(self._weight_shape())
+        return cls._holding(batch.shape, batch.stack, options)
 
     def to_scipy(self) -> list[Any]:
         """A copy of each matrix as a SciPy CSR array."""
@@ -88,25 +80,34 @@ class SparseBmm(SparseLayer):
         return [matrix.to_scipy() for matrix in batch.matrices()]
 
     def extra_repr(self) -> str:
-        return (
-            f"batch={self.batch}, rows={self.rows}, cols={self.cols}, "
-            f"nnz={self.nnz}, sparsity={self.sparsity:.4g}"
-        )
+        return f"batch={self.batch}, rows={self.rows}, cols={self.cols}, {super().extra_repr()}"
 
-    def _weight_shape(self) -> tuple[int, ...]:
-        return self.batch, self.rows, self.cols
+    def _product(
+        self, name: str, input: Tensor, bias: Tensor | None = None, outputs: Any = None
+    ) -> Tensor:
+        backend = self._sparse_weights[name].backend
+        output = block_product(self._diagonal(), self.values, self.rows, input, backend)
+        return self._observed(name, input, output)
 
     def _diagonal(self) -> SparsityPattern:
-        own, blocks = self._pattern, self._blocks
+        own, blocks = self._sparse_weights["weight"].pattern, self._blocks
         is_compiled = torch.compiler.is_dynamo_compiling()
         if is_compiled and own and blocks and own.col_indices is self.col_indices:
             # Indices computed inside the graph would be checked and planned anew at each call.
             return stand_in(blocks.crow_indices, blocks.col_indices, blocks.shape)
         return block_diagonal(self.pattern, self.batch)
 
-    def _install(self, pattern: SparsityPattern) -> None:
-        super()._install(pattern)
+    def _pattern_changed(self, name: str) -> None:
+        pattern = self.pattern
         self._blocks = None if is_stand_in(pattern) else block_diagonal(pattern, self.batch)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_blocks": None}
+
+
+@register_kind
+class BmmKind(Kind):
+    name, layer, weight_rank = "bmm", SparseBmm, 3
+
+    def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
+        return Layout(stock_shape, self.matrix_shape(stock_shape), parts=stock_shape[0])

@@ -10,18 +10,17 @@ from torch import Tensor, nn
 
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.validation import as_matrix_shape, as_size, nnz_for
+from sparselayers.core.validation import as_size
 from sparselayers.functional.embedding import as_padding_idx, check_mode, embedding, embedding_bag
-from sparselayers.functional.linear import linear_of
-from sparselayers.nn.base import SparseLayer
-from sparselayers.nn.copying import layer_of
 from sparselayers.nn.embedding_pattern import even_pattern
-from sparselayers.nn.stock import effective_weight, sparse_of_dense
+from sparselayers.nn.kinds import Kind, register_kind
+from sparselayers.nn.layer import SparseLayer
+from sparselayers.nn.slot import Slot
 
 _Table = TypeVar("_Table", bound="SparseTable")
 
 
-def why_unsupported(
+def _why_unsupported(
     max_norm: float | None = None, scale_grad_by_freq: bool = False, mode: str = "sum"
 ) -> str | None:
     """Which of these options of a stock embedding a sparse table does not offer."""
@@ -35,14 +34,15 @@ def why_unsupported(
 
 
 def _require_supported(*options: Any) -> None:
-    if reason := why_unsupported(*options):
+    if reason := _why_unsupported(*options):
         raise ValueError(f"{reason}.")
 
 
 class SparseTable(SparseLayer):
     """What the two embeddings share."""
 
-    _stock: ClassVar[type[nn.Module]]
+    _sizes = ("num_embeddings", "embedding_dim")
+    _draw = staticmethod(even_pattern)
     _options: ClassVar[tuple[str, ...]]  # the attributes that the stock module has too
     sparse_grad: bool = False
 
@@ -58,12 +58,8 @@ class SparseTable(SparseLayer):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        shape = as_matrix_shape(
-            (as_size("num_embeddings", num_embeddings), as_size("embedding_dim", embedding_dim))
-        )
+        shape = as_size("num_embeddings", num_embeddings), as_size("embedding_dim", embedding_dim)
         padding_idx = as_padding_idx(padding_idx, shape[0])
-        if pattern is None and not torch.empty(0, device=device).is_meta:
-            pattern = even_pattern(shape, nnz_for(shape[0] * shape[1], sparsity))
         super().__init__(shape, sparsity, pattern, device, dtype)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = padding_idx
@@ -72,9 +68,7 @@ class SparseTable(SparseLayer):
 
     def reset_parameters(self) -> None:
         """Draw values from N(0, 1) as nn.Embedding does, with zeros in the padding row."""
-        if self._indices_are_unset():
-            self._install(even_pattern(self._shape, self.nnz).to(self.col_indices.device))
-        super().reset_parameters()
+        self._reset_pattern()
         nn.init.normal_(self.values)
         if self.padding_idx is not None and not self.values.is_meta:
             start, end = self.crow_indices[self.padding_idx : self.padding_idx + 2].tolist()
@@ -82,46 +76,24 @@ class SparseTable(SparseLayer):
                 self.values[start:end] = 0
 
     @classmethod
-    def from_dense(cls: type[_Table], source: nn.Module, sparsity: float | None = None) -> _Table:
-        """Copy the stock module's largest weights, or with None its non-zeros, and its options."""
-        if not isinstance(source, cls._stock):
-            raise TypeError(f"expected an nn.{cls._stock.__name__}, got {type(source).__name__}.")
-        stock: Any = source
-        _require_supported(stock.max_norm, stock.scale_grad_by_freq, getattr(stock, "mode", "sum"))
-        weight = effective_weight(source)
-        options = {name: getattr(stock, name) for name in cls._options}
-        matrix = sparse_of_dense(weight, sparsity)
-        layer = cls.from_sparse(matrix, sparse_grad=stock.sparse, **options)
-        layer.values.requires_grad_(weight.requires_grad)
-        return layer.train(source.training)
-
-    @classmethod
     def from_sparse(cls: type[_Table], matrix: Any, **options: Any) -> _Table:
         """Copy a (num_embeddings, embedding_dim) sparse matrix. `options` go to the constructor."""
         table = as_sparse(matrix)
-        return layer_of(cls, table.shape, table, options)
-
-    def to_module(self) -> nn.Module:
-        """A copy as the stock module, which has `sparse=True` if this has `sparse_grad`."""
-        options = {name: getattr(self, name) for name in self._options}
-        module = self._stock(*self._shape, sparse=self.sparse_grad, device="meta", **options)
-        module.weight = nn.Parameter(self.to_dense().detach(), self.values.requires_grad)
-        return module.train(self.training)
+        return cls._holding(table.shape, table, options)
 
     def extra_repr(self) -> str:
         names = (*self._options, "sparse_grad")
         options = {name: getattr(self, name) for name in names}
         shown = [f"{k}={v!r}" for k, v in options.items() if v is not None and v is not False]
         sizes = f"{self.num_embeddings}, {self.embedding_dim}"
-        return ", ".join([sizes, *shown, f"nnz={self.nnz}", f"sparsity={self.sparsity:.4g}"])
+        return ", ".join([sizes, *shown, super().extra_repr()])
 
-    def _stand_in_for(self, function: Callable[..., Any]) -> Callable[..., Tensor] | None:
+    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
         products: dict[Any, Callable[..., Tensor]] = {
             nn.functional.embedding: self._as_stock_embedding,
             nn.functional.embedding_bag: self._as_stock_bag,
-            nn.functional.linear: self._as_tied_head,
         }
-        return products.get(function)
+        return products.get(function) or super()._sparse_form(name, function)
 
     def _as_stock_embedding(
         self,
@@ -149,9 +121,6 @@ class SparseTable(SparseLayer):
         sparse_grad = sparse or self.sparse_grad
         return embedding_bag(input, self._matrix(), offsets, sparse_grad=sparse_grad, **options)
 
-    def _as_tied_head(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear_of(input, self.pattern, self.values, bias, None, self._backend)
-
 
 class SparseEmbedding(SparseTable):
     """nn.Embedding whose table is itself sparse. A lookup gives dense rows.
@@ -160,7 +129,6 @@ class SparseEmbedding(SparseTable):
     With `sparse_grad`, `values.grad` is a sparse tensor over the rows that were looked up.
     """
 
-    _stock = nn.Embedding
     _options = ("padding_idx",)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -170,7 +138,6 @@ class SparseEmbedding(SparseTable):
 class SparseEmbeddingBag(SparseTable):
     """nn.EmbeddingBag whose table is itself sparse, in the modes "sum" and "mean"."""
 
-    _stock = nn.EmbeddingBag
     _options = ("mode", "padding_idx", "include_last_offset")
 
     def __init__(
@@ -217,3 +184,40 @@ class SparseEmbeddingBag(SparseTable):
             padding_idx=self.padding_idx,
             sparse_grad=self.sparse_grad,
         )
+
+
+@register_kind
+class EmbeddingKind(Kind):
+    name, rule_type, is_table = "embedding", "Embedding", True
+    layer: ClassVar[type[SparseTable]] = SparseEmbedding
+    stock: ClassVar[type[nn.Module]] = nn.Embedding
+
+    def why_not(self, module: Any) -> str | None:
+        mode = module.mode if "mode" in self.layer._options else "sum"
+        return _why_unsupported(module.max_norm, module.scale_grad_by_freq, mode)
+
+    def settings(self, module: Any) -> dict[str, Any]:
+        sizes = dict(zip(self.layer._sizes, Slot(module).layout.shape, strict=True))
+        options = {name: getattr(module, name) for name in self.layer._options}
+        return {**sizes, **options, "sparse_grad": self.has_sparse_grad(module)}
+
+    def has_sparse_grad(self, module: Any) -> bool:
+        return bool(module.sparse_grad if isinstance(module, SparseTable) else module.sparse)
+
+    def blank(self, module: Any) -> nn.Module:
+        settings = self.settings(module)
+        return self.stock(sparse=settings.pop("sparse_grad"), **settings)
+
+    def to_sparse(self, attributes: dict[str, Any]) -> None:
+        attributes["sparse_grad"] = attributes["sparse"]
+
+    def to_stock(self, attributes: dict[str, Any]) -> None:
+        attributes["sparse"] = attributes.pop("sparse_grad")
+        attributes.update(max_norm=None, scale_grad_by_freq=False)
+        attributes.setdefault("norm_type", 2.0)
+
+
+@register_kind
+class EmbeddingBagKind(EmbeddingKind):
+    name, rule_type = "embedding_bag", "EmbeddingBag"
+    layer, stock = SparseEmbeddingBag, nn.EmbeddingBag

@@ -10,13 +10,17 @@ import numpy as np
 import torch
 
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
-from sparselayers.core.positions import random_positions
+from sparselayers.core.positions import random_pattern, random_positions
 
 _ENTRIES_PER_CHUNK = 2**20
 
 
-def even_pattern(shape: tuple[int, int], nnz: int) -> SparsityPattern:
-    """`nnz` random positions on the CPU, in rows whose lengths differ by one at most."""
+def even_pattern(
+    shape: tuple[int, int], nnz: int, device: torch.device | str = "cpu"
+) -> SparsityPattern:
+    """`nnz` random positions, in rows whose lengths differ by one at most."""
+    if torch.device(device).type == "meta":
+        return random_pattern(shape, nnz, device)
     rows, cols = shape
     short, extra = divmod(nnz, max(rows, 1))
     lengths = np.full(rows, short)
@@ -31,7 +35,7 @@ def even_pattern(shape: tuple[int, int], nnz: int) -> SparsityPattern:
             if length and len(chosen):
                 entries = crow[chosen, None] + np.arange(length)
                 col[entries] = _distinct_columns(generator, len(chosen), cols, length)
-    return trusted_pattern(torch.from_numpy(crow), torch.from_numpy(col), shape)
+    return trusted_pattern(torch.from_numpy(crow), torch.from_numpy(col), shape).to(device)
 
 
 def _distinct_columns(

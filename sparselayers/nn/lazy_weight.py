@@ -6,20 +6,20 @@ import functools
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-
-class Source(Protocol):
-    values: torch.nn.Parameter
-
-    def _weight_shape(self) -> tuple[int, ...]: ...
-    def _dense_weight(self) -> Tensor: ...
-    def _stand_in_for(self, function: Callable[..., Any]) -> Callable[..., Tensor] | None: ...
+from sparselayers.core.torch_compat import (
+    is_alias_of,
+    make_wrapper_subclass,
+    subclass_functions_off,
+    tree_leaves,
+    tree_map_only,
+)
+from sparselayers.nn.slot import Slot
 
 
 def _names(text: str) -> frozenset[str]:
@@ -45,20 +45,18 @@ class LazyWeight(Tensor):
     and views, since they would be lost.
     """
 
-    _layer: Source
+    _slot: Slot
     _dense: Tensor | None  # set in a view of the built weight
     _is_detached: bool
 
     @staticmethod
     def __new__(
-        cls: Any, layer: Source, dense: Tensor | None = None, is_detached: bool = False
+        cls: Any, slot: Slot, dense: Tensor | None = None, is_detached: bool = False
     ) -> LazyWeight:
-        like = layer.values if dense is None else dense
-        shape = layer._weight_shape() if dense is None else dense.shape
-        weight: LazyWeight = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=like.dtype, device=like.device
-        )
-        weight._layer, weight._dense, weight._is_detached = layer, dense, is_detached
+        like = slot.sparse.values_in(slot.module) if dense is None else dense
+        shape = slot.layout.stock_shape if dense is None else dense.shape
+        weight: LazyWeight = make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        weight._slot, weight._dense, weight._is_detached = slot, dense, is_detached
         return weight
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -79,7 +77,7 @@ class LazyWeight(Tensor):
         if name == "__get__":
             name = func.__self__.__name__
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with subclass_functions_off():
                 return func(*args, **kwargs)
         if name == "grad":
             raise RuntimeError("a sparse layer's gradient is in layer.values.grad.")
@@ -105,12 +103,13 @@ class LazyWeight(Tensor):
     def _read(self) -> Tensor:
         if self._dense is not None:
             return self._dense
+        module, name = self._slot
         warnings.warn(
-            f"reading the .weight of a {type(self._layer).__name__} builds the dense matrix. "
+            f"reading the .{name} of a {type(module).__name__} builds the dense matrix. "
             "Call the layer, or use .values or .to_dense().",
             stacklevel=2,
         )
-        dense = self._layer._dense_weight()
+        dense = module._stock_weight(name)
         return dense.detach() if self._is_detached else dense
 
 
@@ -126,8 +125,11 @@ def _without_reading(name: str, func: Any, args: Any, kwargs: dict[str, Any]) ->
     if not isinstance(weight, LazyWeight) or weight._dense is not None:
         return None
     if name == "requires_grad":
-        return weight._layer.values.requires_grad and not weight._is_detached
-    return LazyWeight(weight._layer, is_detached=True) if name in ("data", "detach") else None
+        return (
+            weight._slot.sparse.values_in(weight._slot.module).requires_grad
+            and not weight._is_detached
+        )
+    return LazyWeight(weight._slot, is_detached=True) if name in ("data", "detach") else None
 
 
 def _empty_like(weight: LazyWeight) -> Tensor:
@@ -145,7 +147,7 @@ def _sparse_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
         return None
     if _has_weight((operands, options)):
         return None
-    product = weight._layer._stand_in_for(func)
+    product = weight._slot.module._sparse_form(weight._slot.name, func)
     return product(*operands, **options) if product else None
 
 
@@ -181,8 +183,8 @@ def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def protect(result: Tensor) -> Tensor:
         for weight, dense in built:
-            if torch._C._is_alias_of(result, dense):  # type: ignore[attr-defined]
-                return LazyWeight(weight._layer, result)
+            if is_alias_of(result, dense):
+                return LazyWeight(weight._slot, result)
         return result
 
     args, kwargs = tree_map_only(LazyWeight, read, (args, kwargs))

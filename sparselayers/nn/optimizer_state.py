@@ -1,92 +1,120 @@
 """Keep optimizers' state aligned with a parameter whose entries move.
 
-A fused optimizer steps on misaligned state without complaint, so none may be forgotten. Every
-optimizer is noticed when it steps, and follows from then on without being passed anywhere.
+A fused optimizer steps on misaligned state without complaint, so none may be forgotten.
+`integrations/hooks.py` reports each one here, and it follows without being passed anywhere.
 """
 
 from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_in_step: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-_hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+from sparselayers.core.torch_compat import version_of
+
+Move = Callable[[Tensor], Tensor]
+# Each optimizer. Until it is seen stepping, the versions that its state's tensors came with.
+_known: weakref.WeakKeyDictionary[Optimizer, dict[int, int] | None] = weakref.WeakKeyDictionary()
 # An attribute of the parameter: torch cannot swap a tensor that has a weak reference.
 _MOVED = "_sparselayers_moved"
 # Adafactor keeps these for a matrix and something else for a vector.
 _FACTORED_KEYS = {"row_var", "col_var", "exp_avg_sq_row", "exp_avg_sq_col"}
 
 
-def optimizers_of(parameter: Tensor, given: Iterable[Optimizer] = ()) -> list[Optimizer]:
-    """Those of `given`, and of the optimizers seen stepping, that hold `parameter`."""
-    # Accelerate wraps an optimizer in an object that shares its state.
-    by_state = {id(optimizer.state): optimizer for optimizer in (*given, *_in_step)}
-    return [
-        optimizer for optimizer in by_state.values() if _group_of(optimizer, parameter) is not None
-    ]
+def as_optimizers(optimizer: Any) -> list[Optimizer]:
+    """Read None, an optimizer or a list of them."""
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = [each for each in given if each is not None]
+    for each in optimizers:
+        if not _is_optimizer(each):
+            raise TypeError(f"expected a torch optimizer, got {type(each).__name__}.")
+    return optimizers
 
 
-def check_movable(parameter: Tensor, optimizers: Iterable[Optimizer]) -> None:
-    """Raise if one of these optimizers could not go on after the parameter's entries move."""
-    for optimizer in optimizers:
-        name = type(optimizer).__name__
-        if isinstance(optimizer, torch.optim.Muon):
-            raise TypeError(
-                "Muon takes only 2-D parameters, and a sparse layer's values are 1-D. "
-                "Give them to AdamW or SGD."
-            )
-        if isinstance(optimizer, torch.optim.LBFGS) and any(optimizer.state.values()):
-            raise TypeError(
-                "LBFGS keeps one flat history for all parameters, which cannot follow a new "
-                "pattern. Delete it, prune, and make a new one."
-            )
-        if getattr(optimizer, "parameters_as_bucket_view", False):
-            raise TypeError(
-                f"{name} with parameters_as_bucket_view=True cannot follow a new pattern. "
-                "Turn that option off."
-            )
-        for key, state in optimizer.state.get(parameter, {}).items():
-            if not isinstance(state, Tensor) or key in _FACTORED_KEYS or _is_scalar(key, state):
-                continue
-            if state.shape != parameter.shape or not state.is_floating_point():
-                raise TypeError(
-                    f"expected {name}'s state {key!r} to hold a float for each weight, shape "
-                    f"{tuple(parameter.shape)}, got {state.dtype} of shape {tuple(state.shape)}. "
-                    "It cannot follow a new pattern: prune first, then make the optimizer."
+def notice(optimizer: Optimizer) -> None:
+    """Call for one that is new or has loaded state, which may be for a pattern yet to be loaded."""
+    if _is_optimizer(optimizer):
+        states = (state for state in optimizer.state.values() if isinstance(state, Mapping))
+        tensors = (each for state in states for each in _per_weight(state).values())
+        _known[optimizer] = {id(tensor): _version(tensor) for tensor in tensors}
+
+
+def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling() and _known.get(optimizer, {}) is not None:
+        for parameter, state in optimizer.state.items():
+            if was_moved(parameter) and (key := _misfit(state, parameter.shape)):
+                raise RuntimeError(
+                    f"expected {type(optimizer).__name__}'s state {key!r} to have its parameter's "
+                    f"shape {tuple(parameter.shape)}, got {tuple(state[key].shape)}: it belongs "
+                    "to another pattern. Load the state that was saved with these weights, or "
+                    "make a new optimizer."
                 )
+        _known[optimizer] = None
 
 
-def moved_state(
-    parameter: Tensor, optimizer: Optimizer, move: Callable[[Tensor], Tensor], new_dim: int
-) -> dict[str, Any]:
-    """The parameter's state with `move` applied to each per-weight tensor."""
-    state = dict(optimizer.state.get(parameter, {}))
-    is_factoring = "adafactor" in type(optimizer).__name__.lower() and new_dim != parameter.dim()
-    if state.keys() & _FACTORED_KEYS or (state and is_factoring):
-        warnings.warn(
-            f"{type(optimizer).__name__}'s factored state cannot follow a weight between a dense "
-            "and a sparse layer, so it starts afresh for that weight.",
-            stacklevel=2,
-        )
-        return {}
-    for key, tensor in state.items():
-        if isinstance(tensor, Tensor) and not _is_scalar(key, tensor):
-            state[key] = move(tensor)
-    if isinstance(optimizer, torch.optim.Rprop) and state:
-        # A new weight with a step size of zero would crawl.
-        group = _group_of(optimizer, parameter) or optimizer.defaults
-        state["step_size"] = state["step_size"].masked_fill(state["step_size"] == 0, group["lr"])
-    return state
+def check_movable(parameter: Tensor, given: Iterable[Optimizer]) -> None:
+    """Raise if an optimizer could not go on after the parameter's entries move."""
+    for optimizer in _followers(parameter, list(given)):
+        name = type(optimizer).__name__
+        if (reason := _why_fixed(optimizer)) and _group_of(optimizer, parameter) is not None:
+            raise TypeError(reason)
+        state = optimizer.state.get(parameter, {})
+        integers = (key for key, each in _per_weight(state).items() if not each.is_floating_point())
+        if key := _misfit(state, parameter.shape) or next(integers, None):
+            raise TypeError(
+                f"expected {name}'s state {key!r} to hold a float for each weight, shape "
+                f"{tuple(parameter.shape)}, got {state[key].dtype} of shape "
+                f"{tuple(state[key].shape)}. It cannot follow a new pattern: prune first, then "
+                "make the optimizer."
+            )
 
 
-def note_moved(parameter: nn.Parameter) -> None:
+def moved_states(
+    parameter: Tensor, move: Move, shape: torch.Size, given: Sequence[Optimizer], is_loading: bool
+) -> list[tuple[Optimizer, dict[str, Any]]]:
+    """What each optimizer's state of the parameter becomes, when that takes `shape`."""
+    states = []
+    for optimizer in _followers(parameter, given):
+        state, name = optimizer.state.get(parameter), type(optimizer).__name__
+        # State that was loaded ahead of the weights is already what they need.
+        if not state or (
+            is_loading and _is_as_loaded(optimizer, parameter) and not _misfit(state, shape)
+        ):
+            continue
+        is_factoring = "adafactor" in name.lower() and len(shape) != parameter.dim()
+        if state.keys() & _FACTORED_KEYS or is_factoring:
+            warnings.warn(
+                f"{name}'s factored state cannot follow a weight between a dense and a sparse "
+                "layer, so it starts afresh for that weight.",
+                stacklevel=2,
+            )
+            state = {}
+        state = {**state, **moved(state, move)}
+        if isinstance(optimizer, torch.optim.Rprop):  # a step size of zero would crawl
+            group = _group_of(optimizer, parameter) or optimizer.defaults
+            state["step_size"].masked_fill_(state["step_size"] == 0, group["lr"])
+        states.append((optimizer, state))
+    return states
+
+
+def moved(state: Mapping[str, Any], move: Move) -> dict[str, Tensor]:
+    return {key: move(tensor) for key, tensor in _per_weight(state).items()}
+
+
+def references() -> Counter[int]:
+    """By a parameter's id, how many references to it the known optimizers hold, at least."""
+    stores = {id(each.state): each.state for each in _known}
+    stores |= {id(g["params"]): g["params"] for each in _known for g in each.param_groups}
+    return Counter(id(parameter) for store in stores.values() for parameter in store)
+
+
+def note_moved(parameter: Tensor) -> None:
     setattr(parameter, _MOVED, True)
 
 
@@ -94,45 +122,62 @@ def was_moved(tensor: Tensor) -> bool:
     return hasattr(tensor, _MOVED)
 
 
-def _is_scalar(key: str, state: Tensor) -> bool:
-    return state.dim() == 0 or key == "step"
+def _followers(parameter: Tensor, given: Sequence[Optimizer]) -> list[Optimizer]:
+    """All but those that were not given and have just loaded the state of another pattern."""
+    known = [
+        each
+        for each in _known
+        if not _is_as_loaded(each, parameter) or not _misfit(each.state[parameter], parameter.shape)
+    ]
+    # Accelerate wraps an optimizer in an object that shares its state.
+    return list({id(each.state): each for each in (*given, *known)}.values())
 
 
-def _group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any] | None:
-    for group in optimizer.param_groups:
-        if any(held is parameter for held in group["params"]):
-            return group
+def _why_fixed(optimizer: Optimizer) -> str | None:
+    if isinstance(optimizer, torch.optim.Muon):
+        return (
+            "Muon takes only 2-D parameters, and a sparse layer's values are 1-D. "
+            "Give them to AdamW or SGD."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS) and any(optimizer.state.values()):
+        return (
+            "LBFGS keeps one flat history for all parameters, which cannot follow a new "
+            "pattern. Delete it, prune, and make a new one."
+        )
+    if getattr(optimizer, "parameters_as_bucket_view", False):
+        return (
+            f"{type(optimizer).__name__} with parameters_as_bucket_view=True cannot follow a new "
+            "pattern. Turn that option off."
+        )
     return None
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or optimizer in _in_step:
-        return
-    for parameter, state in optimizer.state.items():
-        if was_moved(parameter):
-            _check_aligned(optimizer, parameter, state)
-    _in_step.add(optimizer)
-    if optimizer not in _hooked and hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):
-        _hooked.add(optimizer)
-        optimizer.register_load_state_dict_post_hook(_after_load)
+def _is_optimizer(candidate: object) -> bool:
+    return hasattr(candidate, "param_groups") and hasattr(candidate, "state")
 
 
-def _after_load(optimizer: Optimizer) -> None:
-    # Loaded state may belong to a pattern that the model has yet to load.
-    _in_step.discard(optimizer)
+def _is_as_loaded(optimizer: Optimizer, parameter: Tensor) -> bool:
+    """A compiled step runs no hook, but it does count its writes."""
+    versions, tensors = _known.get(optimizer), _per_weight(optimizer.state.get(parameter, {}))
+    if not (versions and tensors):
+        return False
+    return all(versions.get(id(each)) == _version(each) for each in tensors.values())
 
 
-def _check_aligned(optimizer: Optimizer, parameter: Tensor, state: dict[str, Any]) -> None:
-    for key, tensor in state.items():
-        if not isinstance(tensor, Tensor) or _is_scalar(key, tensor):
-            continue
-        if tensor.shape != parameter.shape and key not in _FACTORED_KEYS:
-            raise RuntimeError(
-                f"expected {type(optimizer).__name__}'s state {key!r} to have its parameter's "
-                f"shape {tuple(parameter.shape)}, got {tuple(tensor.shape)}: it belongs to "
-                "another pattern. Pass the optimizer to sl.sparsify or sl.Pruner, load the state "
-                "that was saved with these weights, or make a new optimizer."
-            )
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
-register_optimizer_step_pre_hook(_before_step)
+def _per_weight(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    tensors = {key: each for key, each in state.items() if isinstance(each, Tensor) and each.dim()}
+    return {key: each for key, each in tensors.items() if key not in ("step", *_FACTORED_KEYS)}
+
+
+def _misfit(state: Mapping[str, Any], shape: torch.Size) -> str | None:
+    """The key of a tensor that is not laid out like a parameter of this shape."""
+    return next((key for key, each in _per_weight(state).items() if each.shape != shape), None)
+
+
+def _group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any] | None:
+    groups = optimizer.param_groups
+    return next((each for each in groups if any(p is parameter for p in each["params"])), None)

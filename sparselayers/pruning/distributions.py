@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparselayers.core.ranking import comparable, keep_largest, share_out
 from sparselayers.core.validation import nnz_for
-from sparselayers.pruning.entries import Entries
+from sparselayers.nn.entries import Entries
 from sparselayers.pruning.structures import blocks_of
 
 Shapes = Sequence[tuple[int, int]]

@@ -10,10 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
 
-from sparselayers.nn.linear import SparseLinear
+from sparselayers.core.torch_compat import (
+    are_transforms_active,
+    call_after_backward,
+    current_backward_id,
+)
+from sparselayers.nn.module import observe
+from sparselayers.nn.slot import Slot
 
 _CHUNK_ELEMENTS = 2**20
 _probes: weakref.WeakValueDictionary[int, GradientProbe] = weakref.WeakValueDictionary()
@@ -27,8 +32,8 @@ class GradientProbe:
     for the input alone, as in adversarial training, and nothing that `zero_grad` threw away.
     """
 
-    def __init__(self, layer: SparseLinear) -> None:
-        self._layer = layer
+    def __init__(self, slot: Slot) -> None:
+        self._slot, self._weight, self._shape = slot, slot.sparse, slot.layout.matrix_shape
         self._records: list[tuple[Tensor, Tensor]] = []
         self._folded: Tensor | None = None
         # By backward pass, while it runs. Without an input, the gradient is the dense matrix's.
@@ -38,11 +43,11 @@ class GradientProbe:
         key = next(_keys)
         # As a tensor, so that one compiled graph serves every probe.
         self._key, _probes[key] = torch.tensor(key, device="cpu"), self
-        layer._observer = self
+        self._stop, self._is_open = observe(slot, self), True
 
     def close(self) -> None:
-        if self._layer._observer is self:
-            self._layer._observer = None
+        self._stop()
+        self._is_open = False
         while self._hooks:
             self._hooks.pop().remove()
         self._records, self._folded, self._pending = [], None, {}
@@ -53,28 +58,32 @@ class GradientProbe:
 
     def chunks(self) -> Iterator[Tensor]:
         """The gradient summed over all backward passes, in at least float32."""
-        rows, cols = self._layer._shape
+        rows, cols = self._shape
         # The leaders are ranked anew after each chunk, which must outnumber them for that to pay.
-        height = max(1, max(_CHUNK_ELEMENTS, 2 * self._layer.nnz) // max(cols, 1))
+        height = max(1, max(_CHUNK_ELEMENTS, 2 * self._slot.parameter.numel()) // max(cols, 1))
         for start in range(0, rows, height):
             yield self._gradient_of_rows(start, min(start + height, rows))
 
     def _gradient_of_rows(self, start: int, stop: int) -> Tensor:
-        values = self._layer.values
+        values = self._slot.parameter
         dtype = torch.promote_types(values.dtype, torch.float32)
         if self._folded is None:
-            chunk = values.new_zeros(stop - start, self._layer.in_features, dtype=dtype)
+            chunk = values.new_zeros(stop - start, self._shape[1], dtype=dtype)
         else:
             chunk = self._folded[start:stop].clone()
+        kind, module = self._slot.kind, self._slot.module
         for input, gradient in self._records:
-            # In place, so that autocast leaves the precision alone.
-            chunk.addmm_(gradient[:, start:stop].t().to(dtype), input.to(dtype))
+            slopes, first = kind.output_rows(module, gradient)[:, start:stop], 0
+            for rows in kind.input_rows(module, input):
+                # In place, so that autocast leaves the precision alone.
+                chunk.addmm_(slopes[first : first + len(rows)].t().to(dtype), rows.to(dtype))
+                first += len(rows)
         return chunk
 
     def __call__(self, input: Tensor | None, output: Tensor) -> Tensor:
-        if not output.requires_grad or 0 in self._layer._shape:
+        if not output.requires_grad or 0 in self._shape:
             return output
-        if torch._C._are_functorch_transforms_active():  # their tensors cannot be kept
+        if are_transforms_active():  # their tensors cannot be kept
             return output
         input = None if input is None else input.detach()
         if torch.compiler.is_compiling():
@@ -100,40 +109,44 @@ class GradientProbe:
                 result.register_hook(record)
 
     def _record(self, input: Tensor | None, gradient: Tensor | None) -> None:
-        values = self._layer.values
-        if gradient is None or self._layer._observer is not self or not values.requires_grad:
+        values = self._slot.parameter
+        if gradient is None or not (self._is_watching() and values.requires_grad):
             return
         if not self._hooks:
             self._hooks += [
                 values.register_hook(self._keep_pending),
                 values.register_post_accumulate_grad_hook(self._note_in_grad),
             ]
-        task = torch._C._current_graph_task_id()
+        task = current_backward_id()
         if task not in self._pending:
             self._pending[task] = []
-            Variable._execution_engine.queue_callback(functools.partial(self._forget, task))
-        rows, cols = self._layer._shape
+            call_after_backward(functools.partial(self._forget, task))
         if input is not None:
             # The copy lets the caller refill its input buffer for the next micro-batch.
-            input = input.clone(memory_format=torch.contiguous_format).view(-1, cols)
-        gradient = gradient.reshape(-1, cols if input is None else rows)
+            input = input.clone(memory_format=torch.contiguous_format)
         self._pending[task].append((input, gradient))
 
     @torch.no_grad()
     def _keep_pending(self, _: Tensor) -> None:
         """Called when a backward pass has a gradient for the values, before it joins `.grad`."""
-        earlier = self._layer.values.grad
+        if not self._is_watching():
+            return
+        earlier = self._slot.parameter.grad
         if self._is_in_grad and (earlier is None or not earlier.any()):
             self._records, self._folded, self._is_in_grad = [], None, False
-        rows, cols = self._layer._shape
-        if (rows + cols) * sum(len(kept) for kept, _ in self._records) > rows * cols:
+        rows, cols = self._shape
+        if sum(kept.numel() for record in self._records for kept in record) > rows * cols:
             # Under long accumulation the gradient itself is the smaller thing to keep.
             self._folded, self._records = self._gradient_of_rows(0, rows), []
-        for input, gradient in self._pending.pop(torch._C._current_graph_task_id(), []):
+        for input, gradient in self._pending.pop(current_backward_id(), []):
             if input is None:
                 self._folded, self._records = self._gradient_of_rows(0, rows).add_(gradient), []
             else:
                 self._records.append((input.detach(), gradient.detach()))
+
+    def _is_watching(self) -> bool:
+        """Not so after sl.densify, which leaves the hooks on the Parameter."""
+        return self._is_open and self._slot.is_sparse and self._slot.sparse is self._weight
 
     def _forget(self, task: int) -> None:
         self._pending.pop(task, None)

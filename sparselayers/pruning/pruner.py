@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import warnings
 import weakref
@@ -9,29 +10,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparselayers.core.collectives import meet
 from sparselayers.core.errors import CheckpointError, RecipeError
-from sparselayers.integrations.distributed import replica_group
-from sparselayers.nn.base import SparseLayer
-from sparselayers.nn.linear import SparseLinear
+from sparselayers.core.process import finish
+from sparselayers.core.torch_compat import uncompiled
+from sparselayers.nn.change import check_can_change
+from sparselayers.nn.convert import adapt_parents, check_is_module
+from sparselayers.nn.entries import count_of, largest_in
+from sparselayers.nn.events import replica_group
+from sparselayers.nn.optimizer_state import as_optimizers
 from sparselayers.pruning import schedules
 from sparselayers.pruning.calibration import as_batches
-from sparselayers.pruning.calibration.job import check_job
 from sparselayers.pruning.calibration.survey import survey
-from sparselayers.pruning.convert import (
-    adapt_parents,
-    as_optimizers,
-    check_can_change,
-    check_is_module,
-)
-from sparselayers.pruning.entries import count_of, nonzero_entries
 from sparselayers.pruning.gradients import GradientProbe
+from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import RecipeLike, Rule, as_recipe
 from sparselayers.pruning.report import Report, summary
 from sparselayers.pruning.targets import (
-    CALIBRATED_METHODS,
     Selection,
     Target,
     select_by_rules,
@@ -63,13 +61,14 @@ def sparsify(
         selection = select_by_rules(model, as_recipe(recipe).prune, optimizers)
     batches = _batches_for(recipe, selection, calibration)
     update = Update(model, optimizers, batches, _seed_for(selection), 0, replica_group(model))
+    meet(update.group)
     try:
         if recipe is None:
             _adopt_zeros(selection.targets, update)
         else:
             update.prune([(rule, targets, rule.sparsity) for rule, targets in selection.groups])
     finally:
-        adapt_parents(model)
+        finish(lambda: adapt_parents(model))
     selection.leave_notes()
     return summary(model)
 
@@ -82,6 +81,9 @@ class Pruner:
     the same without that wrapper. To resume, make the Pruner, then load the model's, the
     optimizer's and the pruner's state.
     """
+
+    # The methods' state that was loaded. It waits for the model's, which may be loaded later.
+    _loaded_states: Mapping[str, Any] | None = None
 
     def __init__(
         self,
@@ -105,14 +107,16 @@ class Pruner:
             (rule, targets, _sparsity_at(0, rule) or 0.0)
             for rule, targets in self._selection.groups
         ]
+        meet(self._update().group)
         try:
             self._update().prune(goals)
         finally:
-            adapt_parents(self._model)
+            finish(lambda: adapt_parents(self._model))
         self._selection.leave_notes()
+        self._take_method_states({})
         self._start_watching()
 
-    @torch._disable_dynamo  # a compiled training step would leave traced patterns in the layers
+    @uncompiled  # a compiled training step would leave traced patterns in the layers
     def step(self) -> None:
         """Count a training step, and prune or regrow if it is time to."""
         self._check_model_was_loaded()
@@ -123,32 +127,45 @@ class Pruner:
             if (sparsity := _sparsity_at(step, rule)) is not None
         ]
         moves = [
-            (target, fraction)
+            (target, GROWTHS[rule.regrow.method], fraction)
             for rule, targets in groups
-            if (fraction := _regrowth_at(step, rule))
+            if rule.regrow and (fraction := _regrowth_at(step, rule))
             for target in targets
-            if _is_trained(target)
+            if target.slot.parameter.requires_grad  # what grew in a frozen layer would stay zero
         ]
-        for target in [t for _, targets, _ in goals for t in targets] + [t for t, _ in moves]:
+        for target in [t for _, targets, _ in goals for t in targets] + [t for t, *_ in moves]:
             self._check_can_update(target)
+        for rule, targets in groups:
+            for target in targets if rule.schedule and step <= rule.schedule.end else ():
+                if target.slot.is_sparse:
+                    METHODS[rule.method].after_step(target.slot)
         if goals or moves:
             update = self._update(step)
-            self._warn_if_blind(moves, update)
+            self._warn_if_blind([target for target, *_ in moves], step)
             update.prune(goals)
-            for target, fraction in moves:
-                update.regrow(target, fraction, self._probes.get(target))
+            for target, growth, fraction in moves:
+                update.regrow(target, growth, fraction, self._probes.get(target))
         self._step = step
         self._watch_next_backward()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position in the schedule, as plain data. The patterns are in the model's state."""
-        nnz = self._nnz()
-        return {"version": _STATE_VERSION, "step": self._step, "seed": self._seed, "nnz": nnz}
+        """The position in the schedule, and the methods' state. The model has the patterns."""
+        state = {
+            "version": _STATE_VERSION,
+            "step": self._step,
+            "seed": self._seed,
+            "nnz": self._nnz(),
+        }
+        sparse = (target for target in self._selection.targets if target.slot.is_sparse)
+        own = {t.name: dict(t.slot.sparse.state) for t in sparse if t.slot.sparse.state}
+        methods = own if self._loaded_states is None else self._loaded_states
+        return {**state, "methods": methods} if methods else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was taken."""
-        _check_state(state, self.state_dict())
+        _check_state(state, self._nnz())
         self._step, self._seed, self._loaded_nnz = state["step"], state["seed"], dict(state["nnz"])
+        self._loaded_states = copy.deepcopy(state.get("methods", {}))
         self._watch_next_backward()
 
     def __repr__(self) -> str:
@@ -167,18 +184,16 @@ class Pruner:
         return Update(self._model, self._optimizers, self._batches, self._seed, step, group)
 
     def _nnz(self) -> dict[str, int]:
-        return {target.name: count_of(target.module) for target in self._selection.targets}
+        return {target.name: count_of(target.slot) for target in self._selection.targets}
 
     def _try_calibration(self) -> None:
         """Batches that do not fit should fail now, and not hours later at their first use."""
         jobs = [
             job_for(rule, target, 0)
             for rule, targets in self._selection.groups
-            if rule.method in CALIBRATED_METHODS and rule.schedule is not None
+            if METHODS[rule.method].is_calibrated and rule.schedule is not None
             for target in targets
         ]
-        for job in jobs:
-            check_job(job)
         if jobs:
             survey(self._model, jobs, self._batches)
 
@@ -191,11 +206,12 @@ class Pruner:
     def _watch_next_backward(self) -> None:
         _close(self._probes)
         self._probes |= {
-            target: GradientProbe(target.module)
+            target: GradientProbe(target.slot)
             for rule, targets in self._selection.groups
-            if rule.regrow and rule.regrow.method == "rigl" and _regrowth_at(self._step + 1, rule)
+            if rule.regrow and GROWTHS[rule.regrow.method].needs_gradient
+            if _regrowth_at(self._step + 1, rule)
             for target in targets
-            if isinstance(target.module, SparseLinear)
+            if target.slot.is_sparse
         }
 
     def _warn_if_idle(self) -> None:
@@ -208,23 +224,23 @@ class Pruner:
                 stacklevel=3,
             )
 
-    def _warn_if_blind(self, moves: Sequence[tuple[Target, float]], update: Update) -> None:
-        probes = [self._probes[target] for target, _ in moves if target in self._probes]
+    def _warn_if_blind(self, targets: Sequence[Target], step: int) -> None:
+        probes = [self._probes[target] for target in targets if target in self._probes]
         if probes and not any(probe.saw_backward for probe in probes):
             warnings.warn(
-                f"RigL saw no backward pass before step {update.step} and has no gradient to grow "
+                f"RigL saw no backward pass before step {step} and has no gradient to grow "
                 "by. Call pruner.step() once after each optimizer step. Under torch.func and vmap "
                 "it cannot see one: use `method: set` there.",
                 stacklevel=3,
             )
 
     def _check_can_update(self, target: Target) -> None:
-        if not isinstance(target.module, SparseLayer):
+        if not target.slot.is_sparse:
             raise RuntimeError(
                 f"expected {target.name!r} to be a sparse layer still, got a "
                 f"{type(target.module).__name__}. After sl.densify, make a new Pruner."
             )
-        check_can_change(target.module, self._optimizers)
+        check_can_change(target.slot, self._optimizers)
 
     def _check_model_was_loaded(self) -> None:
         if self._loaded_nnz is None:
@@ -235,7 +251,14 @@ class Pruner:
                     f"expected {name!r} to have {self._loaded_nnz[name]} weights, as when the "
                     f"pruner's state was saved, got {nnz}. Load the model's state too."
                 )
-        self._loaded_nnz = None
+        self._take_method_states(self._loaded_states or {})
+        self._loaded_nnz = self._loaded_states = None
+
+    def _take_method_states(self, states: Mapping[str, Any]) -> None:
+        for target in self._selection.targets:
+            device, saved = target.slot.parameter.device, states.get(target.name, {})
+            if target.slot.is_sparse:
+                target.slot.sparse.state = {key: each.to(device) for key, each in saved.items()}
 
 
 def _close(probes: dict[Target, GradientProbe]) -> None:
@@ -258,16 +281,10 @@ def _regrowth_at(step: int, rule: Rule) -> float:
     return 0.0 if plan is None else schedules.regrowth_at(step, plan.fraction, plan.every, plan.end)
 
 
-def _is_trained(target: Target) -> bool:
-    """What grew in a frozen layer would stay zero."""
-    return not isinstance(target.module, SparseLayer) or target.module.values.requires_grad
-
-
 def _adopt_zeros(targets: Sequence[Target], update: Update) -> None:
     def adopt() -> None:
         for target in targets:
-            pattern, values = nonzero_entries(target.module)
-            update.change(target.module, pattern, values)
+            update.change(target.slot, *largest_in(target.slot, None))
 
     update.decide(targets, adopt)
 
@@ -276,7 +293,7 @@ def _batches_for(
     recipe: RecipeLike | None, selection: Selection, calibration: Iterable[Any] | None
 ) -> list[Any]:
     for rule, _ in selection.groups:
-        if rule.method in CALIBRATED_METHODS:
+        if METHODS[rule.method].is_calibrated:
             if calibration is None:
                 raise RecipeError(
                     f"{rule.location}: {rule.method} needs sample inputs. Pass `calibration=`, "
@@ -295,17 +312,20 @@ def _batches_for(
 def _seed_for(selection: Selection) -> int:
     """From torch's generator, which is left alone if the recipe leaves nothing to chance."""
     for rule, _ in selection.groups:
-        if rule.method == "random" or (rule.regrow is not None and rule.regrow.method == "set"):
+        if METHODS[rule.method].is_random or (
+            rule.regrow and GROWTHS[rule.regrow.method].is_random
+        ):
             return int(torch.randint(2**53, (), device="cpu"))
     return 0
 
 
-def _check_state(state: Any, own: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping) or state.keys() != own.keys():
+def _check_state(state: Any, nnz: Mapping[str, int]) -> None:
+    own = ["version", "step", "seed", "nnz"]
+    if not isinstance(state, Mapping) or state.keys() - {"methods"} != set(own):
         found = (
             f"the keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
         )
-        raise CheckpointError(f"expected a Pruner's state with the keys {list(own)}, got {found}.")
+        raise CheckpointError(f"expected a Pruner's state with the keys {own}, got {found}.")
     if state["version"] != _STATE_VERSION:
         raise CheckpointError(
             f"expected a Pruner's state of version {_STATE_VERSION}, got {state['version']!r}."
@@ -314,8 +334,12 @@ def _check_state(state: Any, own: Mapping[str, Any]) -> None:
         if type(state[key]) is not int or state[key] < 0:
             raise CheckpointError(f"expected {key} to be an integer from 0, got {state[key]!r}.")
     saved = state["nnz"] if isinstance(state["nnz"], Mapping) else {}
-    if differing := sorted(map(repr, saved.keys() ^ own["nnz"].keys())):
+    if differing := sorted(map(repr, saved.keys() ^ nnz.keys())):
         raise CheckpointError(
             f"expected the state of a Pruner of the same layers, but only one of the two has "
             f"{', '.join(differing[:5])}. Resume with the recipe that the run began with."
         )
+    for name, tensors in state.get("methods", {}).items():
+        shapes = [(), (saved.get(name),)]
+        if not all(isinstance(each, Tensor) and each.shape in shapes for each in tensors.values()):
+            raise CheckpointError(f"expected the method's state of {name!r} to fit its weights.")

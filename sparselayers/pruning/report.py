@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from sparselayers.nn.base import SparseLayer
-from sparselayers.pruning.convert import check_is_module
-from sparselayers.pruning.convertible import SKIP_NOTE
+from sparselayers.nn.convert import SKIP_NOTE, check_is_module
+from sparselayers.nn.slot import sparse_slots
 from sparselayers.pruning.targets import unwrapped
 
 
@@ -87,13 +86,13 @@ class Report:
 def summary(model: nn.Module) -> Report:
     """Describe the model's sparse layers, and the modules that pruning has skipped."""
     check_is_module(model)
-    layers, skipped = {}, {}
-    for name, module in unwrapped(model).named_modules():
-        if isinstance(module, SparseLayer):
-            shape = module._logical_shape()
-            layers[name] = LayerReport(type(module).__name__, shape, module.nnz, math.prod(shape))
-        if SKIP_NOTE in vars(module):
-            skipped[name] = vars(module)[SKIP_NOTE]
+    model, layers = unwrapped(model), {}
+    for path, slot in sparse_slots(model):
+        shape, nnz = slot.layout.shape, len(getattr(slot.module, slot.sparse.keys[2]))
+        row = LayerReport(type(slot.module).__name__, shape, nnz, math.prod(shape))
+        layers[slot.label(path)] = row
+    notes = {name: vars(module).get(SKIP_NOTE) for name, module in model.named_modules()}
+    skipped = {name: note for name, note in notes.items() if note}
     stored = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
     return Report(layers, skipped, sum(parameter.numel() for parameter in stored))
 

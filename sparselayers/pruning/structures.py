@@ -1,6 +1,6 @@
 """Where zeros may fall: anywhere, N of each M inputs (Mishra et al. 2021), or in whole blocks.
 
-`kind` is "unstructured", "n:m" or "block"; a block is n outputs × m inputs. All work is in
+`structure` is "unstructured", "n:m" or "block"; a block is n outputs × m inputs. All work is in
 proportion to the entries present, never to the dense shape.
 """
 
@@ -15,40 +15,40 @@ from sparselayers.core.indexing import indices_of, quotients, repeated
 from sparselayers.core.pattern import index_dtype
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.ranking import comparable, keep_largest, share_out
-from sparselayers.pruning.entries import Entries
+from sparselayers.nn.entries import Entries
 
 
-def why_not_divisible(shape: tuple[int, int], kind: str, n: int, m: int) -> str | None:
-    if kind == "n:m" and shape[1] % m:
+def why_not_divisible(shape: tuple[int, int], structure: str, n: int, m: int) -> str | None:
+    if structure == "n:m" and shape[1] % m:
         return f"{n}:{m} needs a multiple of {m} inputs, and it has {shape[1]}"
-    if kind == "block" and (shape[0] % n or shape[1] % m):
+    if structure == "block" and (shape[0] % n or shape[1] % m):
         return f"{n}x{m} blocks do not divide its {shape[0]} outputs x {shape[1]} inputs"
     return None
 
 
-def select(scores: Tensor, nnz: int, kind: str, n: int, m: int) -> Tensor:
+def select(scores: Tensor, nnz: int, structure: str, n: int, m: int) -> Tensor:
     """The mask of the `nnz` best of (out, in) `scores`, in which -inf marks an absent entry."""
     shape, flat = (scores.shape[0], scores.shape[1]), scores.reshape(-1)
     present = flat != -math.inf
-    if kind == "unstructured" or present.all():
-        return keep(Entries(shape, flat), nnz, kind, n, m).view(shape)
+    if structure == "unstructured" or present.all():
+        return keep(Entries(shape, flat), nnz, structure, n, m).view(shape)
     positions = indices_of(present)
     mask = torch.zeros_like(present)
     entries = Entries(shape, flat[positions], pattern_at(positions, shape))
-    mask[positions] = keep(entries, nnz, kind, n, m)
+    mask[positions] = keep(entries, nnz, structure, n, m)
     return mask.view(shape)
 
 
-def keep(scores: Entries, nnz: int, kind: str, n: int, m: int) -> Tensor:
+def keep(scores: Entries, nnz: int, structure: str, n: int, m: int) -> Tensor:
     """The 1-D mask of the `nnz` best entries that the structure allows."""
-    if kind == "n:m":
+    if structure == "n:m":
         # On the way to N:M the N best of a group are safe, so that the goal stays within reach.
         values = comparable(scores.values).clamp(max=torch.finfo(torch.float32).max)
         is_safe = _rank_in_group(values, _block_numbers(scores, 1, m), m) < n
         if int(is_safe.count_nonzero()) == nnz:
             return is_safe
         return keep_largest(values.masked_fill_(is_safe, math.inf), nnz)
-    if kind == "block":
+    if structure == "block":
         return _keep_blocks(scores, nnz, n, m)
     return keep_largest(scores.values, nnz)
 

@@ -14,15 +14,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.nn.base import SparseLayer
-from sparselayers.nn.stock import effective_weight
-from sparselayers.pruning.convert import check_can_change
-from sparselayers.pruning.convertible import SKIP_NOTE, find_ties, kind_of, obstacle, weight_names
-from sparselayers.pruning.entries import is_masked, is_mostly_zero, shape_of, weight_parameter
+from sparselayers.nn.change import check_can_change
+from sparselayers.nn.convert import SKIP_NOTE
+from sparselayers.nn.entries import is_mostly_zero
+from sparselayers.nn.kinds import Kind, kind_of
+from sparselayers.nn.obstacles import obstacle, weight_like_names, why_no_kind
+from sparselayers.nn.slot import Slot, slots_of
+from sparselayers.nn.ties import find_ties
+from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import Rule
 from sparselayers.pruning.structures import why_not_divisible
 
-CALIBRATED_METHODS = ("wanda", "sparsegpt")
 Names = Mapping[nn.Module, Sequence[str]]  # a module that is used twice has two names
 
 
@@ -31,6 +33,11 @@ class Target:
     name: str
     module: nn.Module
     number: int  # its place in the model, which tells its random numbers from the others'
+    weight_name: str = "weight"
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.module, self.weight_name)
 
 
 @dataclass
@@ -82,16 +89,19 @@ def select_by_rules(
         if module not in winners:
             continue
         rule, targets = selection.groups[winners[module]]
-        target = Target(names[module][0], module, number)
-        if kind_of(module) is not None:
-            _check_not_sharded(module)
+        if _prunable_kind(module) is None:
+            selection.skipped[module] = why_no_kind(module)
+            continue
         structure = (rule.structure.kind, rule.structure.n, rule.structure.m)
-        if reason := obstacle(module, ties) or why_not_divisible(shape_of(module), *structure):
-            selection.skipped[module] = reason
-        else:
-            _check_method(rule, target)
-            _check_target(target, optimizers)
-            targets.append(target)
+        for target in _targets_in(names[module][0], module, number):
+            slot = target.slot
+            reason = obstacle(slot, ties) or why_not_divisible(slot.layout.matrix_shape, *structure)
+            if reason:
+                selection.skipped[module] = reason
+            else:
+                _check_method(rule, target)
+                _check_target(target, optimizers)
+                targets.append(target)
     selection.groups = [(rule, targets) for rule, targets in selection.groups if targets]
     return selection
 
@@ -100,35 +110,50 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
     """The stock linear layers that are at least half zeros, under a rule that removes no more."""
     ties, targets, skipped = find_ties(model), [], {}
     for number, (name, module) in enumerate(model.named_modules()):
-        kind = kind_of(module)
-        if isinstance(module, SparseLayer) or not (kind or weight_names(module)):
+        if (kind := _prunable_kind(module)) is None:
+            if any(
+                _is_pruned(Slot(module, key.removesuffix("_orig")))
+                for key in weight_like_names(module)
+            ):
+                skipped[module] = why_no_kind(module)
             continue
-        _check_not_sharded(module)
-        target, reason = Target(name, module, number), obstacle(module, ties)
-        if reason is not None:
-            if _holds_mostly_zeros(module):
+        for target in _targets_in(name, module, number):
+            if (slot := target.slot).is_sparse:
+                continue
+            if (reason := obstacle(slot, ties)) is None:
+                _check_has_data(target)
+            if not _is_pruned(slot):
+                continue
+            if reason:
                 skipped[module] = reason
-            continue
-        _check_has_data(target)
-        if not is_mostly_zero(effective_weight(module)):
-            if is_masked(module):
+            elif slot.mask is not None and not is_mostly_zero(slot.mask):
                 skipped[module] = "its mask leaves less than half of it zero"
-        elif kind != "Linear":
-            skipped[module] = "an embedding table is converted only by a rule that asks for it"
-        else:
-            _check_target(target, optimizers)
-            targets.append(target)
+            elif not kind.is_default:
+                skipped[module] = "an embedding table is converted only by a rule that asks for it"
+            else:
+                _check_target(target, optimizers)
+                targets.append(target)
     return Selection([(Rule(sparsity=0.0), targets)], skipped)
 
 
-def _holds_mostly_zeros(module: nn.Module) -> bool:
+def _targets_in(path: str, module: nn.Module, number: int) -> list[Target]:
+    slots = slots_of(module)
+    for slot in slots:
+        if slot.is_sharded:
+            check_can_change(slot)
+    return [Target(slot.label(path), module, number, slot.name) for slot in slots]
+
+
+def _is_pruned(slot: Slot) -> bool:
     # A parametrization is not run for this, since some update their state when they are.
-    own = dict(module.named_parameters(recurse=False))
-    weights = [own.get(name) for name in weight_names(module)]
-    return is_masked(module) or any(
-        type(weight) is nn.Parameter and not weight.is_meta and is_mostly_zero(weight)
-        for weight in weights
-    )
+    weight = slot.parameter
+    has_data = type(weight) is nn.Parameter and not weight.is_meta
+    return slot.mask is not None or (has_data and is_mostly_zero(weight))
+
+
+def _prunable_kind(module: nn.Module) -> Kind | None:
+    kind = kind_of(module)
+    return kind if kind and kind.rule_type else None
 
 
 def _modules_of(rule: Rule, names: Names) -> set[nn.Module]:
@@ -159,16 +184,16 @@ def _matching(pattern: str, names: Names) -> list[nn.Module]:
 
 def _takes(rule: Rule, module: nn.Module, is_named: bool) -> bool:
     """Whether the rule prunes a module that its pattern matches, or reports that it cannot."""
-    kind = kind_of(module)
+    kind = _prunable_kind(module)
     if rule.types:
-        return kind in rule.types
+        return kind is not None and kind.rule_type in rule.types
     if is_named:
         return _is_layer(module)
-    return kind == "Linear" or (kind is None and bool(weight_names(module)))
+    return kind.is_default if kind else bool(weight_like_names(module))
 
 
 def _is_layer(module: nn.Module) -> bool:
-    return not module._modules or kind_of(module) is not None or bool(weight_names(module))
+    return not module._modules or kind_of(module) is not None or bool(weight_like_names(module))
 
 
 def _no_match(
@@ -176,12 +201,12 @@ def _no_match(
 ) -> RecipeError:
     start = f"{rule.location_of(pattern)}: {role} {pattern!r} matches"
     if not matched:
-        layers = (name for module in names if kind_of(module) for name in names[module])
+        layers = (name for module in names if _prunable_kind(module) for name in names[module])
         return RecipeError(f"{start} no module. {_closest(pattern, layers)}")
     if not any(_is_layer(module) for module in matched):
         advice = f"For the layers inside, write {pattern + '.*'!r}."
-    elif not rule.types and (tables := [kind for kind in map(kind_of, matched) if kind]):
-        advice = f"To prune embeddings by a wildcard, add `types: [{tables[0]}]`."
+    elif not rule.types and (tables := [kind for kind in map(_prunable_kind, matched) if kind]):
+        advice = f"To prune embeddings by a wildcard, add `types: [{tables[0].rule_type}]`."
     else:
         advice = f"This rule takes {' and '.join(rule.types or ['linear'])} layers."
     found = ", ".join(list(dict.fromkeys(type(module).__name__ for module in matched))[:5])
@@ -200,30 +225,23 @@ def _closest(pattern: str, layer_names: Iterable[str]) -> str:
 
 
 def _check_method(rule: Rule, target: Target) -> None:
-    if kind_of(target.module) == "Linear":
+    if not target.slot.kind.is_table:
         return
     start = f"{rule.location}: {target.name!r} is an embedding table, and"
-    if rule.method in CALIBRATED_METHODS:
+    if METHODS[rule.method].is_calibrated:
         raise RecipeError(
             f"{start} {rule.method} prunes only linear layers. Give it a rule of its own, "
             "with `method: magnitude`."
         )
-    if rule.regrow is not None and rule.regrow.method == "rigl":
+    if rule.regrow is not None and GROWTHS[rule.regrow.method].needs_gradient:
         raise RecipeError(
-            f"{start} rigl regrows only linear layers. Give it a rule of its own, with "
-            "`regrow: {method: set}`."
+            f"{start} {rule.regrow.method} regrows only linear layers. Give it a rule of its own, "
+            "with `regrow: {method: set}`."
         )
 
 
-def _check_not_sharded(module: nn.Module) -> None:
-    weight = weight_parameter(module)
-    if getattr(module, "_is_fsdp_managed_module", False) or hasattr(weight, "device_mesh"):
-        check_can_change(module, ())
-
-
 def _check_has_data(target: Target) -> None:
-    weight = weight_parameter(target.module)
-    if weight is not None and weight.is_meta:
+    if target.slot.parameter.is_meta:
         raise ValueError(
             f"expected weights to prune, but those of {target.name!r} are on device meta. "
             "Load them first, or build the model from sparse layers."
@@ -232,4 +250,4 @@ def _check_has_data(target: Target) -> None:
 
 def _check_target(target: Target, optimizers: Sequence[Optimizer]) -> None:
     _check_has_data(target)
-    check_can_change(target.module, optimizers)
+    check_can_change(target.slot, optimizers)

@@ -12,19 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparselayers.core.collectives import agree, average_
 from sparselayers.core.indexing import indices_of
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import nnz_for
-from sparselayers.integrations.distributed import agree, average_
-from sparselayers.nn.base import SparseLayer
-from sparselayers.pruning import criteria, distributions, regrowth, structures
-from sparselayers.pruning.calibration import Job, prune_calibrated
-from sparselayers.pruning.convert import convert_in_place
-from sparselayers.pruning.entries import Entries, count_of, entries_of, shape_of
+from sparselayers.nn.change import change
+from sparselayers.nn.entries import Entries, count_of, entries_of
+from sparselayers.nn.slot import Slot, slots_of
+from sparselayers.pruning import distributions, structures
+from sparselayers.pruning.calibration import prune_calibrated
 from sparselayers.pruning.gradients import GradientProbe
+from sparselayers.pruning.methods import METHODS, Growth, Job, Method
+from sparselayers.pruning.methods.random import Random
 from sparselayers.pruning.recipe import Rule
-from sparselayers.pruning.targets import CALIBRATED_METHODS, Target
+from sparselayers.pruning.targets import Target
 
 _PRUNING, _REGROWTH = range(2)  # separate streams of random numbers
 
@@ -45,24 +47,20 @@ class Update:
         everyone = [target for _, targets, _ in goals for target in targets]
         self.decide(everyone, lambda: self._prune(goals))
 
-    def regrow(self, target: Target, fraction: float, probe: GradientProbe | None) -> None:
-        """Move a share of the weights: by the gradient if there is a probe, else at random."""
-        layer: Any = target.module
-        weight = SparseMatrix(layer.pattern, layer.values.detach())
+    def regrow(
+        self, target: Target, growth: Growth, fraction: float, probe: GradientProbe | None
+    ) -> None:
+        weight = SparseMatrix(target.slot.pattern, target.slot.parameter.detach())
         count = round(fraction * weight.nnz)
         gradient: Iterable[Tensor] = () if probe is None else probe.chunks()
         if self.group is not None:
             gradient = (average_(chunk, self.group) for chunk in gradient)
 
         def move() -> None:
-            if count == 0:
-                return
-            if probe is None:
+            if count:
                 generator = self._generator(target, _REGROWTH)
-                pattern, sources = regrowth.grow_at_random(weight, count, generator)
-            else:
-                pattern, sources = regrowth.grow_by_gradient(weight, count, gradient)
-            self.change(layer, pattern, None, sources)
+                pattern, sources = growth.grow(weight, count, generator, gradient)
+                self.change(target.slot, pattern, None, sources)
 
         if self.group is not None and (count == 0 or not self._decides()):
             for _ in gradient:  # every rank takes part in each average
@@ -74,7 +72,7 @@ class Update:
         if self.group is None or not targets:
             make_changes()
             return
-        device = next(targets[0].module.parameters()).device
+        device = targets[0].slot.parameter.device
         if self._decides():
             succeeded = False
             try:
@@ -85,33 +83,30 @@ class Update:
         elif not agree(None, device, self.group).item():
             raise RuntimeError("pruning failed on the first rank, whose error says why.")
         for target in targets:
-            self._follow_first_rank(target.module)
+            self._follow_first_rank(target.slot)
 
     def change(
         self,
-        module: nn.Module,
+        slot: Slot,
         pattern: SparsityPattern,
         values: Tensor | None,
         sources: Tensor | None = None,
     ) -> None:
-        if isinstance(module, SparseLayer):
-            module._rewire(pattern, values, sources=sources, optimizers=self.optimizers)
-        elif values is not None:
-            convert_in_place(module, pattern, values, self.optimizers)
+        change(slot, pattern, values, sources=sources, optimizers=self.optimizers)
 
     def _prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
         jobs, others = [], []
         for rule, targets, sparsity in goals:
-            present = [count_of(target.module) for target in targets]
+            present = [count_of(target.slot) for target in targets]
             counts = self._counts(rule, targets, present, sparsity)
             for target, before, nnz in zip(targets, present, counts, strict=True):
-                if nnz < before and rule.method in CALIBRATED_METHODS:
+                if nnz < before and METHODS[rule.method].is_calibrated:
                     jobs.append(job_for(rule, target, nnz))
-                elif nnz < before or not isinstance(target.module, SparseLayer):
+                elif nnz < before or not target.slot.is_sparse:
                     others.append((rule, target, nnz))
         # These come first because only running the model shows whether the batches fit it.
         prune_calibrated(
-            self.model, jobs, self.batches, lambda job, *result: self.change(job.module, *result)
+            self.model, jobs, self.batches, lambda job, *result: self.change(job.slot, *result)
         )
         for rule, target, nnz in others:
             self._keep_best(rule, target, nnz)
@@ -119,69 +114,67 @@ class Update:
     def _counts(
         self, rule: Rule, targets: Sequence[Target], present: list[int], sparsity: float
     ) -> list[int]:
-        structure, shapes = rule.structure, [shape_of(target.module) for target in targets]
+        structure, shapes = rule.structure, [target.slot.layout.matrix_shape for target in targets]
         block = (structure.n, structure.m) if structure.kind == "block" else (1, 1)
         if structure.kind == "n:m" and sparsity == rule.sparsity:
             return [_count_at_n_of_m(rule, target) for target in targets]
         if rule.distribution == "global":
-            scores = (self._scores(rule, target, entries_of(target.module)) for target in targets)
+            scores = (
+                self._scores(METHODS[rule.method], target, entries_of(target.slot))
+                for target in targets
+            )
             return distributions.ranked_together(shapes, present, sparsity, scores, block)
         share = distributions.erk if rule.distribution == "erk" else distributions.uniform
         return share(shapes, present, sparsity, block[0] * block[1])
 
     def _keep_best(self, rule: Rule, target: Target, nnz: int) -> None:
-        entries, structure = entries_of(target.module), rule.structure
+        entries, structure = entries_of(target.slot), rule.structure
+        method = METHODS[rule.method]
         if nnz == len(entries.values):
             kept = torch.arange(nnz, device=entries.values.device)
         else:
-            if rule.method != "random" and not (entries.values[0] or entries.values.any()):
+            if not method.is_random and not (entries.values[0] or entries.values.any()):
                 # All would tie, and only the first few outputs would keep any weight.
                 warnings.warn(
                     f"{target.name!r} holds only zeros, so the {nnz} weights that it keeps are "
                     "chosen at random. Train it before it is pruned, or list it under `ignore`.",
                     stacklevel=2,
                 )
-                rule = replace(rule, method="random")
-            scores = self._scores(rule, target, entries)
+                method = Random()
+            scores = self._scores(method, target, entries)
             kept = indices_of(
                 structures.keep(scores, nnz, structure.kind, structure.n, structure.m)
             )
-        is_sparse = isinstance(target.module, SparseLayer)
-        values = None if is_sparse else entries.values.index_select(0, kept)
-        self.change(target.module, entries.pattern_of(kept), values, kept)
+        values = None if target.slot.is_sparse else entries.values.index_select(0, kept)
+        self.change(target.slot, entries.pattern_of(kept), values, kept)
 
-    def _scores(self, rule: Rule, target: Target, entries: Entries) -> Entries:
-        """Calibrated scores do not compare across layers, so `global` shares out by magnitude."""
-        if rule.method == "random":
-            return criteria.random(entries, self._generator(target, _PRUNING))
-        return criteria.magnitude(entries)
+    def _scores(self, method: Method, target: Target, entries: Entries) -> Entries:
+        scores = method.scores(target.slot, entries, self._generator(target, _PRUNING))
+        return replace(entries, values=scores)
 
     def _generator(self, target: Target, purpose: int) -> np.random.Generator:
         """Random numbers that depend on no history, so that a resumed run draws the same."""
-        return np.random.default_rng([self.seed, self.step, target.number, purpose])
+        stream = purpose + 2 * slots_of(target.module).index(target.slot)
+        return np.random.default_rng([self.seed, self.step, target.number, stream])
 
     def _decides(self) -> bool:
         return torch.distributed.get_rank(self.group) == 0
 
-    def _follow_first_rank(self, module: nn.Module) -> None:
-        device = next(module.parameters()).device
-        crow, col, values = (
-            agree(getattr(module, key) if self._decides() else None, device, self.group)
-            for key in ("crow_indices", "col_indices", "values")
-        )
-        if not self._decides():
-            self.change(module, SparsityPattern(crow, col, shape_of(module)), values)
+    def _follow_first_rank(self, slot: Slot) -> None:
+        device, is_first = slot.parameter.device, self._decides()
+        own = [getattr(slot.module, key) for key in slot.sparse.keys] if is_first else [None] * 3
+        values, crow, col = (agree(tensor, device, self.group) for tensor in own)
+        if not is_first:
+            self.change(slot, SparsityPattern(crow, col, slot.layout.matrix_shape), values)
 
 
 def job_for(rule: Rule, target: Target, nnz: int) -> Job:
-    structure = rule.structure
-    return Job(
-        target.name, target.module, rule.method, nnz, structure.kind, structure.n, structure.m
-    )
+    structure = (rule.structure.kind, rule.structure.n, rule.structure.m)
+    return Job(target.name, target.slot, METHODS[rule.method], nnz, *structure)
 
 
 def _count_at_n_of_m(rule: Rule, target: Target) -> int:
-    entries = entries_of(target.module)
+    entries = entries_of(target.slot)
     present = len(entries.values)
     count = structures.count_within_n_of_m(entries, rule.structure.n, rule.structure.m)
     if present >= nnz_for(entries.shape[0] * entries.shape[1], rule.sparsity):

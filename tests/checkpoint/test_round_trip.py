@@ -291,3 +291,43 @@ def test_the_checksum_is_the_documented_one(path, fresh):
         for key, entry in sorted(header.items())
     )
     assert zlib.crc32(message) == int.from_bytes(stored, "little")
+
+
+def with_buffer(buffer):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Module())
+    model[1].register_buffer("odd", buffer)
+    return model
+
+
+def test_an_expanded_buffer_that_is_right_already_loads(tmp_path):
+    saved, fresh = (with_buffer(torch.arange(3.0).expand(2, 3)) for _ in range(2))
+    sl.sparsify(saved, 0.5)
+    sl.save(saved, tmp_path / "model")
+    assert torch.equal(sl.load(fresh, tmp_path / "model")[0].to_dense(), saved[0].to_dense())
+
+
+def refusing(model):
+    def refuse(*_):
+        raise ValueError("no")
+
+    model[1].register_load_state_dict_post_hook(refuse)
+    return model
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: with_buffer(torch.arange(3.0).expand(2, 3)),
+        lambda: with_buffer(torch.eye(2, 3).to_sparse()),
+        lambda: refusing(with_buffer(torch.ones(2, 3, requires_grad=True) * 2)),
+    ],
+    ids=["expanded", "sparse", "computed"],
+)
+def test_a_buffer_that_cannot_be_loaded_leaves_the_model_as_it_was(build, tmp_path):
+    saved, model = with_buffer(torch.randn(2, 3)), build()
+    sl.sparsify(saved, 0.5)
+    sl.save(saved, tmp_path / "model")
+    before = {key: each.to_dense().tolist() for key, each in model.state_dict().items()}
+    with pytest.raises(sl.CheckpointError):
+        sl.load(model, tmp_path / "model")
+    assert {key: each.to_dense().tolist() for key, each in model.state_dict().items()} == before

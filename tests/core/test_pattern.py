@@ -14,6 +14,8 @@ from oracle import mask_of, pattern_of, scatter
 import sparselayers as sl
 from sparselayers.core import positions
 from sparselayers.core.pattern import index_dtype
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
 
 CROW, COL, SHAPE = [0, 2, 2, 3], [0, 3, 1], (3, 4)
 
@@ -97,7 +99,7 @@ def test_a_used_pattern_is_freed_without_the_garbage_collector(backend):
     pattern = weakref.ref(layer.pattern)
     gc.disable()
     try:
-        layer._rewire(positions.random_pattern((7, 9), 3))
+        change(Slot(layer), positions.random_pattern((7, 9), 3))
         assert pattern() is None
     finally:
         gc.enable()

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.positions import random_pattern
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
 from sparselayers.ops.backends import BACKENDS
 
 
@@ -33,7 +35,7 @@ def test_inductor_trains_in_one_graph():
     model = small_model()
     compiled = torch.compile(model, fullgraph=True)
     check_step(compiled, model, torch.randn(2, 5, 7))
-    model[0]._rewire(random_pattern((9, 7), model[0].nnz))
+    change(Slot(model[0]), random_pattern((9, 7), model[0].nnz))
     with torch.compiler.set_stance("fail_on_recompile"):
         check_step(compiled, model, torch.randn(2, 5, 7))
 
@@ -51,7 +53,7 @@ def test_gradual_pruning_shares_a_graph():
     model, counter = small_model(0.0), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     for nnz in range(60, 10, -4):
-        model[0]._rewire(random_pattern((9, 7), nnz))
+        change(Slot(model[0]), random_pattern((9, 7), nnz))
         check_step(compiled, model, torch.randn(3, 7))
     assert counter.frame_count == 2
 
@@ -61,7 +63,7 @@ def test_too_many_static_sizes_fail_loudly():
     model = small_model(0.0)
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     compiled(torch.randn(3, 7))
-    model[0]._rewire(random_pattern((9, 7), 20))
+    change(Slot(model[0]), random_pattern((9, 7), 20))
     with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
         compiled(torch.randn(3, 7))
 

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.positions import random_pattern
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
 from sparselayers.ops.backends import forced_backend
 
 
@@ -33,7 +35,7 @@ def test_a_copy_is_independent_and_trainable(duplicate):
     (expected := model(input)).sum().backward()
     other = duplicate(model)
     assert torch.equal(other(input), expected)
-    other[0]._rewire(random_pattern((9, 7), 11))
+    change(Slot(other[0]), random_pattern((9, 7), 11))
     other(input).sum().backward()
     torch.optim.SGD(other.parameters(), 1).step()
     assert not torch.equal(other(input), expected)
@@ -59,7 +61,7 @@ def test_loading_into_any_pattern(assign, sparsity, device):
 def test_an_earlier_state_dict_stays_consistent(nnz):
     layer = small_model()[0]
     state, before = layer.state_dict(), layer.to_dense()
-    layer._rewire(random_pattern((9, 7), nnz))
+    change(Slot(layer), random_pattern((9, 7), nnz))
     layer.load_state_dict(state)
     assert torch.equal(layer.to_dense(), before)
 
@@ -131,7 +133,7 @@ def test_casting_leaves_the_indices(cast):
 
 def test_a_pruned_layer_converts_by_swapping_tensors(monkeypatch):
     layer = small_model()[0]
-    layer._rewire(random_pattern((9, 7), 11))
+    change(Slot(layer), random_pattern((9, 7), 11))
     before = layer.to_dense().detach()
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     assert torch.equal(layer.double().to_dense(), before.double())

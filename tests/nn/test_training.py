@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.positions import random_pattern
-from sparselayers.nn.rewire import move_entries
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
 
 OPTIMIZERS = {
     "SGD": lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1, nesterov=True),
@@ -47,7 +48,7 @@ def test_optimizer_state_follows_the_pattern(name):
             step(layer, own, input), step(dense, other, input)
         assert_close(layer.to_dense(), dense.weight * mask)
         before, mask = mask, mask_of(random_pattern((5, 7), nnz))
-        layer._rewire(pattern_of(mask))
+        change(Slot(layer), pattern_of(mask))
         dense.weight.data.mul_(before & mask)
         for key, state in other.state[dense.weight].items():
             if state.dim() == 2:
@@ -62,7 +63,7 @@ def test_sparse_adam_state_follows_the_pattern():
     layer.values.grad = torch.randn(layer.nnz).to_sparse()
     optimizer.step()
     momentum = scatter(before, optimizer.state[layer.values]["exp_avg"])
-    layer._rewire(random_pattern((5, 7), 12))
+    change(Slot(layer), random_pattern((5, 7), 12))
     assert_close(optimizer.state[layer.values]["exp_avg"], momentum[mask_of(layer.pattern)])
     assert layer.values.grad.is_sparse
     optimizer.step()
@@ -73,13 +74,13 @@ def test_adafactor_follows_and_starts_afresh_between_shapes():
     optimizer, before = optim.Adafactor(layer.parameters()), mask_of(layer.pattern)
     step(layer, optimizer, torch.randn(4, 7))
     variance = scatter(before, optimizer.state[layer.values]["variance"])
-    layer._rewire(random_pattern((5, 7), 12))
+    change(Slot(layer), random_pattern((5, 7), 12))
     assert_close(optimizer.state[layer.values]["variance"], variance[mask_of(layer.pattern)])
-    for shape, key in [((3, 4), "row_var"), ((12,), "variance")]:
+    for convert, key in [(sl.densify, "row_var"), (lambda m: sl.sparsify(m, 0.7), "variance")]:
         with pytest.warns(UserWarning, match="starts afresh"):
-            move_entries(layer.values, lambda tensor, shape=shape: tensor.reshape(shape).clone())
+            convert(layer)
         optimizer.step()
-        assert key in optimizer.state[layer.values]
+        assert key in optimizer.state[next(layer.parameters())]
 
 
 def test_lbfgs_trains_a_fixed_pattern_and_refuses_a_new_one():
@@ -94,17 +95,17 @@ def test_lbfgs_trains_a_fixed_pattern_and_refuses_a_new_one():
     assert optimizer.step(closure) > 100 * closure()
     before = layer.to_dense()
     with pytest.raises(TypeError, match="LBFGS"):
-        layer._rewire(random_pattern((5, 7), 12))
+        change(Slot(layer), random_pattern((5, 7), 12))
     assert torch.equal(layer.to_dense(), before)
 
 
 def test_muon_fails_loudly():
     with pytest.raises(ValueError, match="2D"):
         optim.Muon([sl.SparseLinear(7, 5).values])
-    weight = nn.Parameter(torch.ones(3, 3))
+    layer = nn.Linear(3, 3)
     with pytest.raises(TypeError, match="Muon"):
-        move_entries(weight, torch.flatten, optimizers=[optim.Muon([weight])])
-    assert weight.shape == (3, 3)
+        sl.sparsify(layer, 0.5, optimizer=optim.Muon([layer.weight]))
+    assert layer.weight.shape == (3, 3)
 
 
 def test_state_of_another_pattern_is_refused():
@@ -112,7 +113,7 @@ def test_state_of_another_pattern_is_refused():
     optimizer = optim.AdamW(layer.parameters(), fused=True)
     step(layer, optimizer, torch.randn(4, 7))
     old_state = copy.deepcopy(optimizer.state_dict())
-    layer._rewire(random_pattern((5, 7), 30))
+    change(Slot(layer), random_pattern((5, 7), 30))
     optimizer.load_state_dict(old_state)
     with pytest.raises(RuntimeError, match=r"shape \(30,\), got \(24,\)"):
         step(layer, optimizer, torch.randn(4, 7))
@@ -138,7 +139,7 @@ def test_shrinking_keeps_hooks_while_the_last_loss_is_alive():
     layer.values.register_hook(lambda grad: seen.append(len(grad)))
     layer.values.register_post_accumulate_grad_hook(lambda p: seen.append(len(p.grad)))
     (last_loss := layer(torch.randn(4, 7)).sum()).backward()
-    layer._rewire(random_pattern((5, 7), 12))
+    change(Slot(layer), random_pattern((5, 7), 12))
     layer(torch.randn(4, 7)).sum().backward()
     assert last_loss.grad_fn is not None
     assert seen == [24, 24, 12, 12]
@@ -149,7 +150,7 @@ def test_shrinking_keeps_hooks_while_the_last_loss_is_alive():
 def test_a_new_pattern_between_forward_and_backward_raises(nnz):
     layer = sl.SparseLinear(7, 5, sparsity=0.3)
     loss = layer(torch.randn(4, 7)).sum()
-    layer._rewire(random_pattern((5, 7), nnz))
+    change(Slot(layer), random_pattern((5, 7), nnz))
     with pytest.raises(RuntimeError, match="between this forward and its backward"):
         loss.backward()
     assert layer.values.grad is None
@@ -220,7 +221,7 @@ def test_average_across_patterns_fails_loudly(backend, use_buffers, nnz):
     averaged = AveragedModel(layer, multi_avg_fn=sl.ema_multi_avg_fn(), use_buffers=use_buffers)
     averaged.update_parameters(layer)
     averaged(torch.randn(3, 7))
-    layer._rewire(random_pattern((5, 7), nnz))
+    change(Slot(layer), random_pattern((5, 7), nnz))
     for use in (lambda: averaged(torch.randn(3, 7)), averaged.state_dict):
         with pytest.raises(RuntimeError, match="patterns are final"):
             averaged.update_parameters(layer), use()

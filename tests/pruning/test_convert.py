@@ -1,6 +1,8 @@
 """Conversion in place, and back."""
 
 import copy
+import itertools
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
-from sparselayers.pruning.convert import convert_in_place
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -126,7 +129,7 @@ def test_an_optimizer_follows_into_sparse_layers_and_out_again():
 
 def test_a_module_without_data_takes_the_values_it_is_given():
     module, source = nn.Linear(8, 4, bias=False, device="meta"), sl.SparseLinear(8, 4).double()
-    convert_in_place(module, source.pattern, source.values.detach().clone())
+    change(Slot(module), source.pattern, source.values.detach().clone())
     assert_close(module.to_dense(), source.to_dense())
 
 
@@ -173,3 +176,60 @@ def test_attention_keeps_its_output_projection_sparse(options, need_weights, tra
     expected = masked_copy(reference, model)(query, key, key, **call)
     with torch.set_grad_enabled(training):
         assert_close(model(query, key, key, **call), expected)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"sparsity": 0.5, "distribution": "global", "schedule": {"end": 2}},
+        {"sparsity": 0.5, "structure": "2x2", "method": "random"},
+        {"structure": "2:4", "method": "sparsegpt"},
+        {"sparsity": 0.5, "method": "wanda", "regrow": {"method": "set", "every": 1, "end": 2}},
+        {"sparsity": 0.5, "regrow": {"method": "rigl", "every": 1, "end": 2}},
+    ],
+    ids=str,
+)
+def test_deterministic_mode_changes_nothing(rule, tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 12), Conv1D(4, 12))
+
+    def life():
+        model, input = build(), torch.randn(5, 8)
+        optimizer = torch.optim.AdamW(model.parameters())
+        pruner = sl.Pruner(model, rule, optimizer, calibration=[input])
+        for _ in range(2):
+            model(input).square().sum().backward()
+            optimizer.step(), pruner.step()
+        sl.save(model, tmp_path / "model")
+        return [
+            sl.densify(each).state_dict() for each in (model, sl.load(build(), tmp_path / "model"))
+        ]
+
+    expected = life()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_close(life(), expected, rtol=0, atol=0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("storage", ["own", "flat", "tied"])
+def test_the_work_grows_with_the_number_of_layers_and_no_faster(storage):
+    def calls(count):
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(count)))
+        if storage == "flat":
+            flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+            nn.utils.vector_to_parameters(flat, model.parameters())
+        for layer in model if storage == "tied" else ():
+            layer.weight = model[0].weight
+        optimizer, counter = torch.optim.SGD(model.parameters()), itertools.count()
+        sys.setprofile(lambda *_: next(counter))
+        try:
+            sl.sparsify(model, 0.5, optimizer=optimizer)
+        finally:
+            sys.setprofile(None)
+        return next(counter)
+
+    calls(2)
+    assert calls(200) < 11 * calls(20)

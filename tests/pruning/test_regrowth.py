@@ -179,9 +179,9 @@ def test_a_pruner_copied_just_before_an_update_watches_its_own_model(clone):
 def test_a_discarded_pruner_stops_gathering_gradients():
     layer = nn.Linear(8, 8)
     pruner = sl.Pruner(layer, recipe(), None)
-    assert layer._observer is not None
+    assert layer._observers
     del pruner
-    assert layer._observer is None
+    assert not layer._observers
 
 
 @pytest.mark.parametrize("leading", [(12,), (3, 4)])
@@ -267,7 +267,7 @@ def test_rigl_watches_only_its_update_steps():
     rule = {"sparsity": 0.8, "regrow": {"every": 3, "end": 7}}
     pruner, watched = sl.Pruner(model, rule, optimizer), []
     for step in range(1, 11):
-        if model[0]._observer is not None:
+        if model[0]._observers:
             watched.append(step)
         train_step(model, optimizer, step, pruner)
     assert watched == [3, 6]

@@ -160,4 +160,4 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match="12 features"):
         sl.tune(model, torch.ones(2, 5))
     assert model.training
-    assert model[0]._observer is None
+    assert not model[0]._observers

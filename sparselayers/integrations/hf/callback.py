@@ -13,10 +13,10 @@ from transformers import PreTrainedModel, TrainerCallback
 from sparselayers.checkpoint.contents import key_of
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.nn.base import INDEX_KEYS, SparseLayer
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import slots_of, sparse_slots
+from sparselayers.nn.weight import keys_of
 from sparselayers.pruning.calibration import as_batches
-from sparselayers.pruning.convert import convert_in_place
-from sparselayers.pruning.entries import shape_of
 from sparselayers.pruning.pruner import Pruner
 from sparselayers.pruning.recipe import RecipeLike, as_recipe
 from sparselayers.pruning.targets import unwrapped
@@ -104,19 +104,21 @@ class PruningCallback(TrainerCallback):
 def _convert_as_saved(
     model: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *_: Any
 ) -> None:
-    for name, module in model.named_modules():
-        keys = [prefix + key_of(name, part) for part in (*INDEX_KEYS, "values")]
-        if not isinstance(module, SparseLayer) and all(key in state_dict for key in keys):
-            crow, col, values = (state_dict[key] for key in keys)
-            convert_in_place(module, SparsityPattern(crow, col, shape_of(module)), values.clone())
+    for path, module in model.named_modules():
+        for slot in slots_of(module):
+            keys = [prefix + key_of(path, key) for key in keys_of(slot.name)]
+            if not slot.is_sparse and all(key in state_dict for key in keys):
+                values, crow, col = (state_dict[key] for key in keys)
+                pattern = SparsityPattern(crow, col, slot.layout.matrix_shape)
+                change(slot, pattern, values.clone(), is_loading=True)
 
 
 def _check_resumed(model: nn.Module, nnz: Mapping[str, int]) -> None:
-    modules = dict(model.named_modules())
+    found = {slot.label(path): slot.pattern.nnz for path, slot in sparse_slots(model)}
     for name, count in nnz.items():
-        layer = modules.get(name)
-        if not isinstance(layer, SparseLayer) or layer.nnz != count:
+        if found.get(name) != count:
             raise CheckpointError(
                 f"expected the checkpoint to restore {name!r} as a sparse layer of {count} "
-                f"weights, got {layer!r}. Pass the model and the callback to Trainer's constructor."
+                f"weights, got {found.get(name, 'a dense one')}. Pass the model and the callback "
+                "to Trainer's constructor."
             )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from sparselayers.core.torch_compat import is_compiler_loaded, tree_map_only
+from sparselayers.nn.slot import Slot
 
 
 def as_batches(calibration: Any) -> list[Any]:
@@ -34,6 +37,21 @@ def as_batches(calibration: Any) -> list[Any]:
                 f"mapping of keyword arguments, got {type(batch).__name__}."
             )
     return batches
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients, in which a pass draws no random numbers and leaves no trace."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            # The flags are set directly: an override of train() may do things that do not undo.
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        if is_compiler_loaded():  # code that was compiled earlier would pass over the hooks
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        yield
 
 
 def call_model(model: nn.Module, batch: Any) -> None:
@@ -80,15 +98,14 @@ def token_masks(model: nn.Module, batch: Any) -> list[Tensor]:
     ]
 
 
-def real_rows(input: Tensor, masks: list[Tensor]) -> Tensor:
-    """A layer's input as (rows, features), without those that every fitting mask calls padding."""
+def real_rows(slot: Slot, input: Tensor, masks: list[Tensor]) -> Iterable[Tensor]:
+    """A weight's input as chunks of rows, without those that every fitting mask calls padding."""
     if input.is_nested:
-        return torch.cat([part.reshape(-1, part.shape[-1]) for part in input.unbind()])
-    leading = input.shape[:-1]
-    rows = input.reshape(leading.numel(), input.shape[-1])
+        return [rows for part in input.unbind() for rows in real_rows(slot, part, [])]
+    leading, chunks = input.shape[:-1], slot.kind.input_rows(slot.module, input)
     fitting = [mask for mask in masks if leading in (mask.shape, (mask.numel(),))]
     fitting = fitting or [mask.t() for mask in masks if leading == mask.t().shape]
     if not fitting:
-        return rows
+        return chunks
     is_real = torch.stack([mask.reshape(-1) for mask in fitting]).any(0)
-    return rows if is_real.all() else rows[is_real.to(rows.device)]
+    return (rows[is_real.to(rows.device)] if len(rows) == len(is_real) else rows for rows in chunks)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import call_model, real_rows, token_masks
 from sparselayers.pruning.calibration.listening import listening
-from sparselayers.pruning.calibration.moments import Moments
 from sparselayers.pruning.calibration.shortcut import Shortcut
+from sparselayers.pruning.moments import Moments
 
 
 class _SeenEnough(BaseException):
@@ -20,23 +21,24 @@ class _SeenEnough(BaseException):
 
 
 class Gatherer:
-    _receive: Callable[[nn.Module, Tensor], object]  # set during a forward pass
+    _receive: Callable[[Slot, Tensor], object]  # set during a forward pass
 
     def __init__(
-        self, model: nn.Module, batches: Sequence[Any], calls: Sequence[Counter[nn.Module]]
+        self, model: nn.Module, batches: Sequence[Any], calls: Sequence[Counter[Slot]]
     ) -> None:
         self._model, self._batches, self._calls = model, batches, calls
         self._shortcut = Shortcut()
-        self._awaited: Counter[nn.Module] = Counter()
+        self._awaited: Counter[Slot] = Counter()
 
-    def gather(self, moments: Mapping[nn.Module, Moments], stack: Sequence[nn.Module]) -> None:
+    def gather(self, moments: Mapping[Slot, Moments], stack: Sequence[nn.Module]) -> None:
         """Add each layer's inputs to its moments. `stack` ends in the block that holds them."""
         layers = list(moments)
         numbers = [n for n, calls in enumerate(self._calls) if any(map(calls.get, layers))]
         masks: list[Tensor] = []
 
-        def add(layer: nn.Module, input: Tensor) -> None:
-            moments[layer].add(real_rows(input, masks))
+        def add(layer: Slot, input: Tensor) -> None:
+            for rows in real_rows(layer, input, masks):
+                moments[layer].add(rows)
 
         with listening(self._model, layers, self._hear):
             old, new = self._shortcut, Shortcut(stack[:-1])
@@ -49,7 +51,7 @@ class Gatherer:
                     self._run(number, layers, add)
                 old.forget(number)
 
-    def _is_faithful(self, number: int, layers: list[nn.Module]) -> bool:
+    def _is_faithful(self, number: int, layers: list[Slot]) -> bool:
         """Whether the layers get the very same inputs by the shortcut as by the long way."""
         long: list[Tensor] = []
         short: list[Tensor] = []
@@ -62,7 +64,7 @@ class Gatherer:
             return False
 
     def _run(
-        self, number: int, layers: list[nn.Module], receive: Callable[[nn.Module, Tensor], object]
+        self, number: int, layers: list[Slot], receive: Callable[[Slot, Tensor], object]
     ) -> None:
         self._awaited = Counter({layer: self._calls[number][layer] for layer in layers})
         self._receive = receive
@@ -73,7 +75,7 @@ class Gatherer:
         finally:
             del self._receive  # it holds the block's Hessians
 
-    def _hear(self, layer: nn.Module, input: Tensor) -> None:
+    def _hear(self, layer: Slot, input: Tensor) -> None:
         self._receive(layer, input)
         self._awaited[layer] -= 1
         if max(self._awaited.values()) <= 0:

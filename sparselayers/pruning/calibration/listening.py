@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,27 +12,33 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from sparselayers.nn.base import SparseLayer
+from sparselayers.nn.change import opened
 from sparselayers.nn.lazy_weight import LazyWeight
+from sparselayers.nn.module import observe
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration.batches import evaluating
 
-Listener = Callable[[nn.Module, Tensor], None]
+Listener = Callable[[Slot, Tensor], None]
 _OUT_WEIGHT = 11  # where torch's attention hands over out_proj's weight; the bias follows
 
 
 @contextlib.contextmanager
-def listening(model: nn.Module, layers: Sequence[nn.Module], listener: Listener) -> Iterator[None]:
-    """Put the model in eval mode without gradients, and report the inputs of `layers`."""
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            # The flags are set directly: an override of train() may do things that do not undo.
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
-        if "torch._dynamo" in sys.modules:
-            # Code that was compiled earlier would pass over the hooks.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        products = _Products(layers, listener)
+def listening(model: nn.Module, slots: Sequence[Slot], listener: Listener) -> Iterator[None]:
+    """Put the model in eval mode without gradients, and report the inputs of `slots`."""
+
+    def hear(slot: Slot, input: Tensor | None, output: Tensor) -> Tensor:
+        if input is not None:
+            listener(slot, input)
+        return output
+
+    with evaluating(model), contextlib.ExitStack() as stack:
+        # A module's one `weight` gets the module's input. Only the layer knows what others get.
+        layers = [slot.module for slot in slots if slot.name == "weight"]
+        for slot in slots:
+            if slot.name != "weight":
+                stack.enter_context(opened(slot.module))
+                stack.callback(observe(slot, functools.partial(hear, slot)))
+        products = _Products(layers, lambda layer, input: listener(Slot(layer), input))
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(products.enter, with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(products.leave, always_call=True))
@@ -47,17 +52,16 @@ class _Products(TorchFunctionMode):
     While any mode is active, torch's Transformer modules keep off their fused paths.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], listener: Listener) -> None:
+    def __init__(self, layers: Sequence[nn.Module], listener: Callable[..., None]) -> None:
         super().__init__()
         self._listener = listener
-        self._sparse = {layer for layer in layers if isinstance(layer, SparseLayer)}
+        self._sparse = {layer for layer in layers if Slot(layer).is_sparse}
         self._by_weight = {layer.weight: layer for layer in layers if layer not in self._sparse}
         self._running: nn.Module | None = None
 
     def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running = layer
-        keyword = "x" if "x" in kwargs else "input"  # Conv1D has its own name for it
-        self._listener(layer, args[0] if args else kwargs[keyword])
+        self._listener(layer, (*args, *kwargs.values())[0])
 
     def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self._running = None
@@ -87,5 +91,5 @@ class _Products(TorchFunctionMode):
     def _owner(self, weight: Any) -> nn.Module | None:
         if not isinstance(weight, LazyWeight):
             return self._by_weight.get(weight)
-        layer: Any = weight._layer
+        layer = weight._slot.module
         return layer if weight._dense is None and layer in self._sparse else None

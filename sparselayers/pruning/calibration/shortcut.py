@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sparselayers.core.torch_compat import tree_leaves, tree_map_only
 
 
 class Shortcut:

@@ -11,9 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparselayers.core.progress import track
+from sparselayers.core.torch_compat import version_of
+from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import call_model, describe, real_rows, token_masks
-from sparselayers.pruning.calibration.job import Job
 from sparselayers.pruning.calibration.listening import listening
+from sparselayers.pruning.methods import Job
 
 _NAMES_SHOWN = 5
 
@@ -29,12 +31,15 @@ class Block:
 @dataclass(frozen=True)
 class Survey:
     blocks: list[Block]  # in the order in which they run
-    calls: list[Counter[nn.Module]]  # for each batch, how often it reaches each layer
-    inputs: dict[nn.Module, tuple[int, ...]]  # equal for layers that always get the same tensor
+    calls: list[Counter[Slot]]  # for each batch, how often it reaches each layer
+    inputs: dict[Slot, tuple[int, ...]]  # equal for layers that always get the same tensor
 
 
 def survey(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any]) -> Survey:
-    job_of = {job.module: job for job in jobs}
+    for job in jobs:
+        if not job.slot.parameter.isfinite().all():
+            raise ValueError(f"expected finite weights, but {job.name!r} holds NaN or infinity.")
+    job_of = {job.slot: job for job in jobs}
     log = _Log()
     with listening(model, list(job_of), log.hear):
         for index, batch in enumerate(track(batches, "Checking calibration batches")):
@@ -53,20 +58,20 @@ def survey(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any]) -> Sur
                     f"expected finite activations, but calibration batch {index} brings NaN or "
                     f"infinity to {job_of[log.not_finite].name!r}."
                 )
-    _check_reached([job for job in jobs if job.module not in log.reached])
+    _check_reached([job for job in jobs if job.slot not in log.reached])
     in_order = [job_of[layer] for layer in log.inputs]
     stack_of = _stacks(model)
-    runs = itertools.groupby(in_order, lambda job: stack_of.get(job.module, [job.module]))
+    runs = itertools.groupby(in_order, lambda job: stack_of.get(job.slot.module, [job.slot.module]))
     inputs = {layer: tuple(numbers) for layer, numbers in log.inputs.items()}
     return Survey([Block(list(run), stack) for stack, run in runs], log.calls, inputs)
 
 
 class _Log:
     def __init__(self) -> None:
-        self.calls: list[Counter[nn.Module]] = []
-        self.inputs: dict[nn.Module, list[int]] = {}
-        self.reached: set[nn.Module] = set()
-        self.not_finite: nn.Module | None = None
+        self.calls: list[Counter[Slot]] = []
+        self.inputs: dict[Slot, list[int]] = {}
+        self.reached: set[Slot] = set()
+        self.not_finite: Slot | None = None
         self._masks: list[Tensor] = []
         self._last: tuple[Tensor, int] | None = None
         self._input_count = 0
@@ -75,19 +80,19 @@ class _Log:
         self.calls.append(Counter())
         self._masks, self._last = masks, None
 
-    def hear(self, layer: nn.Module, input: Tensor) -> None:
+    def hear(self, layer: Slot, input: Tensor) -> None:
         self.calls[-1][layer] += 1
         last = self._last
-        if last is None or last[0] is not input or last[1] != input._version:
+        if last is None or last[0] is not input or last[1] != version_of(input):
             self._input_count += 1
             # An inference tensor does not count writes, so it never passes for unchanged.
-            self._last = None if input.is_inference() else (input, input._version)
+            self._last = None if input.is_inference() else (input, version_of(input))
         self.inputs.setdefault(layer, []).append(self._input_count)
-        rows = real_rows(input, self._masks)
-        if len(rows):
-            self.reached.add(layer)
-        if self.not_finite is None and rows.numel() and not rows.abs().max().isfinite():
-            self.not_finite = layer
+        for rows in real_rows(layer, input, self._masks):
+            if len(rows):
+                self.reached.add(layer)
+            if self.not_finite is None and rows.numel() and not rows.abs().max().isfinite():
+                self.not_finite = layer
 
 
 def _check_reached(missed: list[Job]) -> None:
@@ -97,8 +102,9 @@ def _check_reached(missed: list[Job]) -> None:
     if len(missed) > _NAMES_SHOWN:
         names += f" and {len(missed) - _NAMES_SHOWN} more"
     raise ValueError(
-        f"no calibration data reaches {names} in eval mode, so {missed[0].method} has nothing to "
-        "go by. Give batches that do, list such layers under `ignore`, or prune them by magnitude."
+        f"no calibration data reaches {names} in eval mode, so {missed[0].method.name} has "
+        "nothing to go by. Give batches that do, list such layers under `ignore`, or prune them "
+        "by magnitude."
     )
 
 

@@ -6,12 +6,14 @@ A new key needs a plain default, which also serves for pickles made before it ex
 import numbers
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
 from sparselayers.core.errors import RecipeError
+from sparselayers.nn.kinds import rule_types
+from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import sections, values
 from sparselayers.pruning.recipe.frozen import FrozenDict, freeze
 from sparselayers.pruning.recipe.reader import read_yaml
@@ -19,12 +21,6 @@ from sparselayers.pruning.recipe.sections import OMITTED, Subsection, convert_ke
 from sparselayers.pruning.recipe.source import FieldError, LocatedList, locate, under
 from sparselayers.pruning.recipe.values import as_choice, as_fraction, as_tuple, expected
 
-# Looked up at each check, so a row may be a registry that grows after import.
-NAMES: dict[str, Collection[str]] = {
-    "method": ("magnitude", "random", "wanda", "sparsegpt"),
-    "regrow.method": ("rigl", "set"),
-    "types": ("Linear", "Embedding", "EmbeddingBag"),
-}
 _VERSION = 1
 _DEFAULT_UPDATE_COUNT = 20
 _N_OF_M = re.compile(r"[0-9]{1,9}:[0-9]{1,9}")
@@ -68,7 +64,7 @@ class Schedule:
 class Regrow:
     """Move up to `fraction` of the weights every `every` steps until step `end` (required)."""
 
-    method: Annotated[str, lambda value: as_choice(value, NAMES["regrow.method"])] = "rigl"
+    method: Annotated[str, lambda value: as_choice(value, GROWTHS)] = "rigl"
     fraction: Annotated[float, partial(as_fraction, allow_one=True)] = 0.3
     every: Count = 100
     end: Count = OMITTED
@@ -120,7 +116,7 @@ def _as_structure(value: object) -> Structure:
 
 
 def _as_types(value: object) -> tuple[str, ...]:
-    spellings = {prefix + name: name for prefix in ("", "Sparse") for name in NAMES["types"]}
+    spellings = {prefix + name: name for prefix in ("", "Sparse") for name in rule_types()}
 
     def as_type(item: object, index: int) -> str:
         name = re.sub(r"^(torch\.)?nn\.", "", item) if isinstance(item, str) else item
@@ -137,10 +133,10 @@ def _as_sparsity(value: object) -> float:
 
 def _as_method(value: object) -> str:
     name = value.lower() if isinstance(value, str) else ""
-    if name in NAMES["regrow.method"] and name not in NAMES["method"]:
+    if name in GROWTHS and name not in METHODS:
         fix = f"Write `regrow: {{method: {name}, end: 4000}}`."
         raise FieldError(f"{name} is a way to regrow, not to prune. {fix}")
-    return as_choice(value, NAMES["method"])
+    return as_choice(value, METHODS)
 
 
 @dataclass(frozen=True)

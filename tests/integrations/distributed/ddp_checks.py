@@ -24,7 +24,8 @@ from torch.nn.parallel.distributed import _MixedPrecision
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.integrations.distributed import agree, average_, replica_group
+from sparselayers.core.collectives import agree, average_
+from sparselayers.nn.events import replica_group
 
 
 @check
@@ -251,3 +252,31 @@ def a_discarded_wrapper_is_forgotten(rank):
     del wrapper
     gc.collect()
     assert replica_group(model) is None
+
+
+@check
+def a_norm_that_is_frozen_during_an_update_is_averaged_again(rank):
+    model = nn.Sequential(dense_model(rank), nn.LayerNorm(5, dtype=torch.float64))
+    wrapper, optimizer = DDP(model, find_unused_parameters=True), adamw(model)
+    pruner = sl.Pruner(model, {"sparsity": 0.5, "schedule": {"end": 2}}, optimizer)
+    for number, half in enumerate(batches(7, rank)):
+        model[1].requires_grad_(number not in (1, 2, 3))
+        step(wrapper, optimizer, half)
+        pruner.step()
+        assert_ranks_agree(model)
+
+
+@check
+def pruning_on_the_first_rank_alone_names_the_cause(rank):
+    model = dense_model(rank)
+    wrapper = DDP(model)
+    if rank == 0:
+        with mock.patch("sparselayers.core.collectives._PATIENCE", 0.2):
+            with pytest.raises(RuntimeError, match=r"all 2 ranks.*deepcopy"):
+                sl.sparsify(model, 0.5)
+            assert type(model[0]) is nn.Linear
+            assert sl.sparsify(copy.deepcopy(model), 0.5).sparsity == 0.5
+    torch.distributed.barrier()
+    sl.sparsify(model, {"sparsity": 0.5, "method": "random"})
+    step(wrapper, adamw(model), batches(1, rank)[0])
+    assert_ranks_agree(model)

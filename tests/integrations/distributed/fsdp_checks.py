@@ -12,6 +12,7 @@ from integrations.distributed.checks import (
     sparse_model,
     step,
 )
+from sparselayers.integrations.distributed import agree
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -20,7 +21,8 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.positions import random_pattern
-from sparselayers.integrations.distributed import agree
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
 
 
 def shard(model, mesh=None):
@@ -53,7 +55,7 @@ def fsdp_refuses_a_new_pattern(rank):
             with torch.no_grad():
                 model(batches(1))  # the root now holds whole parameters
     with pytest.raises(RuntimeError, match="before sharding"):
-        shard(sparse_model(0))[0]._rewire(random_pattern((16, 12), 77))
+        change(Slot(shard(sparse_model(0))[0]), random_pattern((16, 12), 77))
     with pytest.raises(RuntimeError, match="tune before sharding"):
         sl.tune(shard(sparse_model(0)), batches(1))
 

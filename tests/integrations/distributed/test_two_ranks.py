@@ -10,7 +10,8 @@ from integrations.distributed import two_ranks
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.integrations.distributed import agree, average_, replica_group
+from sparselayers.core.collectives import agree, average_
+from sparselayers.nn.events import replica_group
 
 
 def run_until_failure(names, folder):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from sparselayers.core.progress import track
-from sparselayers.pruning.calibration import Job, prune_calibrated
+from sparselayers.pruning.calibration import prune_calibrated
 
 
 def make_model():
@@ -65,16 +65,9 @@ def test_a_layer_that_is_never_reached():
     refuse(model, halving_jobs(model, "wanda"), [GOOD], ValueError, "reaches '3.0.spare'.*`ignore`")
 
 
-def test_bad_jobs_raise_before_any_change():
+def test_weights_that_are_not_finite_raise_before_any_change():
     model = make_model()
-    good, last = halving_jobs(model, "wanda")[:-1], model[3][0]
-    for job, error, message in [
-        (Job("last", last, "obs", 8), ValueError, "got 'obs'"),
-        (Job("last", last, "wanda", 17), ValueError, "0 to 16 weights of 'last', got 17"),
-        (Job("table", nn.Embedding(4, 4), "wanda", 8), TypeError, "'table' is a Embedding"),
-        (Job("ghost", nn.Linear(4, 4, device="meta"), "wanda", 8), ValueError, "device meta"),
-    ]:
-        refuse(model, [*good, job], [GOOD], error, message)
+    last = model[3][0]
     last.weight.data[0, 0] = torch.nan
     refuse(model, halving_jobs(model, "wanda"), [GOOD], ValueError, "'3.0' holds NaN")
 

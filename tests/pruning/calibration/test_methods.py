@@ -19,9 +19,10 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.pruning.calibration import Job
-from sparselayers.pruning.calibration.moments import Moments
-from sparselayers.pruning.calibration.sparsegpt import factorise
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.methods import METHODS, Job
+from sparselayers.pruning.methods.sparsegpt import factorise
+from sparselayers.pruning.moments import Moments
 
 both_methods = pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
 
@@ -213,5 +214,5 @@ def test_the_callers_mode_changes_nothing(method, mode):
     layer, inputs = sl.SparseLinear(140, 6, sparsity=0.1), correlated(64, 140)
     expected = run_layer(layer, inputs, method, 300)
     with mode():
-        actual = run(layer, [Job("", layer, method, 300)], inputs.split(16))[""]
+        actual = run(layer, [Job("", Slot(layer), METHODS[method], 300)], inputs.split(16))[""]
     assert_close(actual, expected, atol=0, rtol=0)

@@ -10,8 +10,10 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.pruning.calibration import Job, prune_calibrated
-from sparselayers.pruning.calibration.moments import Moments
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration import prune_calibrated
+from sparselayers.pruning.methods import METHODS, Job
+from sparselayers.pruning.moments import Moments
 
 
 class Gated(nn.Module):
@@ -66,7 +68,7 @@ def check_against_full_passes(model, blocks_of, batches, names=None):
     """Each block must be pruned on what whole forward passes bring it, after those before it."""
     oracle = copy.deepcopy(model.double()).eval()
     results = run(model, halving_jobs(model, "sparsegpt", names), batches)
-    name_of = {job.module: job.name for job in halving_jobs(oracle, "sparsegpt", names)}
+    name_of = {job.slot.module: job.name for job in halving_jobs(oracle, "sparsegpt", names)}
     for block in blocks_of(oracle):
         layers = [layer for layer in block.modules() if layer in name_of]
         for layer, inputs in inputs_of(oracle, layers, batches).items():
@@ -134,7 +136,10 @@ def test_only_one_blocks_hessians_are_alive_and_a_shared_input_has_one():
 def test_methods_may_differ_between_layers_that_share_an_input():
     model, batches = Gated().double(), random_batches()
     oracle, inputs = copy.deepcopy(model), torch.cat(batches).flatten(0, 1)
-    jobs = [Job("0.gate", model.gate, "wanda", 48), Job("0.up", model.up, "sparsegpt", 48)]
+    jobs = [
+        Job("0.gate", Slot(model.gate), METHODS["wanda"], 48),
+        Job("0.up", Slot(model.up), METHODS["sparsegpt"], 48),
+    ]
     results = run(nn.Sequential(model, Gated().double()), jobs, batches)
     assert torch.equal(results["0.gate"][0], wanda_half(weight_of(oracle.gate), inputs))
     mask, weight = results["0.up"]

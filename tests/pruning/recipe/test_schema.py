@@ -18,7 +18,6 @@ from sparselayers.pruning.recipe import (
     Structure,
     as_recipe,
 )
-from sparselayers.pruning.recipe.schema import NAMES
 
 FULL = """\
 version: 1
@@ -233,25 +232,6 @@ def test_cyclic_and_exploding_python_data_is_refused():
         bomb = [bomb] * 10
     with pytest.raises(RecipeError, match="50,000 values"):
         as_recipe({"train": {"bomb": bomb}})
-
-
-@pytest.mark.parametrize(
-    ("row", "typed", "read"),
-    [
-        ("method", {"method": "My-Name"}, lambda rule: rule.method),
-        (
-            "regrow.method",
-            {"regrow": {"method": "My-Name", "end": 100}},
-            lambda rule: rule.regrow.method,
-        ),
-        ("types", {"types": "SparseMyName"}, lambda rule: rule.types[0]),
-    ],
-)
-def test_names_added_after_import_are_accepted(monkeypatch, row, typed, read):
-    with pytest.raises(RecipeError, match="unknown value"):
-        Rule(sparsity=0.5, **typed)
-    monkeypatch.setitem(NAMES, row, [*NAMES[row], "my_name"])
-    assert read(Rule(sparsity=0.5, **typed)) == "my_name"
 
 
 @pytest.mark.parametrize("section", [Recipe, Rule, Schedule, Regrow, Structure])

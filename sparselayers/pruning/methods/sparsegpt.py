@@ -13,11 +13,22 @@ import math
 import torch
 from torch import Tensor
 
-from sparselayers.pruning.calibration.job import Job
+from sparselayers.pruning.methods.base import Job, Method, register
+from sparselayers.pruning.moments import Moments
 from sparselayers.pruning.structures import select
 
 _STRIP = 128  # columns whose updates to the rest are gathered into one product
 _DAMPINGS = (0.01, 0.1, 1.0)  # as shares of the mean diagonal entry
+
+
+@register
+class SparseGPT(Method):
+    name, is_calibrated, needs_hessian = "sparsegpt", True, True
+
+    def prune(
+        self, weight: Tensor, present: Tensor, moments: Moments, job: Job
+    ) -> tuple[Tensor, Tensor]:
+        return _sweep(weight, present, moments.of_hessian(factorise), job)
 
 
 def factorise(hessian: Tensor) -> Tensor:
@@ -38,7 +49,7 @@ def factorise(hessian: Tensor) -> Tensor:
     raise RuntimeError("the Hessian of the calibration inputs cannot be factorised.")
 
 
-def sparsegpt(weight: Tensor, present: Tensor, factor: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+def _sweep(weight: Tensor, present: Tensor, factor: Tensor, job: Job) -> tuple[Tensor, Tensor]:
     """The mask, and the weight that has been adjusted for all that lies outside it."""
     factor = factor.to(weight)
     # Each step reads and writes whole columns, so they are laid out as rows.
@@ -63,7 +74,7 @@ def _settle(columns: Tensor, present: Tensor, kept: Tensor, inverse: Tensor, job
     """Revise `kept` and prune `columns` by it, both in place."""
     sensitivity = 1 / inverse.diagonal()
     shares = inverse * sensitivity[:, None]
-    width = job.m if job.kind == "n:m" else len(columns)
+    width = job.m if job.structure == "n:m" else len(columns)
     for index, column in enumerate(columns):
         if index % width == 0:
             group = slice(index, index + width)
@@ -77,4 +88,4 @@ def _settle(columns: Tensor, present: Tensor, kept: Tensor, inverse: Tensor, job
 def _choose(columns: Tensor, present: Tensor, sensitivity: Tensor, nnz: int, job: Job) -> Tensor:
     """Keep what would cost most to remove."""
     costs = (columns * sensitivity[:, None]).square_().masked_fill_(~present, -math.inf)
-    return select(costs.t().contiguous(), nnz, job.kind, job.n, job.m).t().contiguous()
+    return select(costs.t().contiguous(), nnz, job.structure, job.n, job.m).t().contiguous()

@@ -7,21 +7,29 @@ import math
 import torch
 from torch import Tensor
 
-from sparselayers.pruning.calibration.job import Job
+from sparselayers.pruning.methods.base import Job, Method, register
+from sparselayers.pruning.moments import Moments
 from sparselayers.pruning.structures import select
 
 # Inputs that never fire get this share of the largest norm, so their weights rank by magnitude.
 _DEAD_NORM = 1e-12
 
 
-def wanda(weight: Tensor, present: Tensor, squared_norms: Tensor, job: Job) -> Tensor:
-    """The mask of the weights whose magnitude times the norm of their input is largest."""
-    norms = squared_norms.sqrt().to(weight)
-    norms = (norms / norms.max()).nan_to_num_(nan=1.0).clamp_(min=_DEAD_NORM)
-    scores = (weight.abs() * norms).masked_fill_(~present, -math.inf)
-    if job.kind == "unstructured":
-        return _select_by_row(scores, present, job.nnz)
-    return select(scores, job.nnz, job.kind, job.n, job.m)
+@register
+class Wanda(Method):
+    """Keeps the weights whose magnitude times the norm of their input is largest."""
+
+    name, is_calibrated = "wanda", True
+
+    def prune(
+        self, weight: Tensor, present: Tensor, moments: Moments, job: Job
+    ) -> tuple[Tensor, Tensor]:
+        norms = moments.squared_norms().sqrt().to(weight)
+        norms = (norms / norms.max()).nan_to_num_(nan=1.0).clamp_(min=_DEAD_NORM)
+        scores = (weight.abs() * norms).masked_fill_(~present, -math.inf)
+        if job.structure == "unstructured":
+            return _select_by_row(scores, present, job.nnz), weight
+        return select(scores, job.nnz, job.structure, job.n, job.m), weight
 
 
 def _select_by_row(scores: Tensor, present: Tensor, nnz: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 DDP sizes its gradient buckets once, and would silently stop averaging a parameter that pruning
 has resized. It also assumes that equal values mean equal weights, which holds only while the
-patterns are equal. So every wrapper is noticed as it is made, and is brought up to date before
+patterns are equal. So every wrapper is noticed, and is brought up to date before
 its next forward.
 """
 
@@ -13,39 +13,40 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from sparselayers.core.collectives import agree, differing, first_ranks_pattern
 from sparselayers.core.pattern import fingerprint
-from sparselayers.integrations.distributed.collectives import (
-    agree,
-    differing_layers,
-    first_ranks_pattern,
-)
-from sparselayers.nn import rewire
-from sparselayers.nn.base import INDEX_KEYS, SparseLayer
+from sparselayers.core.torch_compat import uncompiled
+from sparselayers.nn.change import change
+from sparselayers.nn.slot import Slot
+from sparselayers.nn.weight import sparse_weights
 
-_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+# Each wrapper, and the ids of the parameters that it averages.
+_wrappers: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+
+def notice(wrapper: Any) -> None:
+    if hasattr(wrapper, "_module_parameters"):  # its construction may have failed
+        held = (*wrapper._module_parameters, *wrapper._delay_all_reduce_params)
+        _wrappers[wrapper] = set(map(id, held))
 
 
 def replica_group(model: nn.Module) -> Any:
     """The process group of the DDP wrapper that holds this model's parameters, or None."""
-    own = {id(parameter) for parameter in model.parameters()} if _wrappers else set()
-    for wrapper in _live_wrappers():
-        if any(id(parameter) in own for parameter in wrapper._module_parameters):
-            return wrapper.process_group
-    return None
+    wrappers = (each for parameter in model.parameters() for each in _wrappers_of(parameter))
+    return next((wrapper.process_group for wrapper in wrappers), None)
 
 
 class _Upkeep:
-    """Stands in for a wrapper's `_pre_forward`. A forward hook would miss `wrapper.forward(x)`."""
+    """Replaces a wrapper's `_pre_forward`. A forward hook would miss `wrapper.forward(x)`."""
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = weakref.ref(wrapper)
         self.is_stale = True
-        self.layers: dict[str, SparseLayer] = {}
+        self.slots: dict[str, Slot] = {}
+        self.frozen: list[Tensor] = []  # what the buckets were last built without
         self.agreed: list[tuple[int, ...]] = []
-        _wrappers.add(wrapper)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Upkeep, (self.wrapper(),)
@@ -55,17 +56,20 @@ class _Upkeep:
         self.update(wrapper)
         return type(wrapper)._pre_forward(wrapper, *inputs, **kwargs)
 
-    @torch._disable_dynamo
+    @uncompiled
     def update(self, wrapper: Any) -> None:
-        if self.is_stale:
-            self.layers = _claim_layers(wrapper, wrapper.module)
+        if self.is_stale or any(parameter.requires_grad for parameter in self.frozen):
+            notice(wrapper)
+            self.slots = _claim_weights(wrapper, wrapper.module)
+            self.frozen = [each for each in wrapper._module_parameters if not each.requires_grad]
             wrapper._assign_modules_buffers()
-            with torch.inference_mode(False):
-                _rebuild_reducer(wrapper, self.layers)
+            if len(self.frozen) < len(wrapper._module_parameters):
+                with torch.inference_mode(False):
+                    _rebuild_reducer(wrapper, self.slots)
             self.is_stale = False
         # Only training is sure to run on every rank.
         if torch.is_grad_enabled() and self._fingerprints() != self.agreed:
-            if names := differing_layers(self.layers, wrapper.process_group):
+            if names := _differing(self.slots, wrapper.process_group):
                 raise RuntimeError(
                     f"expected every rank to hold the same pattern in {', '.join(names)}, got "
                     "different ones. Load the same state on all ranks, or wrap the model in "
@@ -77,7 +81,7 @@ class _Upkeep:
         self.agreed = self._fingerprints()
 
     def _fingerprints(self) -> list[tuple[int, ...]]:
-        return [fingerprint(layer.pattern) for layer in self.layers.values()]
+        return [fingerprint(slot.pattern) for slot in self.slots.values()]
 
 
 def _upkeep_of(wrapper: Any) -> _Upkeep:
@@ -87,30 +91,33 @@ def _upkeep_of(wrapper: Any) -> _Upkeep:
     return upkeep
 
 
-def _claim_layers(wrapper: Any, model: nn.Module) -> dict[str, SparseLayer]:
-    """The sparse layers that DDP averages. It must not broadcast any layer's indices itself."""
-    layers = {}
-    averaged = {id(p) for p in (*wrapper._module_parameters, *wrapper._delay_all_reduce_params)}
-    for name, layer in model.named_modules():
-        if isinstance(layer, SparseLayer):
-            prefix = f"{name}." if name else ""
-            wrapper.parameters_to_ignore.update(prefix + key for key in INDEX_KEYS)
-            if id(layer.values) in averaged:
-                layers[name or type(layer).__name__] = layer
+def _claim_weights(wrapper: Any, model: nn.Module) -> dict[str, Slot]:
+    """The sparse weights that DDP averages. It must not broadcast any indices itself."""
+    slots = {}
+    for path, module in model.named_modules():
+        for name, weight in sparse_weights(module).items():
+            slot, (values, *indices) = Slot(module, name), weight.keys
+            if id(slot.parameter) in _wrappers[wrapper]:
+                slots[slot.label(path) or type(module).__name__] = slot
             else:
-                wrapper.parameters_to_ignore.add(prefix + "values")
-    return layers
+                indices.append(values)
+            wrapper.parameters_to_ignore.update(f"{path}.{key}".lstrip(".") for key in indices)
+    return slots
 
 
-def _sparse_gradients(layers: dict[str, SparseLayer]) -> set[int]:
-    return {id(layer.values) for layer in layers.values() if getattr(layer, "sparse_grad", False)}
+def _differing(slots: dict[str, Slot], group: Any) -> list[str]:
+    return differing({name: slot.pattern for name, slot in slots.items()}, group)
 
 
-def _rebuild_reducer(wrapper: Any, layers: dict[str, SparseLayer]) -> None:
+def _sparse_gradients(slots: dict[str, Slot]) -> set[int]:
+    return {id(slot.parameter) for slot in slots.values() if slot.kind.has_sparse_grad(slot.module)}
+
+
+def _rebuild_reducer(wrapper: Any, slots: dict[str, Slot]) -> None:
     wrapper._remove_autograd_hooks()
     list_parameters = getattr(wrapper, "_build_params_for_reducer", None)  # renamed in torch 2.13
     parameters, is_sparse = (list_parameters or wrapper._build_parameters_for_reducer)()
-    sparse = _sparse_gradients(layers)
+    sparse = _sparse_gradients(slots)
     is_sparse = [flag or id(p) in sparse for p, flag in zip(parameters, is_sparse, strict=True)]
     names = wrapper._build_debug_param_to_name_mapping(parameters)
     wrapper._ddp_init_helper(parameters, is_sparse, names, wrapper.static_graph)
@@ -124,22 +131,9 @@ def _rebuild_reducer(wrapper: Any, layers: dict[str, SparseLayer]) -> None:
         wrapper.register_comm_hook(state, hook)
 
 
-def _live_wrappers() -> list[Any]:
-    """Those whose construction did not fail."""
-    return [
-        wrapper
-        for wrapper in _wrappers
-        if hasattr(wrapper, "_module_parameters") and "module" in wrapper._modules
-    ]
-
-
 def _wrappers_of(parameter: Tensor) -> list[Any]:
-    return [
-        wrapper
-        for wrapper in _live_wrappers()
-        if any(held is parameter for held in wrapper._module_parameters)
-        or any(held is parameter for held in wrapper._delay_all_reduce_params)
-    ]
+    holding = (wrapper for wrapper, held in _wrappers.items() if id(parameter) in held)
+    return [wrapper for wrapper in holding if "module" in wrapper._modules]
 
 
 def _fixed_size_option(wrapper: Any) -> str | None:
@@ -158,7 +152,7 @@ def _fixed_size_option(wrapper: Any) -> str | None:
     return None
 
 
-def _check_can_move(parameter: Tensor) -> None:
+def check_can_move(parameter: Tensor) -> None:
     for wrapper in _wrappers_of(parameter):
         if option := _fixed_size_option(wrapper):
             raise RuntimeError(
@@ -167,32 +161,25 @@ def _check_can_move(parameter: Tensor) -> None:
             )
 
 
-def _on_resize(parameter: nn.Parameter) -> None:
+def on_move(parameter: Tensor) -> None:
     for wrapper in _wrappers_of(parameter):
         _upkeep_of(wrapper).is_stale = True
 
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """DDP registers its module before it compares and broadcasts the parameters."""
     if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
         _on_wrap(parent, child)
 
 
 def _on_wrap(wrapper: Any, model: nn.Module) -> None:
-    layers = _claim_layers(wrapper, model)
-    group = wrapper.process_group
-    for name in differing_layers(layers, group):
-        layer = layers[name]
-        pattern = first_ranks_pattern(layer.pattern, group)
-        layer._rewire(pattern, agree(layer.values, pattern.device, group))
-    _wrappers.add(wrapper)
-    if layers:
+    notice(wrapper)
+    slots, group = _claim_weights(wrapper, model), wrapper.process_group
+    for name in _differing(slots, group):
+        pattern = first_ranks_pattern(slots[name].pattern, group)
+        change(slots[name], pattern, agree(slots[name].parameter, pattern.device, group))
+    if slots:
         upkeep = _upkeep_of(wrapper)
         # DDP expects a sparse gradient only of torch's own embeddings.
-        upkeep.is_stale, upkeep.layers = bool(_sparse_gradients(layers)), layers
+        upkeep.is_stale, upkeep.slots = bool(_sparse_gradients(slots)), slots
         upkeep.note_agreed()
-
-
-register_module_module_registration_hook(_on_registration)
-rewire.move_checks.append(_check_can_move)
-rewire.resize_listeners.append(_on_resize)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Moments:
     def __init__(self, features: int, full: bool, like: Tensor) -> None:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._sums = like.new_zeros((features, features) if full else features, dtype=dtype)
+        self._made: dict[object, Tensor] = {}
 
     def add(self, rows: Tensor) -> None:
         rows = rows.to(self._sums)
@@ -41,3 +43,9 @@ class Moments:
 
     def hessian(self) -> Tensor:
         return self._sums.triu().add_(self._sums.triu(1).t())
+
+    def of_hessian(self, make: Callable[[Tensor], Tensor]) -> Tensor:
+        """`make(hessian)`, computed once for all the layers that have this input."""
+        if make not in self._made:
+            self._made[make] = make(self.hessian())
+        return self._made[make]

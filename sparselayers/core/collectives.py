@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,37 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, fingerprint
-from sparselayers.nn.base import SparseLayer
+
+_ARRIVALS = "sparselayers/arrivals"
+_PATIENCE = 60  # seconds
 
 
 def has_peers(group: Any = None) -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
+
+
+def meet(group: Any) -> None:
+    """Raise on the first rank if it is alone, where a collective would wait without a word.
+
+    The others may come much earlier, since the first often has more to do.
+    """
+    if group is None or not has_peers(group):
+        return
+    store, others = group.get_group_store(), dist.get_world_size(group) - 1
+    if dist.get_rank(group):
+        store.add(_ARRIVALS, 1)
+        return
+    patience, start = min(_PATIENCE, store.timeout.total_seconds() / 2), time.monotonic()
+    while (arrived := store.add(_ARRIVALS, 0)) < others:
+        if time.monotonic() - start > patience:
+            raise RuntimeError(
+                f"expected all {others + 1} ranks to prune this model, since they train it "
+                f"together, but only {arrived + 1} did within {patience:g} s. Prune on every rank "
+                "(after dist.barrier() if some are slow), or prune a copy.deepcopy of the model "
+                "that is inside DistributedDataParallel."
+            )
+        time.sleep(0.01)
+    store.add(_ARRIVALS, -others)
 
 
 def agree(tensor: Tensor | None, device: torch.device | str, group: Any = None) -> Tensor:
@@ -47,16 +74,16 @@ def average_(tensor: Tensor, group: Any = None) -> Tensor:
     return tensor
 
 
-def differing_layers(layers: Mapping[str, SparseLayer], group: Any) -> list[str]:
-    """The names of the layers whose pattern is not the same on all ranks."""
-    if not layers or not has_peers(group):
+def differing(patterns: Mapping[str, SparsityPattern], group: Any) -> list[str]:
+    """The names of the patterns that are not the same on all ranks."""
+    if not patterns or not has_peers(group):
         return []
-    device = next(iter(layers.values())).col_indices.device
-    prints = torch.tensor([fingerprint(layer.pattern) for layer in layers.values()], device=device)
+    device = next(iter(patterns.values())).device
+    prints = torch.tensor(list(map(fingerprint, patterns.values())), device=device)
     bounds = torch.stack([prints, -prints])
     dist.all_reduce(bounds, dist.ReduceOp.MAX, group=group)
     differs = (bounds[0] != -bounds[1]).any(1).tolist()
-    return [name for name, flag in zip(layers, differs, strict=True) if flag]
+    return [name for name, flag in zip(patterns, differs, strict=True) if flag]
 
 
 def first_ranks_pattern(pattern: SparsityPattern, group: Any) -> SparsityPattern:

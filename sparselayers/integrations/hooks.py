@@ -1,0 +1,55 @@
+"""All that the package changes in torch and transformers. Nothing is, until its first use.
+
+A method is wrapped only where the library has no hook.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn.modules import module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from sparselayers.core.process import live_instances
+from sparselayers.integrations import ddp, fsdp
+from sparselayers.integrations.stock_methods import wrap_stock_methods
+from sparselayers.nn import events, optimizer_state
+
+
+def connect() -> None:
+    events.before_use += [_hook_torch, wrap_stock_methods]
+    events.before_move.append(ddp.check_can_move)
+    events.after_move.append(ddp.on_move)
+    events.replica_finders.append(ddp.replica_group)
+    events.before_reset.append(fsdp.on_reset)
+
+
+@functools.cache
+def _hook_torch() -> None:
+    """Installing a hook twice, after Ctrl-C, does no harm."""
+    register_optimizer_step_pre_hook(optimizer_state.before_step)
+    module.register_module_module_registration_hook(ddp.on_module)
+    module.register_module_module_registration_hook(fsdp.refuse_fsdp1)
+    module.register_module_parameter_registration_hook(fsdp.on_parameter)
+    _report(Optimizer, ("__init__", "__setstate__"), optimizer_state.notice)
+    _report(DistributedDataParallel, ("__setstate__",), ddp.notice)
+
+
+def _report(cls: type, methods: tuple[str, ...], notice: Callable[[Any], None]) -> None:
+    """Pass `notice` the objects of a class that exist, and each later one after these methods."""
+
+    def wrapped(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def method(self: object, *args: Any, **kwargs: Any) -> None:
+            stock(self, *args, **kwargs)
+            notice(self)
+
+        return method
+
+    for name in methods:
+        setattr(cls, name, wrapped(getattr(cls, name)))
+    for instance in live_instances(cls):
+        notice(instance)

@@ -1,0 +1,31 @@
+"""Where `integrations/hooks.py` plugs in what lies outside the package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparselayers.nn.slot import Slot
+
+# Called whenever a sparse weight is about to be made or changed.
+before_use: list[Callable[[], None]] = []
+# Called with a parameter whose entries are about to move, to raise if they must not.
+before_move: list[Callable[[Tensor], None]] = []
+# Called with a parameter whose entries have moved. DDP must rebuild its buckets then.
+after_move: list[Callable[[Tensor], None]] = []
+# Called with a weight whose values are about to be drawn, and may give it another pattern.
+before_reset: list[Callable[[Slot], None]] = []
+# Each gives the process group whose ranks hold copies of a model, or None.
+replica_finders: list[Callable[[nn.Module], Any]] = []
+
+
+def announce(listeners: list[Any], *arguments: Any) -> list[Any]:
+    for install in before_use:
+        install()
+    return [listener(*arguments) for listener in listeners]
+
+
+def replica_group(model: nn.Module) -> Any:
+    return next(filter(None, announce(replica_finders, model)), None)

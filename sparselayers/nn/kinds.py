@@ -1,0 +1,93 @@
+"""The registry of layer kinds. Everything above `nn` asks a kind, and names no layer class."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor, nn
+
+from sparselayers.nn.weight import Layout
+
+# Where a converted module remembers the class that it had.
+STOCK_CLASS = "_stock_class"
+KINDS: list[Kind] = []
+_KindClass = TypeVar("_KindClass", bound="type[Kind]")
+
+
+class Kind:
+    """A family of stock modules, and the sparse layer that takes their place."""
+
+    name: ClassVar[str]  # in files, so it never changes
+    layer: ClassVar[type[nn.Module]]
+    stock: ClassVar[type[nn.Module] | None] = None
+    rule_type: ClassVar[str | None] = None  # in a rule's `types`; None if it cannot be pruned
+    is_default: ClassVar[bool] = False  # whether a rule without `types` takes it
+    is_table: ClassVar[bool] = False  # its rows are looked up, so it has no input to go by
+    weight_rank: ClassVar[int] = 2
+    reserved: ClassVar[Sequence[str]] = ("pattern", "nnz", "sparsity")  # by the sparse layer
+
+    def stock_base(self, cls: type) -> type[nn.Module] | None:
+        """The stock class of this kind that `cls` is or extends."""
+        return self.stock if self.stock and issubclass(cls, self.stock) else None
+
+    def takes(self, module: nn.Module) -> bool:
+        cls = vars(module).get(STOCK_CLASS, type(module))
+        return self.stock_base(cls) is not None or issubclass(cls, self.layer)
+
+    def why_not(self, module: Any) -> str | None:
+        """Which option of this stock module the sparse layer does not offer."""
+        return None
+
+    def weight_names(self, module: Any) -> Sequence[str]:
+        return ("weight",)
+
+    def matrix_shape(self, shape: Sequence[int]) -> tuple[int, int]:
+        return math.prod(shape[:-1]), shape[-1]
+
+    def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
+        return Layout(stock_shape, self.matrix_shape(stock_shape))
+
+    def input_rows(self, module: Any, input: Tensor) -> Iterable[Tensor]:
+        """What a product's input is to the matrix: (rows, columns), in chunks."""
+        return [input.reshape(math.prod(input.shape[:-1]), input.shape[-1])]
+
+    def output_rows(self, module: Any, output: Tensor) -> Tensor:
+        """A product's output or its gradient, with a row for each of `input_rows`."""
+        return output.reshape(math.prod(output.shape[:-1]), output.shape[-1])
+
+    def has_sparse_grad(self, module: Any) -> bool:
+        return False
+
+    def settings(self, module: Any) -> dict[str, Any]:
+        """The constructor's arguments for a sparse layer like this stock or sparse module."""
+        raise NotImplementedError
+
+    def blank(self, module: Any) -> nn.Module:
+        """A plain stock module with the same settings. It is built on the meta device."""
+        return self.stock(**self.settings(module))  # type: ignore[misc]
+
+    def to_sparse(self, attributes: dict[str, Any]) -> None:
+        """Edit a stock module's attributes, other than its weights, into the sparse layer's."""
+
+    def to_stock(self, attributes: dict[str, Any]) -> None:
+        """The reverse of `to_sparse`."""
+
+
+def register_kind(kind: _KindClass) -> _KindClass:
+    """A later kind is asked first, so it may take a special case of an earlier one."""
+    KINDS.insert(0, kind())
+    return kind
+
+
+def kind_of(module: nn.Module) -> Kind | None:
+    return next((kind for kind in KINDS if kind.takes(module)), None)
+
+
+def kinds_by_name() -> dict[str, Kind]:
+    return {kind.name: kind for kind in reversed(KINDS)}
+
+
+def rule_types() -> list[str]:
+    return list(dict.fromkeys(kind.rule_type for kind in reversed(KINDS) if kind.rule_type))

@@ -1,0 +1,83 @@
+"""The sparse weights' part of `load_state_dict`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.nn.change import change, install, intact_pattern
+from sparselayers.nn.slot import Slot
+from sparselayers.nn.weight import sparse_weights
+
+
+def shape_key(name: str) -> str:
+    """Where a state dict's metadata holds the shape of the weight `name`."""
+    return "shape" if name == "weight" else f"{name}_shape"
+
+
+def load_weights(
+    module: nn.Module,
+    state: Mapping[str, Any],
+    prefix: str,
+    metadata: Mapping[str, Any],
+    missing: list[str],
+    errors: list[str],
+) -> dict[str, Any] | None:
+    """Check all of a module's saved state, then take its patterns. Gives what is left to load."""
+    weights, patterns = sparse_weights(module), {}
+    assign = metadata.get("assign_to_params_buffers", False)
+    try:
+        for name, weight in weights.items():
+            keys = [prefix + key for key in weight.keys]
+            absent, shape = [key for key in keys if key not in state], weight.layout.shape
+            if absent == keys:
+                missing += keys[1:]
+            elif absent:  # values without their indices would land on another pattern's positions
+                missing += absent
+                raise ValueError(f"{', '.join(keys)} load only together; {absent[0]} is missing.")
+            elif (saved := tuple(metadata.get(shape_key(name), shape))) != shape:
+                raise ValueError(f"expected a weight of shape {shape}, got one saved as {saved}.")
+            else:
+                crow, col = state[keys[1]], state[keys[2]]
+                patterns[name] = SparsityPattern(crow, col, weight.layout.matrix_shape)
+        sizes = {weights[name].keys[0]: (pattern.nnz,) for name, pattern in patterns.items()}
+        for key, own in module.named_parameters(recurse=False) if patterns else ():
+            _check(key, state.get(prefix + key, own), sizes.get(key, own.shape), assign, own)
+        for name, pattern in patterns.items():
+            _take(Slot(module, name), pattern, state[prefix + weights[name].keys[0]], assign)
+    except (TypeError, ValueError) as error:
+        errors.append(f"While loading {keys[0]}: {error}")
+        return None
+    indices = {prefix + key for weight in weights.values() for key in weight.keys[1:]}
+    return {key: value for key, value in state.items() if key not in indices}
+
+
+def _check(key: str, saved: Any, shape: tuple[int, ...], assign: bool, own: Tensor) -> None:
+    if not isinstance(saved, Tensor) or saved.shape != shape:
+        found = tuple(saved.shape) if isinstance(saved, Tensor) else type(saved).__name__
+        raise ValueError(f"expected {key} of shape {tuple(shape)}, got {found}.")
+    lacks_data = saved.is_meta and not (own.is_meta or assign)
+    if lacks_data or saved.layout != torch.strided or not saved.is_floating_point():
+        raise ValueError(
+            f"expected {key} to be an ordinary tensor that holds floats, "
+            f"got {saved.dtype} in layout {saved.layout} on {saved.device}."
+        )
+
+
+def _take(slot: Slot, pattern: SparsityPattern, values: Tensor, assign: bool) -> None:
+    own = slot.parameter
+    pattern = pattern.to(values.device if assign else own.device)
+    old = intact_pattern(slot)
+    if old is not None and old.device == pattern.device and old == pattern:
+        return
+    if (assign or slot.is_sharded) and pattern.nnz == own.numel():
+        install(slot, pattern)
+        return
+    copied = values.detach().to(pattern.device, copy=True)
+    change(slot, pattern, None if slot.is_sharded else copied, is_loading=True)
+    if assign:  # the values that come may lie on another device than those that go
+        install(slot, pattern)

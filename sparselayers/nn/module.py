@@ -1,0 +1,166 @@
+"""What every module with sparse weights shares: their products and their life cycle."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import SparsityPattern, verify
+from sparselayers.functional.linear import linear_of
+from sparselayers.nn import convert
+from sparselayers.nn.change import install
+from sparselayers.nn.loading import load_weights, shape_key
+from sparselayers.nn.slot import Slot
+from sparselayers.nn.weight import UNSET, SparseWeight, sparse_weights
+from sparselayers.ops.backends import AUTO
+
+_Module = TypeVar("_Module", bound="SparseModule")
+# Called with the input and the output of each product, or with None and the dense matrix where a
+# parent reads that instead. It returns the output.
+Observer = Callable[[Tensor | None, Tensor], Tensor]
+
+
+class SparseModule(nn.Module):
+    """A kind's layer. Any of its weights may be sparse, and `_product` multiplies by either."""
+
+    _sparse_weights: dict[str, SparseWeight]
+    _observers: Mapping[str, tuple[Observer, ...]] = {}
+
+    @classmethod
+    def from_dense(cls: type[_Module], source: nn.Module, sparsity: float | None = None) -> _Module:
+        """Copy a stock module's largest weights, or with None what its mask or its zeros leave."""
+        return convert.sparse_copy(cls, source, sparsity)
+
+    def to_module(self) -> nn.Module:
+        """A copy as the stock module."""
+        return convert.stock_copy(self)
+
+    def _product(
+        self, name: str, input: Tensor, bias: Tensor | None = None, outputs: Any = None
+    ) -> Tensor:
+        """`F.linear` with the weight `name`. A layer with another product overrides this."""
+        weight, observe = self._sparse_weights.get(name), None
+        if self._observers:
+            observe = functools.partial(self._observed, name, input)
+        if weight is None:
+            slot = Slot(self, name)
+            output = nn.functional.linear(input, slot.layout.as_matrix(getattr(self, name)), bias)
+            return output if observe is None else observe(output)
+        pattern, values = weight.pattern_in(self), weight.values_in(self)
+        return linear_of(input, pattern, values, bias, outputs, weight.backend, observe)
+
+    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
+        """What computes `function(input, weight, ...)` sparsely, given all but the weight."""
+        layout = self._sparse_weights[name].layout
+        is_own = function is nn.functional.linear and not layout.is_transposed
+        is_own = is_own and layout.shape == layout.matrix_shape
+        return functools.partial(self._product, name) if is_own else None
+
+    def _observed(self, name: str, input: Tensor | None, output: Tensor) -> Tensor:
+        for observer in self._observers.get(name, ()):
+            output = observer(input, output)
+        return output
+
+    def _matrix(self, name: str = "weight") -> SparseMatrix:
+        weight = self._sparse_weights[name]
+        return SparseMatrix(weight.pattern_in(self), weight.values_in(self))
+
+    def _stock_weight(self, name: str) -> Tensor:
+        matrix = self._observed(name, None, self._matrix(name).to_dense())
+        return self._sparse_weights[name].layout.as_stock(matrix)
+
+    def _pattern_changed(self, name: str) -> None:
+        """For a layer that keeps something made from a pattern."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        weights = sparse_weights(self)
+        if name in weights:
+            raise AttributeError(
+                f"a {type(self).__name__} has no {name} to assign or tie. Set its "
+                f".{weights[name].keys[0]}, or make a new layer with from_dense."
+            )
+        super().__setattr__(name, value)
+        for weight in weights.values():
+            if name == weight.keys[0]:
+                weight.note_holder(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Indices follow a change of device, and nothing else: .type() would cast them."""
+        slots = [Slot(self, name) for name in self._sparse_weights]
+        before = [(slot.parameter.device, slot.parameter.dtype) for slot in slots]
+        self._without_indices(functools.partial(nn.Module._apply, self, fn, recurse))
+        for slot, earlier in zip(slots, before, strict=True):
+            weight, col = slot.sparse, getattr(self, slot.sparse.keys[2])
+            weight.note_holder(self)
+            if earlier != (slot.parameter.device, slot.parameter.dtype):
+                weight.backend = AUTO
+            if (device := fn(col.new_empty(0)).device) == col.device:
+                continue
+            if not (col.is_meta or weight.is_unset_in(self)):
+                install(slot, slot.pattern.to(device))
+                continue
+            weight.pattern = None
+            for key in weight.keys[1:]:
+                self._buffers[key] = torch.full_like(getattr(self, key), UNSET, device=device)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._verify()
+        weights = {name: copy.copy(weight) for name, weight in self._sparse_weights.items()}
+        return {**super().__getstate__(), "_sparse_weights": weights, "_observers": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        self._buffers = dict(self._buffers)  # a shallow copy shares the original's
+        for name, weight in self._sparse_weights.items():
+            crow, col = (getattr(self, key) for key in weight.keys[1:])
+            weight.note_holder(self)
+            if not (col.is_meta or weight.is_unset_in(self)):
+                install(Slot(self, name), SparsityPattern(crow, col, weight.layout.matrix_shape))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._verify()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        for name, weight in self._sparse_weights.items():
+            metadata[shape_key(name)] = weight.layout.shape  # the indices tell only the rows
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        state, prefix, metadata, _, missing, _, errors = arguments
+        if (rest := load_weights(self, state, prefix, metadata, missing, errors)) is not None:
+            load = functools.partial(super()._load_from_state_dict, rest, *arguments[1:])
+            self._without_indices(load)
+
+    def _verify(self) -> None:
+        for weight in self._sparse_weights.values():
+            if weight.pattern is not None:
+                verify(weight.pattern)
+
+    def _without_indices(self, action: Callable[[], object]) -> None:
+        """Keep nn.Module from casting or overwriting the index buffers."""
+        buffers = self._buffers
+        indices = {key: buffers[key] for w in self._sparse_weights.values() for key in w.keys[1:]}
+        try:
+            buffers |= dict.fromkeys(indices)
+            action()
+        finally:
+            buffers |= indices  # no call, which Ctrl-C could keep from starting
+
+
+def observe(slot: Slot, observer: Observer) -> Callable[[], None]:
+    """Let `observer` see a weight's products, beside any others, until the result is called."""
+
+    def edit(added: tuple[Observer, ...]) -> None:
+        observers = dict(vars(slot.module).pop("_observers", {}))
+        others = (each for each in observers.pop(slot.name, ()) if each is not observer)
+        observers |= {slot.name: own} if (own := (*others, *added)) else {}
+        vars(slot.module).update({"_observers": observers} if observers else {})
+
+    edit((observer,))
+    return functools.partial(edit, ())

@@ -1,0 +1,82 @@
+"""What a method may do, and the registry that a recipe's `method` names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.nn.entries import Entries
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.moments import Moments
+from sparselayers.pruning.regrowth import Rewiring
+
+METHODS: dict[str, Method] = {}
+GROWTHS: dict[str, Growth] = {}
+_Class = TypeVar("_Class", bound="type[Any]")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Leave `nnz` weights in `slot`, in the structure that `structure`, `n` and `m` describe."""
+
+    name: str
+    slot: Slot
+    method: Method
+    nnz: int
+    structure: str = "unstructured"
+    n: int = 1
+    m: int = 1
+
+
+class Method:
+    """Chooses the weights that stay, by `scores`, or by `prune` if it is calibrated.
+
+    Its state goes in `slot.sparse.state`, as tensors with a number for each weight or scalars.
+    That follows the pattern, and `Pruner.state_dict` saves it.
+    """
+
+    name: ClassVar[str]
+    is_random: ClassVar[bool] = False
+    is_calibrated: ClassVar[bool] = False
+    needs_hessian: ClassVar[bool] = False  # and not just its diagonal
+
+    def after_step(self, slot: Slot) -> None:
+        """Called by a Pruner after each training step, until the rule's last pruning step."""
+
+    def scores(self, slot: Slot, entries: Entries, generator: np.random.Generator) -> Tensor:
+        """The higher, the longer a weight stays. `global` ranks these across layers."""
+        return entries.values.abs()
+
+    def prune(
+        self, weight: Tensor, present: Tensor, moments: Moments, job: Job
+    ) -> tuple[Tensor, Tensor]:
+        """The mask of what stays of the entries `present`, and the matrix to take them from."""
+        raise NotImplementedError
+
+
+class Growth:
+    """Drops a weight's smallest entries, and grows as many elsewhere."""
+
+    name: ClassVar[str]
+    is_random: ClassVar[bool] = False
+    needs_gradient: ClassVar[bool] = False
+
+    def grow(
+        self,
+        weight: SparseMatrix,
+        count: int,
+        generator: np.random.Generator,
+        gradient: Iterable[Tensor],
+    ) -> Rewiring:
+        """Move up to `count` entries. `gradient` is the dense one, in chunks of rows."""
+        raise NotImplementedError
+
+
+def register(cls: _Class) -> _Class:
+    (METHODS if issubclass(cls, Method) else GROWTHS)[cls.name] = cls()
+    return cls

@@ -1,0 +1,72 @@
+"""RigL: Evci et al. 2020. Grow where the dense gradient is largest.
+
+A dropped weight competes too, and stays as it was if it wins. Nothing grows where the gradient
+is zero, and nothing moves at all if it overflowed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparselayers.core.indexing import count_below, exceeds, indices_of
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.positions import positions_of
+from sparselayers.core.ranking import comparable, keep_largest
+from sparselayers.pruning.methods.base import Growth, register
+from sparselayers.pruning.regrowth import Rewiring, merge
+
+
+@register
+class RigL(Growth):
+    name, needs_gradient = "rigl", True
+
+    def grow(
+        self,
+        weight: SparseMatrix,
+        count: int,
+        generator: np.random.Generator,
+        gradient: Iterable[Tensor],
+    ) -> Rewiring:
+        positions, magnitudes = positions_of(weight.pattern), comparable(weight.values).abs()
+        kept = keep_largest(magnitudes, len(positions) - count)
+        winners = _largest_outside(positions.take(indices_of(kept)), count, gradient)
+        places = count_below(positions, winners)
+        is_old = positions.take(places.clamp(max=len(positions) - 1)) == winners
+        kept.index_fill_(0, places.take(indices_of(is_old)), True)
+        new = indices_of(~is_old)
+        if len(winners) < count:
+            kept = keep_largest(magnitudes.masked_fill_(kept, math.inf), len(positions) - len(new))
+        return merge(weight.pattern, kept, winners.take(new), places.take(new))
+
+
+def _largest_outside(taken: Tensor, count: int, chunks: Iterable[Tensor]) -> Tensor:
+    """The rising positions of up to `count` largest magnitudes, other than those `taken`."""
+    best, positions = torch.empty(0, device=taken.device), taken.new_empty(0)
+    start, threshold, is_finite = 0, 0.0, True
+    for chunk in chunks:  # to the end in any case, since other ranks take part in each
+        scores = chunk.reshape(-1).abs_()
+        is_finite = is_finite and bool(scores.max().isfinite())
+        bounds = taken.new_tensor([start, start + len(scores)])
+        first, last = torch.searchsorted(taken, bounds).tolist()
+        scores.index_fill_(0, taken[first:last] - start, 0)
+        contends = exceeds(scores, threshold)
+        if int(contends.count_nonzero()) > 2 * count:
+            contends = keep_largest(scores, count)
+        contenders = indices_of(contends)
+        if len(best):
+            best = torch.cat([best, scores.take(contenders)])
+            positions = torch.cat([positions, contenders.add_(start)])
+        else:
+            best, positions = scores.take(contenders), contenders.add_(start)
+        if len(best) > count:
+            ahead = indices_of(keep_largest(best, count))
+            best, positions = best.take(ahead), positions.take(ahead)
+        if len(best) == count:
+            threshold = float(best.min())
+        start += len(scores)
+    return positions if is_finite else positions[:0]
