@@ -83,7 +83,7 @@ class SparseBmm(SparseLayer):
         return f"batch={self.batch}, rows={self.rows}, cols={self.cols}, {super().extra_repr()}"
 
     def _product(
-        self, name: str, input: Tensor, bias: Tensor | None = None, outputs: Any = None
+        self, name: str, input: Tensor, bias: Tensor | None = None, part: int | None = None
     ) -> Tensor:
         backend = self._sparse_weights[name].backend
         output = block_product(self._diagonal(), self.values, self.rows, input, backend)

@@ -68,7 +68,7 @@ class SparseTable(SparseLayer):
 
     def reset_parameters(self) -> None:
         """Draw values from N(0, 1) as nn.Embedding does, with zeros in the padding row."""
-        self._reset_pattern()
+        self._reset_pattern("weight")
         nn.init.normal_(self.values)
         if self.padding_idx is not None and not self.values.is_meta:
             start, end = self.crow_indices[self.padding_idx : self.padding_idx + 2].tolist()

@@ -50,8 +50,11 @@ class Kind:
         return Layout(stock_shape, self.matrix_shape(stock_shape))
 
     def input_rows(self, module: Any, input: Tensor) -> Iterable[Tensor]:
-        """What a product's input is to the matrix: (rows, columns), in chunks."""
-        return [input.reshape(math.prod(input.shape[:-1]), input.shape[-1])]
+        """What a product's input is to the matrix, in chunks of shape (parts, rows, columns).
+
+        Where all the parts of the product get the same input, the first size is 1.
+        """
+        return [input.reshape(1, math.prod(input.shape[:-1]), input.shape[-1])]
 
     def output_rows(self, module: Any, output: Tensor) -> Tensor:
         """A product's output or its gradient, with a row for each of `input_rows`."""

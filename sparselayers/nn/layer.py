@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.matrix import SparseMatrix
-from sparselayers.core.pattern import SparsityPattern, trusted_pattern, verify
-from sparselayers.core.positions import random_pattern
-from sparselayers.core.validation import as_matrix_shape, check_value_dtype, nnz_for
-from sparselayers.nn import events
+from sparselayers.core.pattern import SparsityPattern
 from sparselayers.nn.change import install
 from sparselayers.nn.kinds import STOCK_CLASS
 from sparselayers.nn.lazy_weight import LazyWeight
@@ -42,25 +39,11 @@ class SparseLayer(SparseModule):
         """Take `pattern`, or else draw one. The values are left for `reset_parameters`."""
         nn.Module.__init__(self)
         layout = Slot(self).kind.layout(self, "weight", shape)
-        rows, cols = as_matrix_shape(layout.matrix_shape)
-        if pattern is not None and not isinstance(pattern, SparsityPattern):
-            raise TypeError(f"expected a SparsityPattern, got {type(pattern).__name__}.")
-        if device is None and pattern is not None and pattern.device.type != "cpu":
-            device = pattern.device
-        like = torch.empty(0, device=device, dtype=dtype)
-        check_value_dtype("dtype", like.dtype)
-        if pattern is None:
-            pattern = self._draw((rows, cols), nnz_for(rows * cols, sparsity), like.device)
-        elif pattern.shape != (rows, cols):
-            raise ValueError(f"expected a pattern of shape {(rows, cols)}, got {pattern.shape}.")
-        else:  # buffers get written to, by DDP for one, so each weight has its own
-            verify(pattern := pattern.to(like.device))
-            pattern = trusted_pattern(pattern.crow_indices, pattern.col_indices, pattern.shape)
+        like = self._empty_like(pattern, device, dtype)
+        pattern = self._first_pattern(layout.matrix_shape, sparsity, pattern, like)
         self._sparse_weights = {"weight": SparseWeight("weight", layout)}
         self.values = nn.Parameter(like.new_empty(pattern.nnz))
         install(Slot(self), pattern)
-
-    _draw = staticmethod(random_pattern)
 
     @classmethod
     def _holding(
@@ -102,8 +85,7 @@ class SparseLayer(SparseModule):
 
     def to_dense(self) -> Tensor:
         """The weight as an ordinary tensor, outputs first. Gradients reach `values` through it."""
-        matrix = self._observed("weight", None, self._matrix().to_dense())
-        return matrix.view(self._sparse_weights["weight"].layout.shape)
+        return self._dense("weight")
 
     def to_scipy(self) -> Any:
         """A copy of the weight as a SciPy CSR array."""
@@ -111,18 +93,10 @@ class SparseLayer(SparseModule):
 
     def reset_parameters(self) -> None:
         """Draw values as nn.Linear does, but for the mean number of inputs that a row has."""
-        bound = 1 / math.sqrt(max(self.nnz / max(self._reset_pattern().shape[0], 1), 1))
+        bound = self._reset_pattern("weight")
         for parameter in (self.values, self._parameters.get("bias")):
             if parameter is not None:
                 nn.init.uniform_(parameter, -bound, bound)
-
-    def _reset_pattern(self) -> SparsityPattern:
-        """A pattern is drawn only if the layer has none."""
-        slot, device = Slot(self), self.col_indices.device
-        if slot.sparse.is_unset_in(self):
-            install(slot, self._draw(slot.layout.matrix_shape, self.nnz, device))
-        events.announce(events.before_reset, slot)
-        return self.pattern
 
     def extra_repr(self) -> str:
         return f"nnz={self.nnz}, sparsity={self.sparsity:.4g}"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
+from sparselayers.functional.linear import linear_of
 from sparselayers.nn.kinds import Kind, register_kind
 from sparselayers.nn.layer import SparseLayer
 from sparselayers.nn.slot import Slot
@@ -48,9 +49,12 @@ class SparseLinear(SparseLayer):
         """Map (..., in_features) to (..., out_features), or to just the features `outputs`."""
         # Without the failed lookup that precedes each call of nn.Module's __getattr__.
         bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
-        if outputs is not None and self._observers:  # they must see which output is which
+        if outputs is None:
+            return self._product("weight", input, bias)
+        if self._observers:  # they must see which output is which
             return self._product("weight", input, bias)[..., outputs]
-        return self._product("weight", input, bias, outputs)
+        backend = self._sparse_weights["weight"].backend
+        return linear_of(input, self.pattern, self.values, bias, outputs, backend)
 
     @classmethod
     def from_sparse(

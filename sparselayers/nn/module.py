@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.interop.stacking import unstacked
 from sparselayers.core.matrix import SparseMatrix
-from sparselayers.core.pattern import SparsityPattern, verify
+from sparselayers.core.pattern import SparsityPattern, trusted_pattern, verify
+from sparselayers.core.positions import random_pattern
+from sparselayers.core.validation import as_matrix_shape, check_value_dtype, nnz_for
 from sparselayers.functional.linear import linear_of
-from sparselayers.nn import convert
+from sparselayers.nn import convert, events
 from sparselayers.nn.change import install
 from sparselayers.nn.loading import load_weights, shape_key
 from sparselayers.nn.slot import Slot
@@ -21,15 +25,16 @@ from sparselayers.nn.weight import UNSET, SparseWeight, sparse_weights
 from sparselayers.ops.backends import AUTO
 
 _Module = TypeVar("_Module", bound="SparseModule")
-# Called with the input and the output of each product, or with None and the dense matrix where a
-# parent reads that instead. It returns the output.
-Observer = Callable[[Tensor | None, Tensor], Tensor]
+# Called with the input, the output and the part of each product, or with None and the dense matrix
+# where a parent reads that instead. The part is None for the whole matrix. It returns the output.
+Observer = Callable[[Tensor | None, Tensor, int | None], Tensor]
 
 
 class SparseModule(nn.Module):
     """A kind's layer. Any of its weights may be sparse, and `_product` multiplies by either."""
 
-    _sparse_weights: dict[str, SparseWeight]
+    _sparse_weights: Mapping[str, SparseWeight] = {}
+    _draw = staticmethod(random_pattern)
     _observers: Mapping[str, tuple[Observer, ...]] = {}
 
     @classmethod
@@ -42,18 +47,23 @@ class SparseModule(nn.Module):
         return convert.stock_copy(self)
 
     def _product(
-        self, name: str, input: Tensor, bias: Tensor | None = None, outputs: Any = None
+        self, name: str, input: Tensor, bias: Tensor | None = None, part: int | None = None
     ) -> Tensor:
-        """`F.linear` with the weight `name`. A layer with another product overrides this."""
+        """`F.linear` with the weight `name`, or with one of its layout's parts.
+
+        A layer with another product overrides this.
+        """
         weight, observe = self._sparse_weights.get(name), None
         if self._observers:
-            observe = functools.partial(self._observed, name, input)
+            observe = functools.partial(self._observed, name, input, part=part)
         if weight is None:
-            slot = Slot(self, name)
-            output = nn.functional.linear(input, slot.layout.as_matrix(getattr(self, name)), bias)
+            layout, stock = Slot(self, name).layout, getattr(self, name)
+            output = nn.functional.linear(input, layout.as_matrix(stock, part), bias)
             return output if observe is None else observe(output)
         pattern, values = weight.pattern_in(self), weight.values_in(self)
-        return linear_of(input, pattern, values, bias, outputs, weight.backend, observe)
+        if part is not None:
+            pattern, values = part_of(pattern, values, weight.layout.parts, part)
+        return linear_of(input, pattern, values, bias, None, weight.backend, observe)
 
     def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
         """What computes `function(input, weight, ...)` sparsely, given all but the weight."""
@@ -62,18 +72,55 @@ class SparseModule(nn.Module):
         is_own = is_own and layout.shape == layout.matrix_shape
         return functools.partial(self._product, name) if is_own else None
 
-    def _observed(self, name: str, input: Tensor | None, output: Tensor) -> Tensor:
+    def _observed(
+        self, name: str, input: Tensor | None, output: Tensor, part: int | None = None
+    ) -> Tensor:
         for observer in self._observers.get(name, ()):
-            output = observer(input, output)
+            output = observer(input, output, part)
         return output
 
     def _matrix(self, name: str = "weight") -> SparseMatrix:
         weight = self._sparse_weights[name]
         return SparseMatrix(weight.pattern_in(self), weight.values_in(self))
 
-    def _stock_weight(self, name: str) -> Tensor:
+    def _dense(self, name: str) -> Tensor:
         matrix = self._observed(name, None, self._matrix(name).to_dense())
-        return self._sparse_weights[name].layout.as_stock(matrix)
+        return matrix.view(self._sparse_weights[name].layout.shape)
+
+    def _stock_weight(self, name: str) -> Tensor:
+        return self._sparse_weights[name].layout.as_stock(self._dense(name))
+
+    @staticmethod
+    def _empty_like(pattern: Any, device: Any, dtype: torch.dtype | None) -> Tensor:
+        """A tensor of the device and dtype that a constructor's arguments ask for."""
+        if device is None and isinstance(pattern, SparsityPattern) and pattern.device.type != "cpu":
+            device = pattern.device
+        like = torch.empty(0, device=device, dtype=dtype)
+        check_value_dtype("dtype", like.dtype)
+        return like
+
+    def _first_pattern(
+        self, shape: tuple[int, int], sparsity: float, pattern: Any, like: Tensor
+    ) -> SparsityPattern:
+        shape = as_matrix_shape(shape)
+        if pattern is None:
+            return self._draw(shape, nnz_for(math.prod(shape), sparsity), like.device)
+        if not isinstance(pattern, SparsityPattern):
+            raise TypeError(f"expected a SparsityPattern, got {type(pattern).__name__}.")
+        if pattern.shape != shape:
+            raise ValueError(f"expected a pattern of shape {shape}, got {pattern.shape}.")
+        # Buffers get written to, by DDP for one, so each weight has its own.
+        verify(pattern := pattern.to(like.device))
+        return trusted_pattern(pattern.crow_indices, pattern.col_indices, shape)
+
+    def _reset_pattern(self, name: str) -> float:
+        """Draw a pattern if the weight has none. Gives 1 / √(a row's mean number of inputs)."""
+        slot = Slot(self, name)
+        col, shape = getattr(self, slot.sparse.keys[2]), slot.layout.matrix_shape
+        if slot.sparse.is_unset_in(self):
+            install(slot, self._draw(shape, len(col), col.device))
+        events.announce(events.before_reset, slot)
+        return 1 / math.sqrt(max(len(col) / max(shape[0], 1), 1))
 
     def _pattern_changed(self, name: str) -> None:
         """For a layer that keeps something made from a pattern."""
@@ -151,6 +198,15 @@ class SparseModule(nn.Module):
             action()
         finally:
             buffers |= indices  # no call, which Ctrl-C could keep from starting
+
+
+def part_of(
+    pattern: SparsityPattern, values: Tensor, parts: int, part: int
+) -> tuple[SparsityPattern, Tensor]:
+    """One of the equal runs of rows of a real pattern, and its values."""
+    patterns = unstacked(pattern, parts)
+    start = sum(each.nnz for each in patterns[:part])
+    return patterns[part], values[start : start + patterns[part].nnz]
 
 
 def observe(slot: Slot, observer: Observer) -> Callable[[], None]:

@@ -33,8 +33,11 @@ class Layout:
     def stock_shape(self) -> tuple[int, ...]:
         return (*self.shape[:-2], *self.shape[:-3:-1]) if self.is_transposed else self.shape
 
-    def as_matrix(self, stock: Tensor) -> Tensor:
-        return (stock.mT if self.is_transposed else stock).reshape(self.matrix_shape)
+    def as_matrix(self, stock: Tensor, part: int | None = None) -> Tensor:
+        stock, (rows, cols) = stock.mT if self.is_transposed else stock, self.matrix_shape
+        if part is None:
+            return stock.reshape(rows, cols)
+        return stock.unflatten(0, (self.parts, -1))[part].reshape(rows // self.parts, cols)
 
     def as_stock(self, matrix: Tensor) -> Tensor:
         return matrix.view(self.shape).mT if self.is_transposed else matrix.view(self.shape)

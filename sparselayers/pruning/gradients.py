@@ -34,10 +34,10 @@ class GradientProbe:
 
     def __init__(self, slot: Slot) -> None:
         self._slot, self._weight, self._shape = slot, slot.sparse, slot.layout.matrix_shape
-        self._records: list[tuple[Tensor, Tensor]] = []
+        self._records: list[tuple[Tensor, Tensor, int | None]] = []
         self._folded: Tensor | None = None
         # By backward pass, while it runs. Without an input, the gradient is the dense matrix's.
-        self._pending: dict[int, list[tuple[Tensor | None, Tensor]]] = {}
+        self._pending: dict[int, list[tuple[Tensor | None, Tensor, int | None]]] = {}
         self._hooks: list[RemovableHandle] = []
         self._is_in_grad = False  # not so where torch.autograd.grad hands the gradients out
         key = next(_keys)
@@ -72,43 +72,55 @@ class GradientProbe:
         else:
             chunk = self._folded[start:stop].clone()
         kind, module = self._slot.kind, self._slot.module
-        for input, gradient in self._records:
-            slopes, first = kind.output_rows(module, gradient)[:, start:stop], 0
-            for rows in kind.input_rows(module, input):
-                # In place, so that autocast leaves the precision alone.
-                chunk.addmm_(slopes[first : first + len(rows)].t().to(dtype), rows.to(dtype))
-                first += len(rows)
+        height = self._shape[0] // self._slot.layout.parts
+        for input, gradient, part in self._records:
+            slopes, done = kind.output_rows(module, gradient), 0
+            offset = 0 if part is None else part * height  # the row of the first output
+            if offset >= stop or offset + slopes.shape[1] <= start:
+                continue
+            for inputs in kind.input_rows(module, input):
+                own, width = slopes[done : done + inputs.shape[1]], slopes.shape[1] // len(inputs)
+                done += inputs.shape[1]
+                for number, rows in enumerate(inputs):
+                    top = offset + number * width
+                    first, last = max(start, top), min(stop, top + width)
+                    if first < last:  # in place, so that autocast leaves the precision alone
+                        left = own[:, first - offset : last - offset].t().to(dtype)
+                        chunk[first - start : last - start].addmm_(left, rows.to(dtype))
         return chunk
 
-    def __call__(self, input: Tensor | None, output: Tensor) -> Tensor:
+    def __call__(self, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
         if not output.requires_grad or 0 in self._shape:
             return output
         if are_transforms_active():  # their tensors cannot be kept
             return output
         input = None if input is None else input.detach()
         if torch.compiler.is_compiling():
-            watched: Tensor = _watch_compiled(self._key, input, output)
+            watched: Tensor = _watch_compiled(self._key, input, output, part)
             return watched
-        output.register_hook(functools.partial(self._record, input))
+        output.register_hook(functools.partial(self._record, part, input))
         if input is not None and output.grad_fn is not None:
-            output.grad_fn.register_hook(self._watch_second_order)
+            output.grad_fn.register_hook(functools.partial(self._watch_second_order, part))
         return output
 
     def _watch_second_order(
-        self, results: tuple[Tensor | None, ...], gradients: tuple[Tensor | None, ...]
+        self,
+        part: int | None,
+        results: tuple[Tensor | None, ...],
+        gradients: tuple[Tensor | None, ...],
     ) -> None:
         """A gradient penalty also reaches the weight through the input's gradient."""
 
         def record(slope: Tensor | None) -> None:
             if slope is not None:
-                self._record(slope, gradients[0])
+                self._record(part, slope, gradients[0])
 
         for result in results:
-            # Of the product's operands, only the input is a matrix.
-            if result is not None and result.dim() == 2 and result.requires_grad:
+            # The other operands, values and bias, are vectors.
+            if result is not None and result.dim() > 1 and result.requires_grad:
                 result.register_hook(record)
 
-    def _record(self, input: Tensor | None, gradient: Tensor | None) -> None:
+    def _record(self, part: int | None, input: Tensor | None, gradient: Tensor | None) -> None:
         values = self._slot.parameter
         if gradient is None or not (self._is_watching() and values.requires_grad):
             return
@@ -124,7 +136,7 @@ class GradientProbe:
         if input is not None:
             # The copy lets the caller refill its input buffer for the next micro-batch.
             input = input.clone(memory_format=torch.contiguous_format)
-        self._pending[task].append((input, gradient))
+        self._pending[task].append((input, gradient, part))
 
     @torch.no_grad()
     def _keep_pending(self, _: Tensor) -> None:
@@ -135,14 +147,14 @@ class GradientProbe:
         if self._is_in_grad and (earlier is None or not earlier.any()):
             self._records, self._folded, self._is_in_grad = [], None, False
         rows, cols = self._shape
-        if sum(kept.numel() for record in self._records for kept in record) > rows * cols:
+        if sum(kept.numel() for record in self._records for kept in record[:2]) > rows * cols:
             # Under long accumulation the gradient itself is the smaller thing to keep.
             self._folded, self._records = self._gradient_of_rows(0, rows), []
-        for input, gradient in self._pending.pop(current_backward_id(), []):
+        for input, gradient, part in self._pending.pop(current_backward_id(), []):
             if input is None:
                 self._folded, self._records = self._gradient_of_rows(0, rows).add_(gradient), []
             else:
-                self._records.append((input.detach(), gradient.detach()))
+                self._records.append((input.detach(), gradient.detach(), part))
 
     def _is_watching(self) -> bool:
         """Not so after sl.densify, which leaves the hooks on the Parameter."""
@@ -156,29 +168,37 @@ class GradientProbe:
 
 
 @torch.library.custom_op("sparselayers::_record_gradient", mutates_args=())
-def _record_compiled(key: Tensor, input: Tensor | None, gradient: Tensor) -> Tensor:
+def _record_compiled(
+    key: Tensor, input: Tensor | None, gradient: Tensor, part: int | None = None
+) -> Tensor:
     """Passes the gradient on, or the compiler would drop a call that has only a side effect."""
     if (probe := _probes.get(int(key))) is not None:
-        probe._record(input, gradient.clone())  # compiled code reuses its buffers
+        probe._record(part, input, gradient.clone())  # compiled code reuses its buffers
     return gradient.clone()
 
 
 @torch.library.custom_op("sparselayers::_watch_gradient", mutates_args=())
-def _watch_compiled(key: Tensor, input: Tensor | None, output: Tensor) -> Tensor:
+def _watch_compiled(
+    key: Tensor, input: Tensor | None, output: Tensor, part: int | None = None
+) -> Tensor:
     """In place of a tensor hook, which torch 2.11 does not compile reliably."""
     return output.clone()
 
 
-def _same_shape(key: Tensor, input: Tensor | None, tensor: Tensor) -> Tensor:
+def _same_shape(
+    key: Tensor, input: Tensor | None, tensor: Tensor, part: int | None = None
+) -> Tensor:
     return torch.empty_like(tensor)
 
 
 def _save_key_and_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
+    ctx.part = inputs[3]
 
 
 def _record_in_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return None, None, _record_compiled(*ctx.saved_tensors, gradient)
+    gradients = None, None, _record_compiled(*ctx.saved_tensors, gradient, ctx.part), None
+    return gradients[: len(ctx.needs_input_grad)]
 
 
 _record_compiled.register_fake(_same_shape)

@@ -21,6 +21,7 @@ from sparselayers.ops.backends import AUTO, BACKENDS, forced_backend, use_backen
 from sparselayers.pruning.calibration.batches import call_model, evaluating
 from sparselayers.pruning.targets import unwrapped
 
+_Call = tuple[Tensor, torch.dtype, int | None]
 _ROUNDS = 5
 
 
@@ -61,16 +62,14 @@ def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
     return {names[slot]: backend for slot, backend in fastest.items()}
 
 
-def _record_calls(
-    model: nn.Module, example_input: Any, slots: list[Slot]
-) -> dict[Slot, tuple[Tensor, torch.dtype]]:
-    """Each weight's largest input, and the dtype that autocast had it compute in."""
-    calls: dict[Slot, tuple[Tensor, torch.dtype]] = {}
+def _record_calls(model: nn.Module, example_input: Any, slots: list[Slot]) -> dict[Slot, _Call]:
+    """Each weight's largest input, the dtype that autocast had it compute in, and its part."""
+    calls: dict[Slot, _Call] = {}
 
-    def record(slot: Slot, input: Tensor | None, output: Tensor) -> Tensor:
+    def record(slot: Slot, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
         largest = calls[slot][0].numel() if slot in calls else 0
         if input is not None and input.numel() > largest:
-            calls[slot] = (input.detach(), output.dtype)
+            calls[slot] = (input.detach(), output.dtype, part)
         return output
 
     with evaluating(model), contextlib.ExitStack() as stack:
@@ -80,8 +79,11 @@ def _record_calls(
     return calls
 
 
-def _fastest(slot: Slot, input: Tensor, dtype: torch.dtype) -> str:
-    step, names = _step_of(slot, input, dtype), worth_timing(slot.pattern, dtype, slot.layout.parts)
+def _fastest(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> str:
+    step, names = (
+        _step_of(slot, input, dtype, part),
+        worth_timing(slot.pattern, dtype, slot.layout.parts),
+    )
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(1 + _ROUNDS):
         for name in list(seconds):
@@ -95,7 +97,7 @@ def _fastest(slot: Slot, input: Tensor, dtype: torch.dtype) -> str:
     return min(seconds, key=lambda name: statistics.median(seconds[name][1:]))
 
 
-def _step_of(slot: Slot, input: Tensor, dtype: torch.dtype) -> Callable[[], None]:
+def _step_of(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> Callable[[], None]:
     """The weight's product, on a twin: its gradients, hooks and caches must not see the trials."""
     trains = slot.module.training and torch.is_grad_enabled()
     input = input.to(dtype, copy=True).requires_grad_(trains)
@@ -107,7 +109,7 @@ def _step_of(slot: Slot, input: Tensor, dtype: torch.dtype) -> Callable[[], None
     install(Slot(twin, slot.name), copy.copy(slot.pattern))
 
     def step() -> None:
-        output = twin._product(slot.name, input)
+        output = twin._product(slot.name, input, None, part)
         if trains:
             torch.autograd.grad(output, leaves, output.detach(), allow_unused=True)
 

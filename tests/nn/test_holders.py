@@ -103,7 +103,7 @@ def test_densify_while_rigl_watches_gives_a_plain_model():
 def test_several_observers_watch_one_weight_and_leave_in_any_order():
     layer, seen = sl.SparseLinear(4, 4), []
     stops = [
-        observe(Slot(layer), lambda _, output, name=name: seen.append(name) or output)
+        observe(Slot(layer), lambda _, output, part, name=name: seen.append(name) or output)
         for name in "ab"
     ]
     for stop in stops:

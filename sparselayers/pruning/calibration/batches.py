@@ -108,4 +108,7 @@ def real_rows(slot: Slot, input: Tensor, masks: list[Tensor]) -> Iterable[Tensor
     if not fitting:
         return chunks
     is_real = torch.stack([mask.reshape(-1) for mask in fitting]).any(0)
-    return (rows[is_real.to(rows.device)] if len(rows) == len(is_real) else rows for rows in chunks)
+    return (
+        rows[:, is_real.to(rows.device)] if rows.shape[1] == len(is_real) else rows
+        for rows in chunks
+    )

@@ -38,7 +38,7 @@ class Gatherer:
 
         def add(layer: Slot, input: Tensor) -> None:
             for rows in real_rows(layer, input, masks):
-                moments[layer].add(rows)
+                moments[layer].add(rows.flatten(0, 1))
 
         with listening(self._model, layers, self._hear):
             old, new = self._shortcut, Shortcut(stack[:-1])

@@ -26,7 +26,7 @@ _OUT_WEIGHT = 11  # where torch's attention hands over out_proj's weight; the bi
 def listening(model: nn.Module, slots: Sequence[Slot], listener: Listener) -> Iterator[None]:
     """Put the model in eval mode without gradients, and report the inputs of `slots`."""
 
-    def hear(slot: Slot, input: Tensor | None, output: Tensor) -> Tensor:
+    def hear(slot: Slot, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
         if input is not None:
             listener(slot, input)
         return output

@@ -89,7 +89,7 @@ class _Log:
             self._last = None if input.is_inference() else (input, version_of(input))
         self.inputs.setdefault(layer, []).append(self._input_count)
         for rows in real_rows(layer, input, self._masks):
-            if len(rows):
+            if rows.shape[1]:
                 self.reached.add(layer)
             if self.not_finite is None and rows.numel() and not rows.abs().max().isfinite():
                 self.not_finite = layer
