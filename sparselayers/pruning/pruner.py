@@ -28,6 +28,7 @@ from sparselayers.pruning.calibration.survey import survey
 from sparselayers.pruning.gradients import GradientProbe
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import RecipeLike, Rule, as_recipe
+from sparselayers.pruning.recipe.steps import check_has_no_shares
 from sparselayers.pruning.report import Report, summary
 from sparselayers.pruning.targets import (
     Selection,
@@ -96,6 +97,7 @@ class Pruner:
     ) -> None:
         check_is_module(model)
         self._model, self._optimizers = unwrapped(model), as_optimizers(optimizer)
+        check_has_no_shares((recipe := as_recipe(recipe)).prune)
         self._selection = select_by_rules(self._model, as_recipe(recipe).prune, self._optimizers)
         self._batches = _batches_for(recipe, self._selection, calibration)
         self._warn_if_idle()

@@ -29,7 +29,7 @@ class PruningCallback(TrainerCallback):
     """Runs a `sl.Pruner` under Trainer. Steps are optimizer steps; resuming needs nothing more."""
 
     def __init__(self, recipe: RecipeLike, *, calibration: Iterable[Any] | None = None) -> None:
-        self._recipe = as_recipe(recipe)
+        self._recipe = self._written = as_recipe(recipe)  # which may have shares for steps
         self._calibration = None if calibration is None else as_batches(calibration)
         self._pruner: Pruner | None = None
         self._resume_hook: RemovableHandle | None = None
@@ -55,14 +55,15 @@ class PruningCallback(TrainerCallback):
                 f"step {state.global_step}.",
                 stacklevel=2,
             )
+        steps = (saved["step"] if saved else 0) + state.max_steps - state.global_step
+        self._recipe = self._written.for_run(max(steps, 1))
         self._pruner = Pruner(
             model, self._recipe, kwargs["optimizer"], calibration=self._calibration
         )
         if saved is not None:
             self._pruner.load_state_dict(saved)
         self._record(state)
-        step = state.stateful_callbacks[_STATE_KEY]["step"]
-        self._warn_if_unfinished(step + state.max_steps - state.global_step)
+        self._warn_if_unfinished(steps)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pruner is None:

@@ -14,18 +14,21 @@ from typing import Annotated, Any
 from sparselayers.core.errors import RecipeError
 from sparselayers.nn.kinds import rule_types
 from sparselayers.pruning.methods import GROWTHS, METHODS
-from sparselayers.pruning.recipe import sections, values
+from sparselayers.pruning.recipe import sections, steps, values
 from sparselayers.pruning.recipe.frozen import FrozenDict, freeze
 from sparselayers.pruning.recipe.reader import read_yaml
 from sparselayers.pruning.recipe.sections import OMITTED, Subsection, convert_keys, keys_of
 from sparselayers.pruning.recipe.source import FieldError, LocatedList, locate, under
+from sparselayers.pruning.recipe.steps import AUTO
 from sparselayers.pruning.recipe.values import as_choice, as_fraction, as_tuple, expected
 
 _VERSION = 1
 _DEFAULT_UPDATE_COUNT = 20
 _N_OF_M = re.compile(r"[0-9]{1,9}:[0-9]{1,9}")
 
-Step = Annotated[int, partial(values.as_integer, minimum=0)]
+# These hold an int or a share such as "60%", which `Recipe.for_run` turns into an int.
+Step = Annotated[Any, partial(steps.as_steps, minimum=0)]
+Steps = Annotated[Any, partial(steps.as_steps, minimum=1)]
 Count = Annotated[int, partial(values.as_integer, minimum=1)]
 Patterns = Annotated[
     tuple[str, ...], lambda value: as_tuple(value, lambda item, _: values.as_name_pattern(item))
@@ -34,6 +37,10 @@ Patterns = Annotated[
 
 def _one_of(*choices: str) -> Any:
     return partial(as_choice, choices=choices)
+
+
+def _as_every(value: object) -> int | str:
+    return value if isinstance(value, str) and value == AUTO else steps.as_steps(value, minimum=1)
 
 
 @dataclass(frozen=True)
@@ -46,16 +53,16 @@ class Schedule:
     type: Annotated[str, _one_of("cubic", "linear")] = "cubic"
     start: Step = 0
     end: Step = OMITTED
-    every: Count = OMITTED
+    every: Annotated[Any, _as_every] = AUTO
     initial: Annotated[float, as_fraction] = 0.0
 
     def __post_init__(self) -> None:
         convert_keys(self)
         if self.end is OMITTED:
             raise FieldError("`end` is missing. Give the step that reaches the final sparsity.")
-        if self.end < self.start:
+        if steps.is_before(self.end, self.start):
             raise FieldError(f"{self.end} is before start ({self.start}). Swap them.", "end")
-        if self.every is OMITTED:
+        if self.every == AUTO and not steps.shares_in(self):
             every = max(1, (self.end - self.start) // _DEFAULT_UPDATE_COUNT)
             object.__setattr__(self, "every", every)
 
@@ -66,14 +73,14 @@ class Regrow:
 
     method: Annotated[str, lambda value: as_choice(value, GROWTHS)] = "rigl"
     fraction: Annotated[float, partial(as_fraction, allow_one=True)] = 0.3
-    every: Count = 100
-    end: Count = OMITTED
+    every: Steps = 100
+    end: Steps = OMITTED
 
     def __post_init__(self) -> None:
         convert_keys(self)
         if self.end is OMITTED:
             raise FieldError("`end` is missing. Give the step at which regrowth stops.")
-        if self.end < self.every:
+        if steps.is_before(self.end, self.every):
             problem = f"{self.end} is before the first update, at step {self.every}."
             raise FieldError(f"{problem} Raise `end` or lower `every`.", "end")
 
@@ -282,6 +289,22 @@ class Recipe:
     def to_dict(self) -> dict[str, Any]:
         """Return plain, JSON-able data from which `as_recipe` makes an equal recipe."""
         return _plain(self)
+
+    def for_run(self, steps: int) -> "Recipe":
+        """Return the recipe with shares such as `end: 60%` turned into steps of a run so long."""
+        with under("steps"):
+            steps = values.as_integer(steps, minimum=1)
+        return replace(self, prune=tuple(_rule_for_run(rule, steps) for rule in self.prune))
+
+
+def _rule_for_run(rule: Rule, run: int) -> Rule:
+    try:
+        with under("schedule"):
+            schedule = steps.in_steps(rule.schedule, run)
+        with under("regrow"):
+            return replace(rule, schedule=schedule, regrow=steps.in_steps(rule.regrow, run))
+    except FieldError as error:
+        raise RecipeError(f"{rule.location}: in a run of {run} steps, {error}") from None
 
 
 def _plain(value: Any) -> Any:
