@@ -15,6 +15,7 @@ from sparselayers.integrations.averaging import ema_multi_avg_fn
 from sparselayers.nn import SparseBmm, SparseEmbedding, SparseEmbeddingBag, SparseLinear
 from sparselayers.nn.convert import densify
 from sparselayers.ops.backends import use_backend
+from sparselayers.pruning.distillation import Distillation
 from sparselayers.pruning.pruner import Pruner, sparsify
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.recipe.builder import build
@@ -23,6 +24,7 @@ from sparselayers.pruning.tuning import tune
 
 __all__ = [
     "CheckpointError",
+    "Distillation",
     "Pruner",
     "Recipe",
     "RecipeError",

@@ -98,16 +98,20 @@ def token_masks(model: nn.Module, batch: Any) -> list[Tensor]:
     ]
 
 
+def real_tokens(leading: torch.Size, masks: list[Tensor]) -> Tensor | None:
+    """A flat mask for a tensor with these dimensions before its features, or None if none fits."""
+    fitting = [mask for mask in masks if leading in (mask.shape, (mask.numel(),))]
+    fitting = fitting or [mask.t() for mask in masks if leading == mask.t().shape]
+    return torch.stack([mask.reshape(-1) for mask in fitting]).any(0) if fitting else None
+
+
 def real_rows(slot: Slot, input: Tensor, masks: list[Tensor]) -> Iterable[Tensor]:
     """A weight's input as chunks of rows, without those that every fitting mask calls padding."""
     if input.is_nested:
         return [rows for part in input.unbind() for rows in real_rows(slot, part, [])]
-    leading, chunks = input.shape[:-1], slot.kind.input_rows(slot.module, input)
-    fitting = [mask for mask in masks if leading in (mask.shape, (mask.numel(),))]
-    fitting = fitting or [mask.t() for mask in masks if leading == mask.t().shape]
-    if not fitting:
+    chunks = slot.kind.input_rows(slot.module, input)
+    if (is_real := real_tokens(input.shape[:-1], masks)) is None:
         return chunks
-    is_real = torch.stack([mask.reshape(-1) for mask in fitting]).any(0)
     return (
         rows[:, is_real.to(rows.device)] if rows.shape[1] == len(is_real) else rows
         for rows in chunks

@@ -1,6 +1,7 @@
 """Turn values as people spell them into checked Python values."""
 
 import difflib
+import fnmatch
 import numbers
 import re
 import reprlib
@@ -175,3 +176,10 @@ def as_name_pattern(value: object) -> str:
         parts = [part.strip() for part in name[:200].split(",") if part.strip()]
         raise FieldError(f"{show(name)} is one name with a comma in it. Write a list: {parts}.")
     return name
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a name, a glob or a "re:" pattern takes the module of this name."""
+    if pattern.startswith("re:"):
+        return name == pattern or bool(re.fullmatch(pattern.removeprefix("re:"), name))
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
