@@ -1,4 +1,5 @@
-# For examples/distilbert_sst2.py: each of the encoder's 36 linear layers ends at 90%.
+# For `sparselayers finetune`: each of the 36 linear layers in DistilBERT's encoder ends at 90%.
+# docs/finetuning.md has the command.
 version: 1
 prune:
   - targets: ["distilbert.transformer.*"]
@@ -6,14 +7,15 @@ prune:
     method: sparsegpt
     schedule: {type: cubic, initial: 0.7, start: 0, end: 450, every: 150}
 train:
-  seed: 0
-  held_out: 400             # sentences of the training set that only serve to judge settings
-  phrases: 8000             # parts of sentences, in addition to all whole ones
+  steps: 3200
   batch_tokens: 384
   calibration_batches: 20
-  steps: 3200
-  warmup: 30
   lr: 8e-4
-  temperature: 2
-  state_weight: 40          # of the error in the hidden states, against that in the predictions
-  report_every: 400
+  warmup: 30
+  # The dense embeddings would cost the optimizer five times what all the sparse layers do.
+  freeze: distilbert.embeddings
+  distill:
+    temperature: 2
+    block_weight: 40
+    dtype: bfloat16  # write float32 for a processor without AVX-512 BF16 or AMX
+  trainer: {adam_beta2: 0.98}

@@ -8,18 +8,25 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from sparselayers.cli import check, doctor, inspect, prune
-from sparselayers.cli.console import CommandError, package_version
+from sparselayers.cli import check, doctor, finetune, inspect, prune
+from sparselayers.cli.console import CommandError, package_version, say
 from sparselayers.core.errors import CheckpointError, RecipeError
+from sparselayers.core.progress import logging_progress
 
-_COMMANDS = {"prune": prune, "inspect": inspect, "check": check, "doctor": doctor}
+_COMMANDS = {
+    "prune": prune,
+    "finetune": finetune,
+    "inspect": inspect,
+    "check": check,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 on success and 1 for a bad input. A bad command line exits with 2."""
     arguments = _parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), logging_progress(say):
             warnings.showwarning = _show_warning
             status: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
@@ -37,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="sparselayers", description="Prune models, and look at recipes and saved models."
+        prog="sparselayers",
+        description="Prune and fine-tune models, and look at recipes and saved models.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {package_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -48,4 +56,4 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    say(f"warning: {message}")

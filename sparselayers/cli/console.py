@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import importlib.util
+import os
+import sys
 
 from rich.console import Console
 from rich.table import Table
@@ -37,3 +40,11 @@ def print_table(table: Table) -> None:
     if not console.is_terminal:
         console.width = 1000  # a pipe has no edge, and grep needs a row on one line
     console.print(table)
+
+
+def say(message: str) -> None:
+    """Tell of progress. Under torchrun only the first process does."""
+    if os.environ.get("RANK", "0") == "0":
+        # Ctrl-C ends a `tee` first, and may come in the middle of a line. The run must still save.
+        with contextlib.suppress(BrokenPipeError, RuntimeError):
+            print(message, file=sys.stderr, flush=True)

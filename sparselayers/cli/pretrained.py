@@ -1,18 +1,17 @@
-"""Load and save what `sparselayers prune` works on. No code from a repository is run."""
+"""Load and save what the commands work on. No code from a repository is run."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import json
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from sparselayers.cli.console import CommandError
 from sparselayers.integrations.hf import from_pretrained
@@ -25,6 +24,7 @@ from sparselayers.integrations.transformers_folder import (
     write_folder,
 )
 
+RESULTS_NAME = "finetune_results.json"
 _PROCESSOR_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -34,7 +34,10 @@ _PROCESSOR_FILES = (
 _UNKNOWN_CLASS = (OSError, ValueError, LookupError, TypeError, AttributeError, ImportError)
 
 
-def load_model(source: str, device: str) -> Any:
+def load_model(source: str, device: str, dtype: str | None = None) -> Any:
+    """In eval mode, and without `dtype` in the one that it was saved in."""
+    if not sys.stderr.isatty():  # its bars would fill a log with carriage returns
+        transformers.logging.disable_progress_bar()
     source = os.path.expanduser(source)
     try:
         torch.zeros(1, device=device).item()
@@ -46,7 +49,7 @@ def load_model(source: str, device: str) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if getattr(config, REFUSAL_KEY, None) == REFUSAL:
-            return from_pretrained(source).to(device)
+            return from_pretrained(source).to(device, dtype and getattr(torch, dtype))
         # AutoModel would drop the head, such as a classifier, without a word.
         model_class: Any = exported_class(config.architectures)
         if model_class is None:
@@ -54,7 +57,9 @@ def load_model(source: str, device: str) -> Any:
                 "expected its config's `architectures` to name a model class of transformers, "
                 f"got {config.architectures}. Load it in Python, and call sl.sparsify."
             )
-        model, facts = model_class.from_pretrained(source, output_loading_info=True)
+        model, facts = model_class.from_pretrained(
+            source, dtype=dtype or "auto", output_loading_info=True
+        )
     except Exception as error:  # the Hub and transformers raise every kind
         raise CommandError(f"cannot load {source}: {_first_line(error)}") from None
     if missing := sorted(facts["missing_keys"]):
@@ -121,6 +126,7 @@ def save(model: Any, processor: Any, out: Path) -> None:
     # What lies behind a link to another folder is not ours to remove.
     home = out.resolve()
     old = [file for file in processor_files(out) if file.parent.resolve().is_relative_to(home)]
+    old += out.glob(RESULTS_NAME)  # the figures of the model that goes
 
     def write_processor(stage: Path) -> None:
         try:
@@ -136,32 +142,6 @@ def save(model: Any, processor: Any, out: Path) -> None:
                 raise _would_overwrite(out, target)
 
     write_folder(model, out, write_more=write_processor, obsolete=old)
-
-
-def windows_of(
-    text: str, model: Any, processor: Any, count: int, length: int
-) -> list[dict[str, Tensor]]:
-    """The first `count` consecutive windows of the text, each as one batch."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if model.main_input_name != "input_ids":
-        raise CommandError(
-            f"{type(model).__name__} reads {model.main_input_name}, not text. "
-            "In Python, pass such inputs to sl.sparsify(model, recipe, calibration=batches)."
-        )
-    if not isinstance(tokenizer, transformers.TokenizersBackend):
-        raise CommandError("calibration text needs the model's tokenizer.json, which is missing.")
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or length
-    length = min(length, tokenizer.model_max_length, positions if positions > 0 else length)
-    if length <= tokenizer.num_special_tokens_to_add():
-        raise CommandError(f"a window of {length} tokens leaves no room for text. Lengthen it.")
-    tokenizer = copy.deepcopy(tokenizer)  # truncation would stay set, and be saved
-    tokenizer.truncation_side = "right"
-    encoded = tokenizer(text, max_length=length, truncation=True, return_overflowing_tokens=True)
-    windows = [torch.tensor([ids]) for ids in encoded["input_ids"][:count]]
-    if len(windows) < count:
-        warnings.warn(f"the text fills only {len(windows)} of {count} windows.", stacklevel=2)
-    keys = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
-    return [dict.fromkeys(keys, window) for window in windows]
 
 
 def _first_line(error: Exception) -> str:

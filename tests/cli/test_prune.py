@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from cli import tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sparselayers as sl
@@ -113,6 +114,28 @@ def test_calibration_takes_the_first_windows_up_to_the_models_limit(command, den
     assert command(line).status == 0
     sl.sparsify(dense, "wanda.yaml", calibration=IDS[:48].view(3, 1, 16).unbind())
     assert_saved("out", dense)
+
+
+def test_calibration_on_images_with_progress_in_a_log(command):
+    model = tiny.image_classifier()
+    Path("wanda.yaml").write_text("{sparsity: 0.5, method: wanda}")
+    status, _, err = command("prune dense --recipe wanda.yaml --out out --calibration data/val")
+    assert status == 0, err
+    pixels = torch.from_numpy(tiny.pixels_of(Path("data/val").glob("*/*")))
+    sl.sparsify(model, "wanda.yaml", calibration=[pixels])
+    assert_saved("out", model)
+    assert Path("out/preprocessor_config.json").exists()
+    line = "prune dense --recipe wanda.yaml --out out --calibration"
+    assert "Reading batches of images: 2 of 2 in 0:" in command(f"{line} data --images 9").err
+    assert "Give a folder of images" in command(f"{line} wanda.yaml").err
+
+
+def test_dtype(command, dense):
+    assert command("prune dense --recipe 0.5 --out half --dtype bfloat16").status == 0
+    sl.sparsify(dense.bfloat16(), 0.5)
+    assert_saved("half", dense)
+    assert command("prune half --recipe 0.5 --out full --dtype float32").status == 0
+    assert_saved("full", dense.float())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The two examples, run offline on tiny models with the recipes that they ship with."""
+"""The example, run offline on a tiny model with the recipes that it ships with."""
 
 import math
 import random
@@ -17,7 +17,7 @@ import sparselayers as sl
 ROOT = Path(__file__).parents[3]
 WORDS = [f"w{number}" for number in range(40)]
 VOCABULARY = {word: index for index, word in enumerate(["[PAD]", *WORDS])}
-SST2, LANGUAGE_MODEL = "distilbert_sst2", "prune_language_model"
+LANGUAGE_MODEL = "prune_language_model"
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +33,6 @@ def make_tokenizer():
     tokenizer = Tokenizer(models.WordLevel(VOCABULARY, unk_token="[PAD]"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]")
-
-
-def make_classifier():
-    sizes = {"dim": 32, "hidden_dim": 64, "n_heads": 2, "n_layers": 2}
-    config = hf.DistilBertConfig(vocab_size=len(VOCABULARY), initializer_range=0.2, **sizes)
-    return hf.DistilBertForSequenceClassification(config).eval()
 
 
 def make_rows(count):
@@ -100,63 +94,8 @@ def test_text_that_is_too_short(tmp_path):
         load(LANGUAGE_MODEL)["read_windows"](path, make_tokenizer(), 2, 4)
 
 
-def test_the_sst2_example_learns_and_reports_the_saved_models_accuracy(run):
-    dense, dev = make_classifier(), make_rows(40)
-    for name, rows in (("train.tsv", make_rows(120)), ("dev.tsv", dev)):
-        lines = ["sentence\tlabel", *(f"{text} \t{label}" for text, label in rows)]
-        Path(name).write_text("\n".join(lines))
-    recipe = shipped(SST2, held_out=10, batch_tokens=128, steps=40, warmup=2, report_every=10)
-    recipe["train"].update(lr=0.01, calibration_batches=3)
-    for rule in recipe["prune"]:
-        rule["schedule"].update(end=4, every=2)
-    printed, sparse = run(SST2, dense, recipe)
-
-    expected = [
-        100 * sum(model(ids_of(text)).logits.argmax().item() == label for text, label in dev) / 40
-        for model in (dense, sparse)
-    ]
-    reported = re.search(r"dev accuracy: dense (\S+)%, sparse (\S+)%", printed).groups()
-    assert list(map(float, reported)) == pytest.approx(expected)
-    losses = [float(loss) for loss in re.findall(r"loss (\S+),", printed)]
-    assert losses[-1] < 0.9 * losses[1]
-    report = sl.summary(sparse)
-    assert len(report.layers) == 12
-    assert report.sparsity == pytest.approx(0.9, abs=1e-3)
-
-
-def test_no_part_of_a_held_out_sentence_is_trained_on():
-    sentences = make_rows(30)
-    parts = [(" ".join(text.split()[1:4]), label) for text, label in sentences]
-    random.seed(0)
-    train, held_out = load(SST2)["split_rows"](parts + sentences, {"held_out": 5, "phrases": 99})
-    assert len(held_out) == 5
-    assert set(held_out) <= set(sentences)
-    barred = " | ".join(["", *(text for text, _ in held_out), ""])
-    assert set(train) == {row for row in parts + sentences if f" {row[0]} " not in barred}
-
-
-def test_distillation_ignores_padding():
-    example, teacher, student = load(SST2), make_classifier(), make_classifier()
-    ids, mask = torch.randint(1, 41, (2, 6)), (torch.arange(6) < torch.tensor([[6], [3]])).long()
-    settings, losses = shipped(SST2)["train"], []
-    for padded in (ids, ids * mask):
-        batch = example["Batch"]({"input_ids": padded, "attention_mask": mask}, torch.zeros(2))
-        lesson = example["record_lesson"](teacher, batch, False)
-        losses.append(example["distillation_loss"](student, lesson, settings).item())
-        assert example["distillation_loss"](teacher, lesson, settings) < 1e-4
-    assert losses[0] == pytest.approx(losses[1])
-    assert losses[0] > 1
-
-
-def test_a_row_without_a_label(tmp_path):
-    (path := tmp_path / "train.tsv").write_text("sentence\tlabel\nfine\t1\nunlabelled\n")
-    with pytest.raises(SystemExit, match=r"train\.tsv:3: expected a sentence, a tab and 0 or 1"):
-        load(SST2)["read_rows"](path)
-
-
-@pytest.mark.parametrize("example", [SST2, LANGUAGE_MODEL])
-def test_a_folder_without_the_data(example, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", [example, "--data", str(tmp_path)])
+def test_a_folder_without_the_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [LANGUAGE_MODEL, "--data", str(tmp_path)])
     with pytest.raises(SystemExit):
-        load(example)["main"]()
+        load(LANGUAGE_MODEL)["main"]()
     assert "does not exist" in capsys.readouterr().err

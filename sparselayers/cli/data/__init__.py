@@ -1,0 +1,1 @@
+"""Read the files that the commands are given: text, tables and images."""

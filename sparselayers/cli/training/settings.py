@@ -1,0 +1,160 @@
+"""What `sparselayers finetune` reads from a recipe's `train:` section."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any
+
+from sparselayers.cli.options import DTYPES
+from sparselayers.core.errors import RecipeError
+from sparselayers.pruning.recipe import Recipe, values
+from sparselayers.pruning.recipe.frozen import freeze
+from sparselayers.pruning.recipe.reader import read_yaml
+from sparselayers.pruning.recipe.schema import Count, Patterns
+from sparselayers.pruning.recipe.sections import convert_keys, from_mapping, keys_of
+from sparselayers.pruning.recipe.source import FieldError, locate
+from sparselayers.pruning.recipe.values import expected
+
+# Arguments of transformers' Trainer, each with the setting that stands for it.
+TRAINER_NAMES = {
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "accumulation",
+    "learning_rate": "lr",
+    "warmup_steps": "warmup",
+    "weight_decay": "weight_decay",
+    "seed": "seed",
+    "save_steps": "save_every",
+    "eval_steps": "eval_every",
+}
+
+
+def _as_number(value: object, *, allow_zero: bool = True) -> float:
+    number = values.parse_number(value.strip()) if isinstance(value, str) else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        number = math.nan
+    if 0 < number < math.inf or (allow_zero and number == 0):
+        return float(number)
+    what = "a number from 0" if allow_zero else "a number above 0"
+    raise expected(what, value, "Write it like 0.5 or 2e-4.")
+
+
+def _as_amount(value: object, *, minimum: int = 1) -> int | float:
+    """A count as an int, or a share as a float."""
+    is_percentage = isinstance(value, str) and value.strip().endswith("%")
+    if is_percentage or (isinstance(value, float) and 0 < value < 1):
+        return values.as_fraction(value, allow_one=True) or values.as_integer(0, minimum=minimum)
+    return values.as_integer(value, minimum=minimum)
+
+
+def _as_name(value: object, index: int = 0) -> str:
+    text = getattr(value, "text", value)  # 01 is not 1
+    if isinstance(text, bool) or not isinstance(text, str | int | float) or not str(text).strip():
+        raise expected("a name", value, 'Write it in quotes, as in "no".')
+    return str(text)
+
+
+def _optional(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else convert(value)
+
+
+_as_count = partial(values.as_integer, minimum=1)
+_as_positive = partial(_as_number, allow_zero=False)
+Number = Annotated[float, _as_number]
+Names = Annotated[tuple[str, ...], partial(values.as_tuple, convert=_as_name)]
+
+
+@dataclass(frozen=True)
+class Distill:
+    """The arguments of `sl.Distillation`, and the dtype that the teacher runs in."""
+
+    temperature: Annotated[float, _as_positive] = 2.0
+    block_weight: Number = 40.0
+    label_weight: Number = 0.0
+    blocks: Patterns = ()
+    dtype: Annotated[str, partial(values.as_choice, choices=DTYPES)] = "float32"
+    cache_gb: Number = 4.0
+
+    def __post_init__(self) -> None:
+        convert_keys(self)
+
+
+def _as_distill(value: object) -> Distill | None:
+    if isinstance(value, Distill):
+        return value
+    if isinstance(value, Mapping):
+        return from_mapping(Distill, value)
+    return Distill() if values.as_flag(value) else None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/finetuning.md has their meanings. An amount is a count if an int, and else a share."""
+
+    steps: Annotated[int | None, _optional(_as_count)] = None
+    epochs: Annotated[float | None, _optional(_as_positive)] = None
+    batch_size: Annotated[int | None, _optional(_as_count)] = None
+    batch_tokens: Annotated[int | None, _optional(_as_count)] = None
+    accumulation: Count = 1
+    lr: Annotated[float, _as_positive] = 2e-4
+    warmup: Annotated[int | float, partial(_as_amount, minimum=0)] = 0.05
+    weight_decay: Number = 0.0
+    seed: Annotated[int, partial(values.as_integer, minimum=0)] = 0
+    freeze: Patterns = ()
+    distill: Annotated[Distill | None, _as_distill] = Distill()
+    dropout: Annotated[bool | None, _optional(values.as_flag)] = None
+    calibration_batches: Count = 16
+    max_length: Count = 256
+    text_column: Names = ()
+    label_column: Annotated[str | None, _optional(_as_name)] = None
+    labels: Names = ()
+    held_out: Annotated[int | float | None, _optional(_as_amount)] = None
+    eval_every: Annotated[int | float, _as_amount] = 0.25
+    save_every: Annotated[int | float, _as_amount] = 0.1
+    trainer: Annotated[Mapping[str, Any], lambda value: freeze(value)] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        convert_keys(self)
+        for one, other in (("steps", "epochs"), ("batch_size", "batch_tokens")):
+            if getattr(self, one) is not None and getattr(self, other) is not None:
+                raise FieldError(f"`{one}` is given too. Remove one of the two.", other)
+        if self.seed >= 2**32:
+            raise FieldError(f"expected less than 2**32, got {self.seed}.", "seed")
+        if len(self.text_column) > 2:
+            raise FieldError("expected one column, or two for pairs of texts.", "text_column")
+        if self.dropout is None:  # noise only keeps a model from following its teacher
+            object.__setattr__(self, "dropout", self.distill is None)
+
+
+def settings_of(recipe: Recipe) -> Settings:
+    written = _as_written(recipe)
+    for key, value in written.items():
+        if key in TRAINER_NAMES and key not in keys_of(Settings):
+            problem = f"unknown key {key!r}. Did you mean {TRAINER_NAMES[key]!r}?"
+            raise setting_error(recipe, problem, key)
+        if value is None:
+            raise setting_error(recipe, "has no value. Give one, or remove the key.", key)
+    try:
+        return from_mapping(Settings, written, {"distill": Distill})
+    except FieldError as error:
+        raise setting_error(recipe, error.problem, *error.path) from None
+
+
+def setting_error(recipe: Recipe, problem: str, *path: str | int) -> RecipeError:
+    location = locate(_as_written(recipe), *path, fallback=recipe.location)
+    return RecipeError(f"{location}: {FieldError(problem, 'train', *path)}")
+
+
+def count_of(amount: int | float, whole: int) -> int:
+    """A count as it is, or a share of `whole` as a count."""
+    return amount if isinstance(amount, int) else math.ceil(round(amount * whole, 6))
+
+
+def _as_written(recipe: Recipe) -> Mapping[str, Any]:
+    """The file knows each setting's line and spelling, which `recipe.train` does not keep."""
+    if recipe.train and os.path.isfile(recipe.location):
+        return read_yaml(recipe.location)["train"]
+    return recipe.train

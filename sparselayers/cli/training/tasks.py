@@ -1,0 +1,266 @@
+"""The kinds of model that can be fine-tuned: how each reads, batches and scores its examples."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from datasets import Dataset, concatenate_datasets
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from transformers.models.auto import modeling_auto
+
+from sparselayers.cli.console import CommandError
+from sparselayers.cli.data import images, tables, text
+from sparselayers.cli.data.folders import entries_of
+from sparselayers.cli.data.labels import Labels
+from sparselayers.cli.training.settings import Settings
+from sparselayers.core.progress import track
+
+_TEXT_NAMES = ("text", "sentence", "review", "content")
+_LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target")
+_IGNORED = -100  # the label that transformers' losses skip
+_PIECE = 1 << 20  # characters that are tokenised at once
+
+
+class Task(ABC):
+    """Examples are rows of a Dataset. Those of text have a `length` in tokens."""
+
+    description: ClassVar[str]
+    architectures: ClassVar[Mapping[str, Any]]
+    metric: ClassVar[str]
+    unit: ClassVar[str]
+
+    def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def read(self, paths: Sequence[Path]) -> Dataset: ...
+
+    @abstractmethod
+    def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
+        """The model's keyword arguments, with `labels`."""
+
+    @abstractmethod
+    def measure(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """One number for each prediction, of whose mean `score` makes the metric."""
+
+    def score(self, mean: float) -> float:
+        return mean
+
+    @abstractmethod
+    def show(self, score: float) -> str: ...
+
+
+class LanguageModelling(Task):
+    description = "a causal language model"
+    architectures = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    metric, unit = "perplexity", "windows"
+
+    def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
+        super().__init__(model, processor, settings)
+        self._tokenizer = text.tokenizer_of(processor)
+        self._length = text.window_length(model, self._tokenizer, settings.max_length)
+
+    def read(self, paths: Sequence[Path]) -> Dataset:
+        parts = []
+        for file in _files(paths, {".txt", *tables.READERS}):
+            for piece in _pieces(self._text_of(file)):
+                # A window of one token predicts nothing.
+                rows = [w for w in text.windows(piece, self._tokenizer, self._length) if len(w) > 1]
+                if rows:
+                    parts.append(
+                        Dataset.from_dict({"input_ids": rows, "length": [*map(len, rows)]})
+                    )
+        if not parts:
+            raise CommandError(f"{paths[0]} gives no window of two tokens or more. Give more text.")
+        return concatenate_datasets(parts)
+
+    def _text_of(self, file: Path) -> str:
+        if file.suffix.lower() not in tables.READERS:
+            return text.read_text(file).rstrip()
+        rows = tables.read_table(file, _text_columns(self.settings))
+        end = self._tokenizer.eos_token or "\n\n"
+        return "".join("\n".join(cells) + end for _, cells in rows)
+
+    def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
+        # Many of these tokenizers have no token for padding. Any will do behind the text.
+        windows = [torch.tensor(window) for window in rows["input_ids"]]
+        labels = pad_sequence(windows, batch_first=True, padding_value=_IGNORED)
+        mask = (labels != _IGNORED).long()
+        return {"input_ids": labels * mask, "attention_mask": mask, "labels": labels}
+
+    def measure(self, logits: Tensor, labels: Tensor) -> Tensor:
+        is_token = labels[:, 1:] != _IGNORED
+        predictions = logits[:, :-1][is_token].float()
+        return F.cross_entropy(predictions, labels[:, 1:][is_token], reduction="none")
+
+    def score(self, mean: float) -> float:
+        return math.exp(min(mean, 700))
+
+    def show(self, score: float) -> str:
+        return f"{score:.2f}"
+
+
+class _Classification(Task):
+    metric = "accuracy"
+
+    def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
+        super().__init__(model, processor, settings)
+        config = model.config
+        if config.num_labels < 2 or config.problem_type not in (
+            None,
+            "single_label_classification",
+        ):
+            raise CommandError(
+                "expected a classifier that picks one of several classes, got a model for "
+                f"{config.problem_type or 'regression'}. Train it in Python, with sl.Distillation."
+            )
+        if settings.labels and len(settings.labels) != config.num_labels:
+            raise CommandError(
+                f"expected `train: labels` to name the model's {config.num_labels} classes, got "
+                f"{len(settings.labels)} names."
+            )
+        self._labels = Labels(dict(enumerate(settings.labels)) or config.id2label)
+
+    def measure(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return (logits.argmax(-1) == labels).float()
+
+    def show(self, score: float) -> str:
+        return f"{score:.2%}"
+
+
+class TextClassification(_Classification):
+    description = "a text classifier"
+    architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    unit = "texts"
+
+    def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
+        super().__init__(model, processor, settings)
+        self._tokenizer = text.tokenizer_of(processor)
+        self._length = text.window_length(model, self._tokenizer, settings.max_length)
+        # A decoder finds the last token of a text by its config's padding.
+        padding = getattr(model.config, "pad_token_id", None)
+        if padding is None:
+            raise CommandError("texts cannot be batched: set pad_token_id in the model's config.")
+        if self._tokenizer.pad_token_id is None:
+            self._tokenizer.pad_token_id = padding
+
+    def read(self, paths: Sequence[Path]) -> Dataset:
+        name = self.settings.label_column
+        label_column = tables.Column((name,) if name else _LABEL_NAMES, "label_column")
+        texts, labels = [], []
+        for file in _files(paths, set(tables.READERS)):
+            if file.suffix.lower() not in tables.READERS:
+                raise CommandError(
+                    f"expected a table of texts and labels, in a file that ends in "
+                    f"{', '.join(tables.READERS)}; got {file}. Save or rename it so."
+                )
+            columns = [*_text_columns(self.settings), label_column]
+            for line, (*cells, label) in tables.read_table(file, columns):
+                if not any(cells):
+                    raise CommandError(f"{file}:{line}: the text is missing. Remove the row.")
+                labels.append(self._labels.index_of(label, f"{file}:{line}"))
+                texts.append(cells[0] if len(cells) == 1 else tuple(cells))
+        parts, cut = [], 0
+        for start in range(0, len(texts), 10_000):
+            part = slice(start, start + 10_000)
+            encoded = self._tokenizer(texts[part], truncation=True, max_length=self._length)
+            cut += sum(bool(encoding.overflowing) for encoding in encoded.encodings)
+            lengths = [*map(len, encoded["input_ids"])]
+            parts.append(Dataset.from_dict({**encoded, "length": lengths, "labels": labels[part]}))
+        if cut:
+            warnings.warn(
+                f"{paths[0]}: {cut:,} of {len(texts):,} texts are cut to {self._length} tokens. "
+                "`train: {max_length: N}` sets that, up to the model's limit.",
+                stacklevel=2,
+            )
+        return concatenate_datasets(parts)
+
+    def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
+        inputs = {key: column for key, column in rows.items() if key != "length"}
+        return dict(self._tokenizer.pad(inputs, return_tensors="pt"))
+
+
+class ImageClassification(_Classification):
+    description = "an image classifier"
+    architectures = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    unit = "images"
+
+    def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
+        super().__init__(model, processor, settings)
+        if settings.batch_tokens is not None:
+            raise CommandError("`train: batch_tokens` is for text. Give images a `batch_size`.")
+        self._model, self._processor = model, images.image_processor_of(processor)
+
+    def read(self, paths: Sequence[Path]) -> Dataset:
+        files, labels = [], []
+        for path in paths:
+            entries = entries_of(path) if path.is_dir() else []
+            folders = [entry for entry in entries if entry.is_dir()]
+            loose = [entry for entry in entries if images.is_image(entry)]
+            if loose or not folders:
+                raise CommandError(
+                    f"expected {path} to hold a folder of images for each class, such as "
+                    f"cat/1.jpg, got {loose[0].name if loose else 'none'}."
+                )
+            for folder in folders:
+                label = self._labels.index_of(folder.name, str(folder))
+                found = images.find_images(folder)
+                files += found
+                labels += [label] * len(found)
+        # Decoded now, so that a broken file does not end the run hours later.
+        contents = [images.checksum(file) for file in track(files, "Checking images")]
+        return Dataset.from_dict({"path": [*map(str, files)], "labels": labels, "sum": contents})
+
+    def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
+        inputs = images.image_inputs([*map(Path, rows["path"])], self._model, self._processor)
+        return {**inputs, "labels": torch.tensor(rows["labels"])}
+
+
+_TASKS = (LanguageModelling, TextClassification, ImageClassification)
+
+
+def task_of(model: Any, processor: Any, settings: Settings) -> Task:
+    name = type(model).__name__
+    for task in _TASKS:
+        for names in task.architectures.values():
+            if name in ([names] if isinstance(names, str) else names):
+                return task(model, processor, settings)
+    kinds = [task.description for task in _TASKS]
+    raise CommandError(
+        f"expected {', '.join(kinds[:-1])} or {kinds[-1]}, got a {name}. Start from a model that "
+        "already has its head, or train this one in Python with sl.hf.PruningCallback."
+    )
+
+
+def _text_columns(settings: Settings) -> list[tables.Column]:
+    choices: list[tuple[str, ...]] = [(name,) for name in settings.text_column]
+    return [tables.Column(names, "text_column") for names in choices or [_TEXT_NAMES]]
+
+
+def _files(paths: Sequence[Path], suffixes: set[str]) -> Iterator[Path]:
+    """Files as they are named, and those of a known type in each folder."""
+    for path in paths:
+        if not path.is_dir():
+            yield path
+            continue
+        files = [entry for entry in entries_of(path) if entry.suffix.lower() in suffixes]
+        if not files:
+            raise CommandError(f"expected {', '.join(sorted(suffixes))} files in {path}, got none.")
+        yield from files
+
+
+def _pieces(whole: str) -> Iterator[str]:
+    """A tokenizer needs a hundred times the memory of its text."""
+    start = 0
+    while start < len(whole):
+        end = whole.find("\n", start + _PIECE, start + 2 * _PIECE) + 1 or start + 2 * _PIECE
+        yield whole[start:end]
+        start = end
