@@ -2,6 +2,7 @@
 
 python examples/prune_finetune.py
 python examples/prune_finetune.py configs/fashion_mnist.yaml --data DIR
+python examples/prune_finetune.py configs/fashion_mnist_cnn.yaml --data DIR
 python examples/prune_finetune.py configs/fashion_mnist_rigl.yaml --data DIR --seeds 0 1 2
 """
 
@@ -65,6 +66,7 @@ class Result:
     reloaded_accuracy: float
     file_bytes: int
     training_seconds: float
+    processor_seconds: float
 
 
 def train(recipe: sl.Recipe, data: Split, seed: int, title: str) -> nn.Module:
@@ -90,19 +92,20 @@ def train(recipe: sl.Recipe, data: Split, seed: int, title: str) -> nn.Module:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, data: Split) -> float:
-    return float((model(data.inputs).argmax(1) == data.labels).double().mean())
+    guesses = torch.cat([model(batch).argmax(1) for batch in data.inputs.split(1024)])
+    return float((guesses == data.labels).double().mean())
 
 
 def run(recipe: sl.Recipe, data: tuple[Split, Split], seed: int, title: str, path: Path) -> Result:
-    start = time.perf_counter()
+    start, used = time.perf_counter(), time.process_time()
     model = train(recipe, data[0], seed, title)
-    seconds = time.perf_counter() - start
+    seconds, used = time.perf_counter() - start, time.process_time() - used
     sl.save(model, path)
     reloaded = sl.build(recipe).eval()
     sl.load(reloaded, path)
     scores = accuracy(model, data[1]), accuracy(reloaded, data[1])
     print(f"{title}: {scores[0]:.2%} after {seconds:.1f} s")
-    return Result(reloaded, *scores, path.stat().st_size, seconds)
+    return Result(reloaded, *scores, path.stat().st_size, seconds, used)
 
 
 def variants_of(recipe: sl.Recipe) -> dict[str, sl.Recipe]:
@@ -148,6 +151,7 @@ def comparison(results: dict[str, list[Result]], inputs: Tensor, tested_on: str)
     for label, backward in ((f"forward, {len(inputs)} rows", False), ("with backward", True)):
         add_cost(label, time_per_batch(models, inputs, backward=backward), 1e3, "{:.2f} ms")
     add_cost("whole training", mean("training_seconds"), 1, "{:.1f} s")
+    add_cost("in processor time", mean("processor_seconds"), 1, "{:.1f} s")
     return table
 
 

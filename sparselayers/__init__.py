@@ -12,7 +12,15 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.integrations import hooks as _hooks
 from sparselayers.integrations.averaging import ema_multi_avg_fn
-from sparselayers.nn import SparseBmm, SparseEmbedding, SparseEmbeddingBag, SparseLinear
+from sparselayers.nn import (
+    SparseBmm,
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseEmbedding,
+    SparseEmbeddingBag,
+    SparseLinear,
+)
 from sparselayers.nn.convert import densify
 from sparselayers.ops.backends import use_backend
 from sparselayers.pruning.distillation import Distillation
@@ -29,6 +37,9 @@ __all__ = [
     "Recipe",
     "RecipeError",
     "SparseBmm",
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
     "SparseEmbedding",
     "SparseEmbeddingBag",
     "SparseLinear",

@@ -15,20 +15,20 @@ from sparselayers.nn.change import check_can_change, intact_pattern
 from sparselayers.nn.kinds import kinds_by_name
 from sparselayers.nn.obstacles import obstacle
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.ties import find_ties
+from sparselayers.nn.ties import Tie, find_ties
 
 _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."
 
 
-def check_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Slot]:
-    """Raise CheckpointError, or return the slot that each saved sparse weight goes into."""
+def check_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, list[Slot]]:
+    """Raise CheckpointError, or give each saved sparse weight's slot, and any tied to it."""
     try:
         return _match(model, checkpoint)
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.source} does not fit the model: {error}") from None
 
 
-def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Slot]:
+def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, list[Slot]]:
     ties = find_ties(model)
     receivers = dict(model.state_dict(keep_vars=True))  # each key's tensor, or its forerunner
     by_key, slots = slots_by_key(model, receivers), {}
@@ -55,11 +55,15 @@ def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Slot]:
         if own is not None:
             _check_tensor(key, own, checkpoint.state[key], resizable=key in resizable)
     _check_ties(receivers, slots, checkpoint)
-    return slots
+    return {
+        name: [slot, *(ties[slot].slots if slot in ties else ())] for name, slot in slots.items()
+    }
 
 
-def _check_layer(name: str, slot: Slot, saved: SavedLayer, ties: Mapping[Slot, str]) -> None:
-    if not slot.is_sparse and (reason := obstacle(slot, ties)):
+def _check_layer(name: str, slot: Slot, saved: SavedLayer, ties: Mapping[Slot, Tie]) -> None:
+    tie = ties.get(slot)
+    reason = obstacle(slot) or (tie.reason if tie and not tie.slots else None)
+    if reason and not slot.is_sparse:
         raise CheckpointError(
             f"layer {name!r} is sparse in the file, and cannot be here: {reason}."
         )

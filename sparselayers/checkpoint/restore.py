@@ -59,9 +59,9 @@ def _rehearse(model: nn.Module, checkpoint: Checkpoint) -> None:
         raise CheckpointError(f"{checkpoint.source} does not fit the model: {error}") from error
 
 
-def _apply(model: nn.Module, slots: Mapping[str, Slot], checkpoint: Checkpoint) -> None:
+def _apply(model: nn.Module, slots: Mapping[str, list[Slot]], checkpoint: Checkpoint) -> None:
     taken: set[int] = set()
-    for name, slot in slots.items():
+    for name, (slot, *tied) in slots.items():
         if slot.is_sparse and not slot.parameter.is_meta:
             continue
         saved = checkpoint.layers[name]
@@ -69,7 +69,7 @@ def _apply(model: nn.Module, slots: Mapping[str, Slot], checkpoint: Checkpoint) 
         if id(pattern) in taken:  # only the holders of one weight may share index buffers
             pattern = trusted_pattern(pattern.crow_indices, pattern.col_indices, pattern.shape)
         taken.add(id(pattern))
-        change(slot, pattern, values, is_loading=True)
+        change(slot, pattern, values, tied=tied, is_loading=True)
     _materialize(model, checkpoint)
     state = model.state_dict(keep_vars=True)  # it also carries the modules' versions
     for key, tensor in checkpoint.state.items():

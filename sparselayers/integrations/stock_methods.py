@@ -7,6 +7,7 @@ once a sparse layer exists. For a dense model and an ordinary state dict they do
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -34,6 +35,8 @@ def wrap_stock_methods() -> None:
         _wrapped.add(base)
         base.save_pretrained = _saving_sparse(base.save_pretrained)
         base.load_state_dict = _loading_sparse(base.load_state_dict)
+        if hasattr(base, "get_parameter_or_buffer"):
+            base.get_parameter_or_buffer = _finding_sparse(base.get_parameter_or_buffer)
 
 
 def _saving_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,3 +66,16 @@ def _loading_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(self, state_dict, *args, **kwargs)
 
     return load_state_dict
+
+
+def _finding_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def get_parameter_or_buffer(self: Any, target: str) -> Any:
+        # With this `tie_weights` finds a sparse table, and leaves its tie as it is.
+        path, _, name = target.rpartition(".")
+        with contextlib.suppress(AttributeError):
+            if name in sparse_weights(module := self.get_submodule(path)):
+                return getattr(module, name)
+        return stock(self, target)
+
+    return get_parameter_or_buffer

@@ -2,7 +2,16 @@
 
 from sparselayers.nn import transformers_conv1d  # noqa: F401  (registers its kind)
 from sparselayers.nn.bmm import SparseBmm
+from sparselayers.nn.convolution import SparseConv1d, SparseConv2d, SparseConv3d
 from sparselayers.nn.embedding import SparseEmbedding, SparseEmbeddingBag
 from sparselayers.nn.linear import SparseLinear
 
-__all__ = ["SparseBmm", "SparseEmbedding", "SparseEmbeddingBag", "SparseLinear"]
+__all__ = [
+    "SparseBmm",
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseEmbedding",
+    "SparseEmbeddingBag",
+    "SparseLinear",
+]

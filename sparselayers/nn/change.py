@@ -40,13 +40,15 @@ def change(
     *,
     sources: Tensor | None = None,
     optimizers: Iterable[Optimizer] = (),
+    tied: Iterable[Slot] = (),
     is_loading: bool = False,
 ) -> None:
     """Give the weight `pattern`, which it then owns, or with None make it dense.
 
     Values, gradient, optimizer state and a method's state stay with their position, and start at
     zero at a new one. A caller that knows better gives `sources`: for each entry the old one that
-    it continues, or -1. `values` overrides the values, and is not copied.
+    it continues, or -1. `values` overrides the values, and is not copied. A sparse weight knows its
+    holders; those of a stock one are given as `tied`.
     """
     parameter, shape, optimizers = slot.parameter, slot.layout.matrix_shape, list(optimizers)
     if pattern is not None and pattern.shape != shape:
@@ -54,7 +56,7 @@ def change(
     if pattern is not None and values is not None:
         check_values(pattern, values)
     check_can_change(slot, optimizers, pattern)
-    old, holders, steps = intact_pattern(slot), slot.holders(), []
+    old, holders, steps = intact_pattern(slot), dict.fromkeys([*slot.holders(), *tied]), []
     with lasting_tensors(), torch.no_grad():
         if values is not None:
             values = values.clone() if values.is_inference() else values.detach().contiguous()

@@ -40,6 +40,10 @@ class Kind:
         """Which option of this stock module the sparse layer does not offer."""
         return None
 
+    def spared(self, model: nn.Module) -> dict[nn.Module, str]:
+        """The modules that `types: all` leaves dense for this kind's sake, and why."""
+        return {}
+
     def weight_names(self, module: Any) -> Sequence[str]:
         return ("weight",)
 

@@ -19,6 +19,7 @@ from sparselayers.core.validation import as_matrix_shape, check_value_dtype, nnz
 from sparselayers.functional.linear import linear_of
 from sparselayers.nn import convert, events
 from sparselayers.nn.change import install
+from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.loading import load_weights, shape_key
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.weight import UNSET, SparseWeight, sparse_weights
@@ -128,6 +129,8 @@ class SparseModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         weights = sparse_weights(self)
         if name in weights:
+            if isinstance(value, LazyWeight) and value._slot in Slot(self, name).holders():
+                return  # they are tied already
             raise AttributeError(
                 f"a {type(self).__name__} has no {name} to assign or tie. Set its "
                 f".{weights[name].keys[0]}, or make a new layer with from_dense."

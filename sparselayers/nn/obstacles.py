@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -15,12 +13,10 @@ from sparselayers.nn.weight import keys_of, sparse_weights
 _HARMLESS_OVERRIDES = ("reset_parameters", "extra_repr")
 
 
-def obstacle(slot: Slot, ties: Mapping[Slot, str]) -> str | None:
+def obstacle(slot: Slot) -> str | None:
     weight, kind = slot.parameter, slot.kind
     if weight is None:
         return "its weight is computed by a parametrization or a hook"
-    if slot in ties:
-        return f"its weight is tied to {ties[slot]}"
     if slot.is_sparse:
         return None
     if nn.parameter.is_lazy(weight):
@@ -53,9 +49,9 @@ def weight_like_names(module: nn.Module) -> list[str]:
 def why_no_kind(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return "it is compiled by TorchScript"
-    if isinstance(module, nn.MultiheadAttention):
-        return f"MultiheadAttention has no layer for {', '.join(weight_like_names(module))}"
     cls = parametrize.type_before_parametrizations(module)
+    if module._modules and not parametrize.is_parametrized(module):
+        return f"no kind of layer takes the parameters that {cls.__name__} holds itself"
     return f"{cls.__name__} is not a kind of layer that can be pruned"
 
 
@@ -73,7 +69,7 @@ def _why_not_stock(slot: Slot) -> str | None:
         if base not in inherited
         for name in vars(base)
         if name == "__call__"
-        or (hasattr(nn.Module, name) and not name.startswith("__"))
+        or (hasattr(inherited[0], name) and not name.startswith("__"))
         or not name.startswith("_")
         if name not in _HARMLESS_OVERRIDES
     ]

@@ -5,35 +5,70 @@ from __future__ import annotations
 import gc
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.core.process import live_instances
 from sparselayers.nn import optimizer_state
+from sparselayers.nn.obstacles import obstacle
 from sparselayers.nn.slot import Slot, slots_of
 
-Place = tuple[nn.Module, str]
+
+@dataclass(frozen=True)
+class Tie:
+    other: str  # the name of a tensor that shares the weight's memory
+    # All its holders, if they can be one sparse weight: the same Parameter, as the same matrix.
+    slots: tuple[Slot, ...] = ()
+
+    @property
+    def reason(self) -> str:
+        return f"its weight is tied to {self.other}"
 
 
-def find_ties(model: nn.Module) -> dict[Slot, str]:
-    """For each weight that overlaps another tensor, inside the model or not, that tensor's name."""
+def find_ties(model: nn.Module) -> dict[Slot, Tie]:
+    """The weights that overlap another tensor, inside the model or not."""
     slots = {(slot.module, slot.key): slot for m in model.modules() for slot in slots_of(m)}
-    ties = _outside(model, [slot for slot in slots.values() if not slot.is_sparse])
-    spans: dict[object, list[tuple[int, int, str, Place]]] = defaultdict(list)
+    outside = _outside(model, [slot for slot in slots.values() if not slot.is_sparse])
+    ties = {}
+    for places in _overlapping(model):
+        held = [slots.get(place) for place in places.values()]
+        own = tuple(slot for slot in held if slot is not None)
+        is_one = len(own) == len(held) and not outside.keys() & own and _can_be_one(own)
+        first, second = list(places)[:2]
+        for name, slot in zip(places, held, strict=True):
+            if slot is not None:
+                ties[slot] = Tie(second if name == first else first, own if is_one else ())
+    return {slot: Tie(other) for slot, other in outside.items()} | ties
+
+
+def _overlapping(model: nn.Module) -> Iterator[dict[str, tuple[nn.Module, str]]]:
+    """Sharing a storage is not enough: a checkpoint may lay all weights out in one."""
+    spans = defaultdict(list)
     for path, module in model.named_modules():
         for key, tensor in _tensors_of(module):
             memory, start, end = _span_of(tensor)
             spans[memory].append((start, end, f"{path}.{key}".lstrip("."), (module, key)))
-    # Sharing a storage is not enough: a checkpoint may lay all weights out in one.
     for group in spans.values():
-        furthest, *rest = sorted(group, key=lambda span: span[0])
-        for span in rest:
-            for one, other in ((span, furthest), (furthest, span)) * (span[0] < furthest[1]):
-                if one[3] in slots:
-                    ties.setdefault(slots[one[3]], other[2])
-            furthest = span if span[1] > furthest[1] else furthest
-    return ties
+        runs: list[dict[str, tuple[nn.Module, str]]] = []
+        reach = -1
+        for start, end, name, place in sorted(group, key=lambda span: span[0]):
+            runs += [{}] if start >= reach else []
+            runs[-1][name], reach = place, max(reach, end)
+        yield from (run for run in runs if len(run) > 1)
+
+
+def _can_be_one(slots: tuple[Slot, ...]) -> bool:
+    first = slots[0]
+    return all(
+        slot.parameter is first.parameter
+        and (slot.mask is None and slot.is_sparse == first.is_sparse)
+        and (slot.kind.rule_type and not obstacle(slot))
+        and slot.layout == first.layout
+        for slot in slots
+    ) and len({slot.module for slot in slots}) == len(slots)
 
 
 def _outside(model: nn.Module, slots: list[Slot]) -> dict[Slot, str]:
@@ -41,17 +76,24 @@ def _outside(model: nn.Module, slots: list[Slot]) -> dict[Slot, str]:
     alone = _references(Slot(nn.Embedding(0, 0, _weight=torch.empty(0, 0))))
     explained = optimizer_state.references()
     # Only a Parameter with references left over is worth a search of the heap.
-    suspects = {id(s.parameter): s for s in slots if s.parameter is not None}
-    suspects = {key: s for key, s in suspects.items() if _references(s) > alone + explained[key]}
+    holders = defaultdict(list)
+    for slot in slots:
+        if slot.parameter is not None:
+            holders[id(slot.parameter)].append(slot)
+    suspects = {
+        key: own
+        for key, own in holders.items()
+        if _references(own[0]) >= alone + len(own) + explained[key]
+    }
 
     def search() -> dict[Slot, str]:
         inside = set(map(id, model.modules()))
         return {
-            suspects[id(tensor)]: f"the {key} of a {type(module).__name__} outside this model"
+            slot: f"the {key} of a {type(module).__name__} outside this model"
             for module in live_instances(nn.Module)
             if id(module) not in inside
             for key, tensor in _tensors_of(module)
-            if id(tensor) in suspects
+            for slot in suspects.get(id(tensor), ())
         }
 
     if not (suspects and search()):

@@ -28,6 +28,7 @@ class Layout:
     matrix_shape: tuple[int, int]
     is_transposed: bool = False  # the stock module swaps the last two dimensions
     parts: int = 1  # the rows are this many equal runs, each with an input of its own
+    positions: int = 1  # of a kernel: a column is channel × positions + position
 
     @property
     def stock_shape(self) -> tuple[int, ...]:

@@ -43,10 +43,11 @@ class GradientProbe:
         key = next(_keys)
         # As a tensor, so that one compiled graph serves every probe.
         self._key, _probes[key] = torch.tensor(key, device="cpu"), self
-        self._stop, self._is_open = observe(slot, self), True
+        self._stops, self._is_open = [observe(holder, self) for holder in slot.holders()], True
 
     def close(self) -> None:
-        self._stop()
+        for stop in self._stops:
+            stop()
         self._is_open = False
         while self._hooks:
             self._hooks.pop().remove()

@@ -61,7 +61,8 @@ def sparsify(
     else:
         selection = select_by_rules(model, as_recipe(recipe).prune, optimizers)
     batches = _batches_for(recipe, selection, calibration)
-    update = Update(model, optimizers, batches, _seed_for(selection), 0, replica_group(model))
+    seed, group = _seed_for(selection), replica_group(model)
+    update = Update(model, optimizers, batches, seed, 0, group, selection.targets)
     meet(update.group)
     try:
         if recipe is None:
@@ -183,7 +184,15 @@ class Pruner:
     def _update(self, step: int = 0) -> Update:
         # The model may be wrapped after the Pruner is made.
         group = self._process_group or replica_group(self._model)
-        return Update(self._model, self._optimizers, self._batches, self._seed, step, group)
+        return Update(
+            self._model,
+            self._optimizers,
+            self._batches,
+            self._seed,
+            step,
+            group,
+            self._selection.targets,
+        )
 
     def _nnz(self) -> dict[str, int]:
         return {target.name: count_of(target.slot) for target in self._selection.targets}
@@ -218,7 +227,7 @@ class Pruner:
 
     def _warn_if_idle(self) -> None:
         """Unlike sparsify, a Pruner returns no report that would show this."""
-        if self._selection.skipped and not self._selection.targets:
+        if self._selection.skipped and not (self._selection.targets or self._selection.has_warned):
             reason = next(iter(self._selection.skipped.values()))
             warnings.warn(
                 f"the Pruner has nothing to prune: every module that the recipe asks for is "

@@ -4,28 +4,41 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from sparselayers.nn.convert import SKIP_NOTE, check_is_module
-from sparselayers.nn.slot import sparse_slots
+from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.pruning.targets import unwrapped
+
+_UNASKED = "no rule asked for it"
 
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One sparse layer. `shape` is the weight's, (out, in) for a linear layer."""
+    """One sparse weight. `shape` is the weight's, (out, in) for a linear layer."""
 
     type: str
     shape: tuple[int, ...]
     nnz: int
     numel: int
+    tied: tuple[str, ...] = ()  # the other layers that hold this weight
 
     @property
     def sparsity(self) -> float:
         return 1 - self.nnz / self.numel if self.numel else 0.0
+
+
+@dataclass(frozen=True)
+class DenseWeight:
+    """A parameter of two or more dimensions that is not sparse."""
+
+    name: str
+    numel: int
+    reason: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +46,16 @@ class Report:
     """The sparse layers, and why others were skipped, by module name. It prints as a table.
 
     `nnz`, `numel` and `sparsity` are over the sparse layers. `parameters` counts every parameter
-    that the model stores, and `dense_parameters` those of its dense form.
+    that the model stores, and `dense_parameters` those of its dense form. `bytes` and
+    `dense_bytes` are the memory of their parameters and buffers.
     """
 
     layers: Mapping[str, LayerReport]
     skipped: Mapping[str, str]
     parameters: int
+    dense: Sequence[DenseWeight] = ()
+    bytes: int = 0
+    dense_bytes: int = 0
 
     @property
     def nnz(self) -> int:
@@ -56,11 +73,41 @@ class Report:
     def dense_parameters(self) -> int:
         return self.parameters - self.nnz + self.numel
 
+    @property
+    def removed(self) -> float:
+        """The share of the whole model's parameters that is gone."""
+        return 1 - self.parameters / self.dense_parameters if self.dense_parameters else 0.0
+
     def __repr__(self) -> str:
-        lines = [self._table() if self.layers else "No sparse layers."]
-        lines.append(f"{self.parameters:,} parameters of {self.dense_parameters:,} when dense.")
-        lines += [f"Skipped {_shown(name)}: {reason}." for name, reason in self.skipped.items()]
-        return "\n".join(lines)
+        from rich import filesize
+
+        head = f"Removed {self.removed:.1%} of the model" if self.layers else "No sparse layers."
+        sizes = f"{self.dense_parameters:,} -> {self.parameters:,} parameters"
+        if self.bytes:
+            sizes += f", {filesize.decimal(self.dense_bytes)} -> {filesize.decimal(self.bytes)}"
+        lines = [f"{head}: {sizes}.", self._table()] if self.layers else [f"{head} {sizes}."]
+        return "\n".join([*lines, *self._reasons()])
+
+    def _reasons(self) -> list[str]:
+        """A line for each reason, the one that costs most first."""
+        groups: dict[str, list[DenseWeight]] = {}
+        for weight in self.dense:
+            groups.setdefault(weight.reason, []).append(weight)
+        for name, reason in self.skipped.items():
+            if reason not in groups:
+                groups[reason] = [DenseWeight(_shown(name), 0, reason)]
+        sizes = {reason: sum(each.numel for each in own) for reason, own in groups.items()}
+        lines = []
+        for reason in sorted(groups, key=lambda each: -sizes[each]):
+            first, *rest = (weight.name for weight in groups[reason])
+            names = f"{first} and {len(rest)} more" if rest else first
+            share = (
+                f" ({sizes[reason] / self.dense_parameters:.1%} of the model)"
+                if sizes[reason]
+                else ""
+            )
+            lines.append(f"Left dense: {names}{share}: {reason}.")
+        return lines
 
     def _table(self) -> str:
         # ASCII, so that it prints in any locale and any log.
@@ -76,8 +123,8 @@ class Report:
         for name, layer in self.layers.items():
             shape = " x ".join(map(str, layer.shape))
             cells = (layer.type, shape, f"{layer.nnz:,}", f"{layer.sparsity:.1%}")
-            table.add_row(Text(_shown(name)), *cells)
-        table.add_row("total", "", "", f"{self.nnz:,}", f"{self.sparsity:.1%}")
+            table.add_row(Text(" = ".join([_shown(name), *layer.tied])), *cells)
+        table.add_row("sparse layers", "", "", f"{self.nnz:,}", f"{self.sparsity:.1%}")
         text = io.StringIO()
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
         return text.getvalue().rstrip()
@@ -86,15 +133,36 @@ class Report:
 def summary(model: nn.Module) -> Report:
     """Describe the model's sparse layers, and the modules that pruning has skipped."""
     check_is_module(model)
-    model, layers = unwrapped(model), {}
+    model, holders = unwrapped(model), dict[int, dict[str, Slot]]()
     for path, slot in sparse_slots(model):
-        shape, nnz = slot.layout.shape, len(getattr(slot.module, slot.sparse.keys[2]))
-        row = LayerReport(type(slot.module).__name__, shape, nnz, math.prod(shape))
-        layers[slot.label(path)] = row
+        holders.setdefault(id(slot.parameter), {})[slot.label(path)] = slot
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if not is_lazy(each)]
+    size = dense_size = sum(each.numel() * each.element_size() for each in tensors)
+    layers = {}
+    for (name, slot), *others in (own.items() for own in holders.values()):
+        values, crow, col = (getattr(slot.module, key) for key in slot.sparse.keys)
+        shape, tied = slot.layout.shape, tuple(label for label, _ in others)
+        row = LayerReport(type(slot.module).__name__, shape, len(col), math.prod(shape), tied)
+        dense_size += (row.numel - row.nnz) * values.element_size() - crow.nbytes - col.nbytes
+        layers[name] = row
     notes = {name: vars(module).get(SKIP_NOTE) for name, module in model.named_modules()}
     skipped = {name: note for name, note in notes.items() if note}
-    stored = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
-    return Report(layers, skipped, sum(parameter.numel() for parameter in stored))
+    stored = sum(each.numel() for each in model.parameters() if not is_lazy(each))
+    return Report(layers, skipped, stored, _dense_weights(model, skipped), size, dense_size)
+
+
+def _dense_weights(model: nn.Module, skipped: Mapping[str, str]) -> tuple[DenseWeight, ...]:
+    weights: dict[int, DenseWeight] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if is_lazy(parameter) or parameter.dim() < 2:
+            continue
+        owner = f".{name}".partition(".parametrizations.")[0]
+        path = (owner.rpartition(".")[0] if owner == f".{name}" else owner)[1:]
+        known = weights.get(id(parameter))
+        if known is None or known.reason == _UNASKED:
+            reason = skipped.get(path, _UNASKED)
+            weights[id(parameter)] = DenseWeight(name, parameter.numel(), reason)
+    return tuple(weights.values())
 
 
 def _shown(name: str) -> str:

@@ -16,9 +16,11 @@ from sparselayers.core.pattern import index_dtype
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.ranking import comparable, keep_largest, share_out
 from sparselayers.nn.entries import Entries
+from sparselayers.nn.weight import Layout
 
 
-def why_not_divisible(shape: tuple[int, int], structure: str, n: int, m: int) -> str | None:
+def why_not_divisible(layout: Layout, structure: str, n: int, m: int) -> str | None:
+    shape = layout.matrix_shape[0] // layout.parts, layout.matrix_shape[1] // layout.positions
     if structure == "n:m" and shape[1] % m:
         return f"{n}:{m} needs a multiple of {m} inputs, and it has {shape[1]}"
     if structure == "block" and (shape[0] % n or shape[1] % m):
@@ -39,8 +41,27 @@ def select(scores: Tensor, nnz: int, structure: str, n: int, m: int) -> Tensor:
     return mask.view(shape)
 
 
-def keep(scores: Entries, nnz: int, structure: str, n: int, m: int) -> Tensor:
+def by_position(entries: Entries, positions: int) -> tuple[Entries, Tensor | None]:
+    """A kernel's entries with the channels innermost, and where each of them came from.
+
+    Groups and blocks run along the input channels, at each position of the kernel.
+    """
+    if positions == 1:
+        return entries, None
+    places, cols = entries.positions(), entries.shape[1]
+    column = places % cols
+    moved = places - column + column % positions * (cols // positions) + column // positions
+    moved, order = moved.sort()
+    pattern = entries.pattern and pattern_at(moved, entries.shape)
+    return Entries(entries.shape, entries.values[order], pattern), order
+
+
+def keep(scores: Entries, nnz: int, structure: str, n: int, m: int, positions: int = 1) -> Tensor:
     """The 1-D mask of the `nnz` best entries that the structure allows."""
+    if structure != "unstructured" and positions > 1:
+        scores, order = by_position(scores, positions)
+        kept = keep(scores, nnz, structure, n, m)
+        return torch.empty_like(kept).index_put_((order,), kept)  # type: ignore[arg-type]
     if structure == "n:m":
         # On the way to N:M the N best of a group are safe, so that the goal stays within reach.
         values = comparable(scores.values).clamp(max=torch.finfo(torch.float32).max)

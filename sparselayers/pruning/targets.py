@@ -1,15 +1,12 @@
-"""Match a recipe's rules to a model's modules, without changing either."""
+"""The weights that a recipe's rules prune in a model, found without changing either."""
 
 from __future__ import annotations
 
-import difflib
-import fnmatch
-import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -17,15 +14,16 @@ from sparselayers.core.errors import RecipeError
 from sparselayers.nn.change import check_can_change
 from sparselayers.nn.convert import SKIP_NOTE
 from sparselayers.nn.entries import is_mostly_zero
-from sparselayers.nn.kinds import Kind, kind_of
+from sparselayers.nn.kinds import kind_of
 from sparselayers.nn.obstacles import obstacle, weight_like_names, why_no_kind
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.nn.ties import find_ties
+from sparselayers.nn.ties import Tie, find_ties
+from sparselayers.nn.weight import sparse_weights
+from sparselayers.pruning.matching import Match, Matcher, prunable_kind, why_not_asked
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import Rule
+from sparselayers.pruning.recipe.schema import ALL
 from sparselayers.pruning.structures import why_not_divisible
-
-Names = Mapping[nn.Module, Sequence[str]]  # a module that is used twice has two names
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class Target:
     module: nn.Module
     number: int  # its place in the model, which tells its random numbers from the others'
     weight_name: str = "weight"
+    tied: tuple[Slot, ...] = ()  # all the holders of a tied weight
 
     @property
     def slot(self) -> Slot:
@@ -46,6 +45,7 @@ class Selection:
 
     groups: list[tuple[Rule, list[Target]]] = field(default_factory=list)
     skipped: dict[nn.Module, str] = field(default_factory=dict)
+    has_warned: bool = False  # that most of the model stays dense
 
     @property
     def targets(self) -> list[Target]:
@@ -53,7 +53,8 @@ class Selection:
 
     def leave_notes(self) -> None:
         for target in self.targets:
-            vars(target.module).pop(SKIP_NOTE, None)
+            for slot in (target.slot, *target.tied):
+                vars(slot.module).pop(SKIP_NOTE, None)
         for module, reason in self.skipped.items():
             vars(module)[SKIP_NOTE] = reason
 
@@ -69,58 +70,114 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def select_by_rules(
     model: nn.Module, rules: Sequence[Rule], optimizers: Sequence[Optimizer]
 ) -> Selection:
-    names: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        names.setdefault(module, []).append(name)
-    winners: dict[nn.Module, int] = {}
-    matches = [_modules_of(rule, names) for rule in rules]
-    for index, modules in enumerate(matches):
-        winners.update(dict.fromkeys(modules, index))
+    matcher = Matcher(model)
+    matches = [matcher.match(rule) for rule in rules]
+    winners = {module: index for index, match in enumerate(matches) for module in match.taken}
     for index in sorted(set(range(len(rules))) - set(winners.values())):
+        if matches[index].left and not matches[index].taken:
+            continue  # the report gives the reason
         cause = (
             "later rules take all its modules, and the last rule wins. Put general rules first"
-            if matches[index]
+            if matches[index].taken
             else "it ignores all its targets"
         )
         warnings.warn(f"{rules[index].location}: this rule does nothing: {cause}.", stacklevel=3)
-    ties = find_ties(model)
-    selection = Selection([(rule, []) for rule in rules])
-    for number, module in enumerate(names):
-        if module not in winners:
-            continue
-        rule, targets = selection.groups[winners[module]]
-        if _prunable_kind(module) is None:
+    left = {each: why for match in matches for each, why in match.left.items()}
+    left = {
+        each: why for each, why in left.items() if not (each in winners or sparse_weights(each))
+    }
+    selection = Selection([(rule, []) for rule in rules], dict(left))
+    ties, joined = find_ties(model), set[Slot]()
+    places = {module: (path, number) for number, (path, module) in enumerate(model.named_modules())}
+    # Tables come first, since the rule that takes a table decides for all that is tied to it.
+    for module in sorted(winners, key=lambda each: (not _is_table(each), places[each][1])):
+        (rule, targets), match = selection.groups[winners[module]], matches[winners[module]]
+        if prunable_kind(module) is None:
             selection.skipped[module] = why_no_kind(module)
             continue
         structure = (rule.structure.kind, rule.structure.n, rule.structure.m)
-        for target in _targets_in(names[module][0], module, number):
-            slot = target.slot
-            reason = obstacle(slot, ties) or why_not_divisible(slot.layout.matrix_shape, *structure)
-            if reason:
+        for slot in _unsharded_slots(module):
+            if slot in joined:
+                continue
+            tie = ties.get(slot)
+            reason = obstacle(slot) or (tie and _why_not_joined(slot, tie, rule, match))
+            if reason := reason or why_not_divisible(slot.layout, *structure):
                 selection.skipped[module] = reason
-            else:
-                _check_method(rule, target)
-                _check_target(target, optimizers)
-                targets.append(target)
-    selection.groups = [(rule, targets) for rule, targets in selection.groups if targets]
+                continue
+            tied = tie.slots if tie else ()
+            joined.update(tied)
+            # A head has inputs to calibrate on, which its table lacks.
+            slot = next((each for each in tied if not each.kind.is_table), slot)
+            path, number = places[slot.module]
+            targets.append(Target(slot.label(path), slot.module, number, slot.name, tied))
+            _check_method(rule, targets[-1])
+            _check_target(targets[-1], optimizers)
+    for slot in joined:
+        selection.skipped.pop(slot.module, None)
+    groups = [(rule, sorted(own, key=lambda each: each.number)) for rule, own in selection.groups]
+    selection.groups = [(rule, targets) for rule, targets in groups if targets]
+    unasked = [each for each in left if prunable_kind(each) and each not in matcher.spared]
+    selection.has_warned = _warn_if_mostly_unasked(model, unasked)
     return selection
+
+
+def _why_not_joined(slot: Slot, tie: Tie, rule: Rule, match: Match) -> str | None:
+    holders = {each.module for each in tie.slots}
+    if not holders or holders & match.ignored:
+        return tie.reason
+    if any(map(_is_table, holders)):
+        return None if slot.kind.is_table else tie.reason
+    is_asked = ALL in rule.types or not slot.kind.is_default
+    return None if is_asked and holders <= match.taken else tie.reason
+
+
+def _warn_if_mostly_unasked(model: nn.Module, modules: Sequence[nn.Module]) -> bool:
+    """Lookup tables are no part of the count, since `all` would not take them either."""
+
+    def sizes(parameters: Iterable[Tensor]) -> dict[int, int]:
+        return {id(each): each.numel() for each in parameters if not nn.parameter.is_lazy(each)}
+
+    tables = sizes(
+        each for table in filter(_is_table, model.modules()) for each in table.parameters()
+    )
+    own = sizes(each for module in modules for each in module.parameters(recurse=False))
+    unasked = sum(size for key, size in own.items() if key not in tables)
+    total = sum(sizes(model.parameters()).values())
+    if 2 * unasked <= total - sum(tables.values()):
+        return False
+    classes = ", ".join(
+        dict.fromkeys(type(each).__name__ for each in modules if not _is_table(each))
+    )
+    warnings.warn(
+        f"{unasked / total:.0%} of the model's parameters stay dense in {classes} layers, since a "
+        'rule without `types` takes linear layers only. Write {"types": "all", "sparsity": ...}, '
+        "or add `types: all` to the rule.",
+        stacklevel=4,
+    )
+    return True
+
+
+def _is_table(module: nn.Module) -> bool:
+    kind = kind_of(module)
+    return kind is not None and kind.is_table
 
 
 def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Selection:
     """The stock linear layers that are at least half zeros, under a rule that removes no more."""
     ties, targets, skipped = find_ties(model), [], {}
     for number, (name, module) in enumerate(model.named_modules()):
-        if (kind := _prunable_kind(module)) is None:
+        if (kind := prunable_kind(module)) is None:
             if any(
                 _is_pruned(Slot(module, key.removesuffix("_orig")))
                 for key in weight_like_names(module)
             ):
                 skipped[module] = why_no_kind(module)
             continue
-        for target in _targets_in(name, module, number):
-            if (slot := target.slot).is_sparse:
+        for slot in _unsharded_slots(module):
+            if slot.is_sparse:
                 continue
-            if (reason := obstacle(slot, ties)) is None:
+            target, tie = Target(slot.label(name), module, number, slot.name), ties.get(slot)
+            if not (reason := obstacle(slot) or (tie and tie.reason)):
                 _check_has_data(target)
             if not _is_pruned(slot):
                 continue
@@ -129,19 +186,19 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
             elif slot.mask is not None and not is_mostly_zero(slot.mask):
                 skipped[module] = "its mask leaves less than half of it zero"
             elif not kind.is_default:
-                skipped[module] = "an embedding table is converted only by a rule that asks for it"
+                skipped[module] = why_not_asked(module, kind)
             else:
                 _check_target(target, optimizers)
                 targets.append(target)
     return Selection([(Rule(sparsity=0.0), targets)], skipped)
 
 
-def _targets_in(path: str, module: nn.Module, number: int) -> list[Target]:
+def _unsharded_slots(module: nn.Module) -> list[Slot]:
     slots = slots_of(module)
     for slot in slots:
         if slot.is_sharded:
             check_can_change(slot)
-    return [Target(slot.label(path), module, number, slot.name) for slot in slots]
+    return slots
 
 
 def _is_pruned(slot: Slot) -> bool:
@@ -151,91 +208,18 @@ def _is_pruned(slot: Slot) -> bool:
     return slot.mask is not None or (has_data and is_mostly_zero(weight))
 
 
-def _prunable_kind(module: nn.Module) -> Kind | None:
-    kind = kind_of(module)
-    return kind if kind and kind.rule_type else None
-
-
-def _modules_of(rule: Rule, names: Names) -> set[nn.Module]:
-    chosen: set[nn.Module] = set()
-    for pattern in rule.targets:
-        matched = _matching(pattern, names)
-        taken = {module for module in matched if _takes(rule, module, pattern in names[module])}
-        if not taken:
-            raise _no_match(rule, "target", pattern, matched, names)
-        chosen |= taken
-    for pattern in rule.ignore:
-        matched = _matching(pattern, names)
-        if not any(_is_layer(module) for module in matched):
-            raise _no_match(rule, "ignore entry", pattern, matched, names)
-        chosen.difference_update(matched)
-    return chosen
-
-
-def _matching(pattern: str, names: Names) -> list[nn.Module]:
-    is_regex = pattern.startswith("re:")
-    regex = re.compile(pattern.removeprefix("re:") if is_regex else fnmatch.translate(pattern))
-    return [
-        module
-        for module, aliases in names.items()
-        if any(name == pattern or regex.fullmatch(name) for name in aliases)
-    ]
-
-
-def _takes(rule: Rule, module: nn.Module, is_named: bool) -> bool:
-    """Whether the rule prunes a module that its pattern matches, or reports that it cannot."""
-    kind = _prunable_kind(module)
-    if rule.types:
-        return kind is not None and kind.rule_type in rule.types
-    if is_named:
-        return _is_layer(module)
-    return kind.is_default if kind else bool(weight_like_names(module))
-
-
-def _is_layer(module: nn.Module) -> bool:
-    return not module._modules or kind_of(module) is not None or bool(weight_like_names(module))
-
-
-def _no_match(
-    rule: Rule, role: str, pattern: str, matched: Sequence[nn.Module], names: Names
-) -> RecipeError:
-    start = f"{rule.location_of(pattern)}: {role} {pattern!r} matches"
-    if not matched:
-        layers = (name for module in names if _prunable_kind(module) for name in names[module])
-        return RecipeError(f"{start} no module. {_closest(pattern, layers)}")
-    if not any(_is_layer(module) for module in matched):
-        advice = f"For the layers inside, write {pattern + '.*'!r}."
-    elif not rule.types and (tables := [kind for kind in map(_prunable_kind, matched) if kind]):
-        advice = f"To prune embeddings by a wildcard, add `types: [{tables[0].rule_type}]`."
-    else:
-        advice = f"This rule takes {' and '.join(rule.types or ['linear'])} layers."
-    found = ", ".join(list(dict.fromkeys(type(module).__name__ for module in matched))[:5])
-    return RecipeError(f"{start} no layer to prune, only {found}. {advice}")
-
-
-def _closest(pattern: str, layer_names: Iterable[str]) -> str:
-    names = list(layer_names)
-    if not names:
-        return "The model has no linear or embedding layer."
-    if any(name.endswith(f".{pattern}") for name in names):
-        return f"A pattern must match the whole name: write {'*.' + pattern!r}."
-    if pattern.removesuffix(".weight") in names:
-        return f"Name the module, not its weight: {pattern.removesuffix('.weight')!r}."
-    return f"Closest: {difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]!r}."
-
-
 def _check_method(rule: Rule, target: Target) -> None:
-    if not target.slot.kind.is_table:
+    if not any(slot.kind.is_table for slot in (target.slot, *target.tied)):
         return
-    start = f"{rule.location}: {target.name!r} is an embedding table, and"
-    if METHODS[rule.method].is_calibrated:
+    start = f"{rule.location}: {target.name!r} holds an embedding table, and"
+    if METHODS[rule.method].is_calibrated and target.slot.kind.is_table:
         raise RecipeError(
-            f"{start} {rule.method} prunes only linear layers. Give it a rule of its own, "
-            "with `method: magnitude`."
+            f"{start} {rule.method} prunes only layers that have an input. Give it a rule of its "
+            "own, with `method: magnitude`."
         )
     if rule.regrow is not None and GROWTHS[rule.regrow.method].needs_gradient:
         raise RecipeError(
-            f"{start} {rule.regrow.method} regrows only linear layers. Give it a rule of its own, "
+            f"{start} {rule.regrow.method} regrows only other layers. Give it a rule of its own, "
             "with `regrow: {method: set}`."
         )
 

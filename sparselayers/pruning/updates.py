@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -41,6 +42,7 @@ class Update:
     seed: int
     step: int
     group: Any
+    targets: Sequence[Target]
 
     def prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
         """Bring each rule's targets to a sparsity. All are sparse layers afterwards."""
@@ -92,7 +94,12 @@ class Update:
         values: Tensor | None,
         sources: Tensor | None = None,
     ) -> None:
-        change(slot, pattern, values, sources=sources, optimizers=self.optimizers)
+        tied = () if slot.is_sparse else self._ties[slot]
+        change(slot, pattern, values, sources=sources, optimizers=self.optimizers, tied=tied)
+
+    @functools.cached_property
+    def _ties(self) -> dict[Slot, tuple[Slot, ...]]:
+        return {target.slot: target.tied for target in self.targets if not target.slot.is_sparse}
 
     def _prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
         jobs, others = [], []
@@ -123,6 +130,9 @@ class Update:
                 self._scores(METHODS[rule.method], target, entries_of(target.slot))
                 for target in targets
             )
+            if structure.kind == "block":
+                pairs = zip(scores, targets, strict=True)
+                scores = (structures.by_position(s, t.slot.layout.positions)[0] for s, t in pairs)
             return distributions.ranked_together(shapes, present, sparsity, scores, block)
         share = distributions.erk if rule.distribution == "erk" else distributions.uniform
         return share(shapes, present, sparsity, block[0] * block[1])
@@ -142,9 +152,8 @@ class Update:
                 )
                 method = Random()
             scores = self._scores(method, target, entries)
-            kept = indices_of(
-                structures.keep(scores, nnz, structure.kind, structure.n, structure.m)
-            )
+            shape = (structure.kind, structure.n, structure.m, target.slot.layout.positions)
+            kept = indices_of(structures.keep(scores, nnz, *shape))
         values = None if target.slot.is_sparse else entries.values.index_select(0, kept)
         self.change(target.slot, entries.pattern_of(kept), values, kept)
 
@@ -176,7 +185,11 @@ def job_for(rule: Rule, target: Target, nnz: int) -> Job:
 def _count_at_n_of_m(rule: Rule, target: Target) -> int:
     entries = entries_of(target.slot)
     present = len(entries.values)
-    count = structures.count_within_n_of_m(entries, rule.structure.n, rule.structure.m)
+    count = structures.count_within_n_of_m(
+        structures.by_position(entries, target.slot.layout.positions)[0],
+        rule.structure.n,
+        rule.structure.m,
+    )
     if present >= nnz_for(entries.shape[0] * entries.shape[1], rule.sparsity):
         return count
     if count < present:

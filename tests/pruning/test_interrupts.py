@@ -11,6 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
+from sparselayers.pruning.recipe import as_recipe
 
 PACKAGE = str(Path(sl.__file__).parent)
 INPUT = torch.randn(3, 6, generator=torch.Generator().manual_seed(0))
@@ -22,7 +23,8 @@ def interrupted(action, call):
 
     def trace(frame, event, _):
         is_ours = frame.f_back and frame.f_back.f_code.co_filename.startswith(PACKAGE)
-        if is_ours and next(calls) == call:
+        is_function = not frame.f_code.co_name.endswith(("comp>", "expr>"))
+        if is_ours and is_function and next(calls) == call:
             raise KeyboardInterrupt
 
     earlier = sys.gettrace()
@@ -39,7 +41,7 @@ def interrupted(action, call):
 
 
 def dense_model(layers=2):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     return nn.Sequential(nn.Linear(6, 5), Conv1D(4, 5))[:layers]
 
 
@@ -91,7 +93,7 @@ def test_an_interrupt_at_every_call_in_turn(case, tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
     # A second layer shows what lies between two weights, and takes four times as long.
     layers = 2 if case in ("gradual", "load into sparse") else 1
-    source = dense_model(layers)
+    recipe, source = recipe and as_recipe(recipe), dense_model(layers)
     sl.sparsify(source, {"sparsity": 0.6, "method": "random"})
     sl.save(source, other)
     model, optimizer, pruner = trained(recipe, layers)
@@ -109,7 +111,9 @@ def test_an_interrupt_at_every_call_in_turn(case, tmp_path, monkeypatch):
         assert all(own in pair for own, *pair in zip(now, before, after, strict=True)), call
         last = tuple(own == new for own, new in zip(now, after, strict=True))
         outcomes.add(last)
-        if (state := repr((model, model.state_dict()))) not in checked:
+        if (
+            state := repr((now, [(list(vars(m)), list(m.state_dict())) for m in model]))
+        ) not in checked:
             checked.add(state)
             sl.save(model, saved)
             loaded = sl.load(dense_model(layers), saved)

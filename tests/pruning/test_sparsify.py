@@ -200,16 +200,3 @@ def test_a_copy_of_a_pruned_model_is_independent_and_trainable(clone):
     assert not torch.equal(twin[0].to_dense(), before)
     assert torch.equal(model[0].to_dense(), before)
     assert train_step(model, optimizer, 0) == loss
-
-
-def test_the_report_prints_layers_totals_and_reasons():
-    model = nn.ModuleDict({"fc[b]": nn.Linear(100, 50), "conv": nn.Conv2d(1, 1, 1)})
-    assert str(sl.summary(model)).startswith("No sparse layers.")
-    report = sl.sparsify(model, 0.9)
-    assert report == sl.summary(model)
-    assert str(report).splitlines()[2:] == [
-        "fc[b] | SparseLinear | 50 x 100 | 500 |    90.0%",
-        "total |              |          | 500 |    90.0%",
-        "552 parameters of 5,052 when dense.",
-        "Skipped conv: Conv2d is not a kind of layer that can be pruned.",
-    ]

@@ -67,8 +67,8 @@ def test_names_leave_out_the_prefix_of_a_wrapper(wrap):
         ({"ignore": "haed"}, "ignore entry 'haed' matches no module. Closest: 'head'"),
         ({"ignore": "body"}, "For the layers inside"),
         ({"targets": "head", "method": "wanda"}, "needs sample inputs"),
-        ({"targets": "embed", "method": "wanda"}, "prunes only linear layers"),
-        ({"targets": "embed", "regrow": {"end": 100}}, "rigl regrows only linear layers"),
+        ({"targets": "embed", "method": "wanda"}, "prunes only layers that have an input"),
+        ({"targets": "embed", "regrow": {"end": 100}}, "rigl regrows only other layers"),
         ({"sparsty": 0.5}, "unknown key"),
     ],
     ids=str,
@@ -182,10 +182,9 @@ def test_a_densified_model_reports_nothing():
     assert (report.layers, report.skipped) == ({}, {})
 
 
-@pytest.mark.parametrize("share", [lambda weight: weight, lambda weight: nn.Parameter(weight.data)])
-def test_tied_weights_stay_tied(share):
+def test_two_parameters_in_the_same_memory_stay_tied():
     model = network()
-    model.head.weight = share(model.embed.weight)
+    model.head.weight = nn.Parameter(model.embed.weight.data)
     report = sl.sparsify(model, {"sparsity": 0.5, "types": ["Linear", "Embedding"]})
     assert report.skipped == {
         "embed": "its weight is tied to head.weight",

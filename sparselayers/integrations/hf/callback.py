@@ -15,6 +15,7 @@ from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.nn.change import change
 from sparselayers.nn.slot import slots_of, sparse_slots
+from sparselayers.nn.ties import find_ties
 from sparselayers.nn.weight import keys_of
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.pruner import Pruner
@@ -105,13 +106,15 @@ class PruningCallback(TrainerCallback):
 def _convert_as_saved(
     model: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *_: Any
 ) -> None:
+    ties = find_ties(model)
     for path, module in model.named_modules():
         for slot in slots_of(module):
             keys = [prefix + key_of(path, key) for key in keys_of(slot.name)]
             if not slot.is_sparse and all(key in state_dict for key in keys):
                 values, crow, col = (state_dict[key] for key in keys)
                 pattern = SparsityPattern(crow, col, slot.layout.matrix_shape)
-                change(slot, pattern, values.clone(), is_loading=True)
+                tied = ties[slot].slots if slot in ties else ()
+                change(slot, pattern, values.clone(), tied=tied, is_loading=True)
 
 
 def _check_resumed(model: nn.Module, nnz: Mapping[str, int]) -> None:

@@ -86,12 +86,14 @@ def _construct(model_class: Any, config: Any, spared: set[int]) -> Any:
 def _tie_as_saved(model: Any, checkpoint: Checkpoint) -> None:
     """A config may say that weights are tied which its user has untied, or the reverse."""
     parameters: dict[int, nn.Parameter] = {}
+    sparse = {each.stock_key: checkpoint.state[each.keys[0]] for each in checkpoint.layers.values()}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, own in module._parameters.items():
             if own is not None:
-                saved: Tensor = checkpoint.state.get(key_of(path, name), own)
+                key = key_of(path, name)
+                saved: Tensor = checkpoint.state.get(key, sparse.get(key, own))
                 fresh = nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad)
-                is_saved = saved is not own and saved.shape == own.shape
+                is_saved = key in sparse or (saved is not own and saved.shape == own.shape)
                 tied = parameters.setdefault(id(saved), fresh) if is_saved else fresh
                 module._parameters[name] = tied
     named = dict(model.named_parameters(remove_duplicate=False))

@@ -22,6 +22,7 @@ from sparselayers.pruning.recipe.source import FieldError, LocatedList, locate, 
 from sparselayers.pruning.recipe.steps import AUTO
 from sparselayers.pruning.recipe.values import as_choice, as_fraction, as_tuple, expected
 
+ALL = "all"  # in `types`: every kind but lookup tables
 _VERSION = 1
 _DEFAULT_UPDATE_COUNT = 20
 _N_OF_M = re.compile(r"[0-9]{1,9}:[0-9]{1,9}")
@@ -124,6 +125,7 @@ def _as_structure(value: object) -> Structure:
 
 def _as_types(value: object) -> tuple[str, ...]:
     spellings = {prefix + name: name for prefix in ("", "Sparse") for name in rule_types()}
+    spellings = {ALL: ALL, **spellings}
 
     def as_type(item: object, index: int) -> str:
         name = re.sub(r"^(torch\.)?nn\.", "", item) if isinstance(item, str) else item

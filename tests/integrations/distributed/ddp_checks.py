@@ -16,6 +16,7 @@ from integrations.distributed.checks import (
     sparse_model,
     step,
 )
+from kind_samples import EVERYTHING, SAMPLES, batch, sample
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
@@ -280,3 +281,21 @@ def pruning_on_the_first_rank_alone_names_the_cause(rank):
     sl.sparsify(model, {"sparsity": 0.5, "method": "random"})
     step(wrapper, adamw(model), batches(1, rank)[0])
     assert_ranks_agree(model)
+
+
+@check
+def every_kind_matches_one_process(rank):
+    regrow = {"method": "rigl", "every": 2, "end": 9}
+    recipe = {**EVERYTHING, "sparsity": 0.6, "schedule": {"end": 1}, "regrow": regrow}
+    for name in SAMPLES:
+        model, alone = sample(name, rank), sample(name, 0)
+        wrapper, optimizers = DDP(model), (adamw(model), adamw(alone))
+        pruners = [sl.Pruner(m, recipe, o) for m, o in zip((model, alone), optimizers, strict=True)]
+        for number in range(3):
+            step(wrapper, optimizers[0], batch(2 * number + rank))
+            optimizers[1].zero_grad()
+            for other in range(2):
+                (alone(batch(2 * number + other)).sin().mean() / 2).backward()
+            optimizers[1].step(), pruners[0].step(), pruners[1].step()
+        assert_ranks_agree(model)
+        assert_close(model.state_dict(), alone.state_dict(), rtol=1e-5, atol=1e-5)
