@@ -13,8 +13,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=fast)
 
 add_library(drivers OBJECT
-  csrc/api.cpp csrc/lookup.cpp csrc/machine.cpp csrc/pattern.cpp csrc/plan.cpp csrc/rowwise.cpp
-  csrc/tiled.cpp)
+  csrc/api.cpp csrc/convolution.cpp csrc/lookup.cpp csrc/machine.cpp csrc/pattern.cpp csrc/plan.cpp
+  csrc/rowwise.cpp csrc/stencil.cpp csrc/tiled.cpp)
 set(parts drivers)
 
 # One source, built for each instruction set. csrc/machine.cpp picks among them at run time.

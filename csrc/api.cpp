@@ -104,19 +104,39 @@ int32_t sl_sddmm(sl_pattern* pattern, const int32_t* crow, const int32_t* col, i
   });
 }
 
+int32_t sl_convolve(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
+                    int32_t dtype, const sl_convolution* convolution, int32_t transpose,
+                    const void* values, const void* bias, const void* in, void* out) {
+  return guarded([&] {
+    require(convolution && values && in && out && !(transpose && bias));
+    convolve(as_request(pattern, crow, col, threads, dtype), *convolution, transpose, values, bias,
+             in, out);
+  });
+}
+
+int32_t sl_sample_convolution(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
+                              int32_t threads, int32_t dtype, const sl_convolution* convolution,
+                              const void* output, const void* input, void* values) {
+  return guarded([&] {
+    require(convolution && output && input && values);
+    sample_convolution(as_request(pattern, crow, col, threads, dtype), *convolution, output, input,
+                       values);
+  });
+}
+
 int32_t sl_scatter(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                   int32_t dtype, const void* values, void* matrix) {
+                   int32_t dtype, int64_t places, const void* values, void* matrix) {
   return guarded([&] {
     require(values && matrix);
-    scatter(as_request(pattern, crow, col, threads, dtype), values, matrix);
+    scatter(as_request(pattern, crow, col, threads, dtype), places, values, matrix);
   });
 }
 
 int32_t sl_gather(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                  int32_t dtype, const void* matrix, void* values) {
+                  int32_t dtype, int64_t places, const void* matrix, void* values) {
   return guarded([&] {
     require(values && matrix);
-    gather(as_request(pattern, crow, col, threads, dtype), matrix, values);
+    gather(as_request(pattern, crow, col, threads, dtype), places, matrix, values);
   });
 }
 

@@ -5,7 +5,7 @@
 
 #define SL_API extern "C" __attribute__((visibility("default")))
 
-enum { SL_ABI_VERSION = 1 };
+enum { SL_ABI_VERSION = 2 };
 enum sl_status { SL_OK, SL_BAD_ARGUMENT, SL_BAD_INDICES, SL_OUT_OF_MEMORY, SL_THREADS_FAILED };
 enum sl_dtype { SL_FLOAT32, SL_FLOAT64, SL_BFLOAT16, SL_FLOAT16, SL_DTYPE_COUNT };
 
@@ -45,11 +45,42 @@ SL_API int32_t sl_sddmm(sl_pattern* pattern, const int32_t* crow, const int32_t*
                         int64_t left_feature_stride, int64_t left_width_stride, const void* right,
                         int64_t right_feature_stride, int64_t right_width_stride, void* values);
 
-// Between the values and a contiguous rows × cols matrix, which sl_scatter fills whole.
+// A batch of images has three axes, of which the first ones may have a size of 1.
+struct sl_images {
+  int64_t sizes[3];
+  int64_t strides[5];  // in elements: between images, between channels, and along each axis
+};
+
+// W has a row for each output channel, and a column for each of a group's input channels and each
+// place in the kernel. The input counts as zero beyond its edges.
+struct sl_convolution {
+  int64_t batch, groups;
+  int64_t kernel[3], stride[3], dilation[3];
+  int64_t padding[3];  // before the input; the output's size implies what follows it
+  sl_images input, output;
+};
+
+// From the input `in` to the output `out`, plus a bias that may be null. If `transpose`, from the
+// output's gradient to the input's, with no bias. The elements of `out` must leave no gaps.
+SL_API int32_t sl_convolve(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
+                           int32_t threads, int32_t dtype, const sl_convolution* convolution,
+                           int32_t transpose, const void* values, const void* bias, const void* in,
+                           void* out);
+
+// The values' gradient, from the output's gradient and the input.
+SL_API int32_t sl_sample_convolution(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
+                                     int32_t threads, int32_t dtype,
+                                     const sl_convolution* convolution, const void* output,
+                                     const void* input, void* values);
+
+// Between the values and a contiguous rows × cols matrix, which sl_scatter fills whole. Column
+// channel × places + place lies at place × channels + channel, as in a channels-last weight.
 SL_API int32_t sl_scatter(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                          int32_t threads, int32_t dtype, const void* values, void* matrix);
+                          int32_t threads, int32_t dtype, int64_t places, const void* values,
+                          void* matrix);
 SL_API int32_t sl_gather(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                         int32_t threads, int32_t dtype, const void* matrix, void* values);
+                         int32_t threads, int32_t dtype, int64_t places, const void* matrix,
+                         void* values);
 
 // The CSR form of a contiguous matrix's non-zeros, in two steps. The first fills crow and sets
 // *nnz, or sets it to -1 as soon as there are more than `limit`.

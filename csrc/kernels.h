@@ -30,6 +30,39 @@ struct Slice {
   int lines;
 };
 
+// Positions that follow each other at a strip's stride, from `offset` on.
+struct Run {
+  int64_t offset;
+  int64_t count;
+};
+constexpr int64_t kNowhere = -1;  // such a run reads as zeros, and is not written
+
+// Some channels of a batch of images, at `length` positions: whole lines, which the runs cover.
+struct Strip {
+  void* data;
+  int64_t channels;
+  int64_t channel_stride;
+  bool along_channels;  // channels last
+  const Run* runs;
+  int64_t run_count;
+  int64_t stride;
+  int64_t length;
+};
+
+// Channel c of a tap begins at rows[start + c × pitch].
+struct Place {
+  int64_t start;
+  int64_t pitch;
+};
+
+// A convolution's staged input. Column (c, tap) is zero where the tap's `lanes` have no bit.
+struct Taps {
+  const void* rows;
+  const Place* places;
+  const uint64_t* lanes;
+  int64_t count;
+};
+
 // One row's entries within one tile.
 struct Segment {
   uint16_t row;  // within the block
@@ -56,6 +89,7 @@ struct Csr {
 
 // Addresses that will be needed next. A tile's loop prefetches them at an even pace, so that
 // memory works while the arithmetic does.
+constexpr int64_t kAheadBytes = kMaxLines * kLineBytes;  // from each, wherever in a line it is
 struct Ahead {
   const char* const* addresses;
   int64_t count;
@@ -70,12 +104,17 @@ struct TileKernels {
   // dots[entry] = or += left[row] · right[column], in plan order.
   void (*sample)(const TileEntries& tile, const void* left, const void* right, void* dots,
                  bool overwrite, const Ahead& ahead);
+  // The panel of the columns [first, +count).
+  void (*spread)(const Taps& taps, int64_t first, int64_t count, void* panel);
 };
 
 // Everything that touches a tensor's own dtype.
 struct DtypeKernels {
   void (*pack)(const Dense& from, const Slice& slice, void* panel);
   void (*unpack)(const void* panel, const Slice& slice, const void* bias, const Dense& to);
+  // Between a strip and a row for each channel. `scatter` may read a line past the last row.
+  void (*gather)(const Strip& from, void* rows, int64_t pitch);
+  void (*scatter)(const void* rows, const void* bias, const Strip& to);
   // Values into plan order: by segments, or by `order` if that is not null.
   void (*order_values)(const TileEntries& tile, const uint32_t* order, const void* values,
                        int64_t nnz, void* ordered);
@@ -85,8 +124,8 @@ struct DtypeKernels {
   // `count` strided elements into the type of the sums.
   void (*widen)(const void* from, int64_t stride, int64_t count, void* to);
   // Rows [begin, end) of W × vector. The indices are untrusted: `vector` has mask + 1 elements.
-  void (*matvec)(const Csr& csr, int64_t begin, int64_t end, const void* values,
-                 const void* vector, uint32_t mask, const void* bias, void* out, int64_t stride);
+  void (*matvec)(const Csr& csr, int64_t begin, int64_t end, const void* values, const void* vector,
+                 uint32_t mask, const void* bias, void* out, int64_t stride);
   int64_t (*count_nonzeros)(const void* row, int64_t count);
   void (*copy_nonzeros)(const void* row, int64_t count, int64_t room, int32_t* col, void* values);
   TileKernels tiles[kMaxLines];

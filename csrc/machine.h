@@ -1,4 +1,4 @@
-// What this processor has: instruction sets and caches.
+// What this machine has: instruction sets, caches and pages.
 #pragma once
 
 #include <vector>
@@ -19,5 +19,9 @@ struct Caches {
   int64_t level2_bytes;
 };
 const Caches& caches();
+
+// For memory that is about to be written whole. If it is fresh, a fault for every small page would
+// take three times as long as a sparse convolution.
+void prefer_huge_pages(void* memory, int64_t bytes);
 
 }  // namespace sl

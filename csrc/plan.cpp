@@ -18,7 +18,7 @@ int64_t level2_rows() { return caches().level2_bytes / 4 / kPanelBytes; }
 // Narrow tiles read the panel from L1, but load and store a row's sums once for each. So a tile
 // grows into L2 until a row has enough entries in it, and beyond if even there it has hardly any.
 int64_t tile_width(double density, int64_t span) {
-  constexpr double kEnoughEntries = 16, kFewestEntries = 4;
+  constexpr double kEnoughEntries = 12, kFewestEntries = 4;
   const double level2_columns = caches().level2_bytes / 2 / kPanelBytes;
   double width = kWidestTile;
   if (density * level2_columns >= kFewestEntries) {
@@ -155,29 +155,52 @@ Plan plan_rows(const Csr& csr, const uint32_t* sources, int64_t blocks, int thre
   return plan;
 }
 
-Plan plan_transpose(const Csr& csr, int64_t blocks, int threads) {
-  std::vector<int32_t> starts(csr.cols + 1);
-  for (int64_t at = 0; at < csr.nnz; ++at) ++starts[csr.col[at] + int64_t{1}];
+// `row_of` gives the transpose's row for a column of `csr`, and `column_of` its column for an
+// entry. The columns that share a row lie within one run of `step`.
+template <class RowOf, class ColumnOf>
+Plan plan_turned(const Csr& csr, int64_t rows, int64_t cols, int64_t step, const RowOf& row_of,
+                 const ColumnOf& column_of, int64_t blocks, int threads) {
+  std::vector<int32_t> starts(rows + 1);
+  for (int64_t at = 0; at < csr.nnz; ++at) ++starts[row_of(csr.col[at]) + int64_t{1}];
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   std::vector<int32_t> next(starts);
-  const Buffer<int32_t> rows(csr.nnz);
+  const Buffer<int32_t> columns(csr.nnz);
   const Buffer<uint32_t> sources(csr.nnz);
-  // A task writes to a few hundred columns at a time, whose ends stay in L1.
-  const int64_t bands = std::clamp<int64_t>(csr.nnz / csr.rows / 32, 1, divide_up(csr.cols, 128));
+  // A task writes to a few hundred rows at a time, whose ends stay in L1.
+  const int64_t bands = std::clamp<int64_t>(csr.nnz / csr.rows / 32, 1, divide_up(rows, 128));
   run_tasks(workers_for(5.0 * csr.nnz, threads), bands, [&](int64_t band) {
-    const int64_t first = share(csr.cols, bands, band), limit = share(csr.cols, bands, band + 1);
+    const int64_t first = share(csr.cols / step, bands, band) * step;
+    const int64_t limit = share(csr.cols / step, bands, band + 1) * step;
     for (int64_t row = 0; row < csr.rows; ++row) {
       const int32_t* const end = csr.col + csr.crow[row + 1];
       const int32_t* column = std::lower_bound(csr.col + csr.crow[row], end, first);
       for (; column < end && *column < limit; ++column) {
-        const int32_t slot = next[*column]++;
-        rows[slot] = static_cast<int32_t>(row);
+        const int32_t slot = next[row_of(*column)]++;
+        columns[slot] = static_cast<int32_t>(column_of(row, *column));
         sources[slot] = static_cast<uint32_t>(column - csr.col);
       }
     }
   });
-  const Csr transpose{starts.data(), rows.data(), csr.cols, csr.rows, csr.nnz};
+  const Csr transpose{starts.data(), columns.data(), rows, cols, csr.nnz};
   return plan_rows(transpose, sources.data(), blocks, threads);
+}
+
+Plan plan_transpose(const Csr& csr, const Arrangement& arrangement, int64_t rows, int64_t blocks,
+                    int threads) {
+  const auto& places = arrangement.places;
+  if (places.empty()) {
+    return plan_turned(
+        csr, rows, csr.rows, 1, [](int32_t column) { return column; },
+        [](int64_t row, int32_t) { return row; }, blocks, threads);
+  }
+  const uint32_t count = places.size(), channels = csr.cols / count;
+  int64_t taps = 0;
+  for (const auto& [phase, tap] : places) taps = std::max<int64_t>(taps, tap + 1);
+  return plan_turned(
+      csr, rows, csr.rows * taps, count,
+      [&](uint32_t column) { return places[column % count].first * channels + column / count; },
+      [&](int64_t row, uint32_t column) { return row * taps + places[column % count].second; },
+      blocks, threads);
 }
 
 }  // namespace
@@ -195,9 +218,26 @@ int64_t block_count(int64_t rows, int64_t ways) {
   return std::min(rows, divide_up(divide_up(rows, level2_rows()), ways) * ways);
 }
 
-Plan make_plan(const Csr& csr, bool transpose, int64_t blocks, int threads) {
-  if (transpose) return plan_transpose(csr, blocks, threads);
-  return plan_rows(csr, nullptr, blocks, threads);
+int64_t Arrangement::rows(const Csr& csr) const {
+  if (!transpose) return csr.rows;
+  if (places.empty()) return csr.cols * groups;
+  const int64_t phases = std::max_element(places.begin(), places.end())->first + 1;
+  return csr.cols * groups / places.size() * phases;
+}
+
+Plan make_plan(const Csr& given, const Arrangement& arrangement, int64_t blocks, int threads) {
+  Csr csr = given;
+  Buffer<int32_t> col;
+  if (arrangement.groups > 1) {
+    col = Buffer<int32_t>(csr.nnz);
+    for (int64_t row = 0; row < csr.rows; ++row) {
+      const int64_t first = row / (csr.rows / arrangement.groups) * csr.cols;
+      for (int64_t at = csr.crow[row]; at < csr.crow[row + 1]; ++at) col[at] = csr.col[at] + first;
+    }
+    csr = {csr.crow, col.data(), csr.rows, csr.cols * arrangement.groups, csr.nnz};
+  }
+  if (!arrangement.transpose) return plan_rows(csr, nullptr, blocks, threads);
+  return plan_transpose(csr, arrangement, arrangement.rows(given), blocks, threads);
 }
 
 }  // namespace sl

@@ -3,6 +3,7 @@
 // A block's sums stay in L2 while each tile's part of the panel stays in L1.
 #pragma once
 
+#include <tuple>
 #include <vector>
 
 #include "kernels.h"
@@ -39,10 +40,25 @@ struct Plan {
   int64_t bytes() const;
 };
 
+// The matrix that is planned, made of a pattern's entries.
+struct Arrangement {
+  bool transpose;
+  // Each of so many even runs of rows gets the columns anew.
+  int64_t groups;
+  // For the transpose of a convolution: the phase and tap that each place in the kernel turns into.
+  std::vector<std::pair<int32_t, int32_t>> places;
+
+  int64_t rows(const Csr& csr) const;
+  bool operator<(const Arrangement& other) const {
+    return std::tie(transpose, groups, places) <
+           std::tie(other.transpose, other.groups, other.places);
+  }
+};
+
 // How many blocks to cut `rows` into so that they can be shared out `ways` ways.
 int64_t block_count(int64_t rows, int64_t ways);
 
 // `csr` must be valid, and safe from writes meanwhile.
-Plan make_plan(const Csr& csr, bool transpose, int64_t blocks, int threads);
+Plan make_plan(const Csr& csr, const Arrangement& arrangement, int64_t blocks, int threads);
 
 }  // namespace sl

@@ -26,11 +26,17 @@ void spmm(const Request& request, bool transpose, int64_t width, const void* val
 void sddmm(const Request& request, int64_t width, const Dense& left, const Dense& right,
            void* values);
 
+// convolution.cpp
+void convolve(const Request& request, const sl_convolution& convolution, bool transpose,
+              const void* values, const void* bias, const void* in, void* out);
+void sample_convolution(const Request& request, const sl_convolution& convolution,
+                        const void* output, const void* input, void* values);
+
 // rowwise.cpp
 void matvec(const Request& request, const void* values, const void* bias, const Dense& in,
             const Dense& out);
-void scatter(const Request& request, const void* values, void* matrix);
-void gather(const Request& request, const void* matrix, void* values);
+void scatter(const Request& request, int64_t places, const void* values, void* matrix);
+void gather(const Request& request, int64_t places, const void* matrix, void* values);
 
 struct Matrix {
   const void* data;

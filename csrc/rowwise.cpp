@@ -31,8 +31,13 @@ void for_checked_rows(const Request& request, int64_t row_cost, const Start& sta
 }
 
 template <int Bytes, bool ToMatrix>
-void copy_entries(const Request& request, char* matrix, char* values) {
+void copy_entries(const Request& request, int64_t places, char* matrix, char* values) {
   const Csr csr = request.csr;
+  std::vector<uint32_t> moved(places > 1 ? csr.cols : 0);
+  for (uint32_t column = 0, count = places; column < moved.size(); ++column) {
+    moved[column] = column % count * (csr.cols / places) + column / count;
+  }
+  const uint32_t* const table = places > 1 ? moved.data() : nullptr;
   const auto copy_rows = [=](int64_t begin, int64_t end) {
     const int32_t* const col = csr.col;
     char* const entries = values;
@@ -40,10 +45,19 @@ void copy_entries(const Request& request, char* matrix, char* values) {
     for (int64_t row = begin; row < end; ++row) {
       char* line = matrix + row * csr.cols * Bytes;
       if (ToMatrix) std::memset(line, 0, csr.cols * Bytes);
-      for (int64_t at = row_start(csr, row), stop = row_start(csr, row + 1); at < stop; ++at) {
-        char* cell = line + int64_t{std::min<uint32_t>(col[at], last)} * Bytes;
-        char* entry = entries + at * Bytes;
-        std::memcpy(ToMatrix ? cell : entry, ToMatrix ? entry : cell, Bytes);
+      auto copy = [&](const auto& cell_of) {
+        const int64_t stop = row_start(csr, row + 1);
+#pragma GCC unroll 4
+        for (int64_t at = row_start(csr, row); at < stop; ++at) {
+          char* cell = line + int64_t{cell_of(std::min<uint32_t>(col[at], last))} * Bytes;
+          char* entry = entries + at * Bytes;
+          std::memcpy(ToMatrix ? cell : entry, ToMatrix ? entry : cell, Bytes);
+        }
+      };
+      if (const uint32_t* const cells = table) {
+        copy([cells](uint32_t column) { return cells[column]; });
+      } else {
+        copy([](uint32_t column) { return column; });
       }
     }
   };
@@ -51,12 +65,13 @@ void copy_entries(const Request& request, char* matrix, char* values) {
 }
 
 template <bool ToMatrix>
-void copy_entries(const Request& request, const void* matrix, const void* values) {
+void copy_entries(const Request& request, int64_t places, const void* matrix, const void* values) {
+  if (places < 1 || request.csr.cols % places != 0) throw Failure{SL_BAD_ARGUMENT};
   const int bytes = stored_bytes(request.dtype);
   const auto copy = bytes == 8   ? copy_entries<8, ToMatrix>
                     : bytes == 4 ? copy_entries<4, ToMatrix>
                                  : copy_entries<2, ToMatrix>;
-  copy(request, static_cast<char*>(const_cast<void*>(matrix)),
+  copy(request, places, static_cast<char*>(const_cast<void*>(matrix)),
        static_cast<char*>(const_cast<void*>(values)));
 }
 
@@ -91,12 +106,12 @@ void matvec(const Request& request, const void* values, const void* bias, const 
   });
 }
 
-void scatter(const Request& request, const void* values, void* matrix) {
-  copy_entries<true>(request, matrix, values);
+void scatter(const Request& request, int64_t places, const void* values, void* matrix) {
+  copy_entries<true>(request, places, matrix, values);
 }
 
-void gather(const Request& request, const void* matrix, void* values) {
-  copy_entries<false>(request, matrix, values);
+void gather(const Request& request, int64_t places, const void* matrix, void* values) {
+  copy_entries<false>(request, places, matrix, values);
 }
 
 int64_t count_nonzeros(const Matrix& matrix, int threads, int64_t limit, int32_t* crow) {

@@ -38,7 +38,7 @@ class Sweep {
     if (abreast == workers_ && panels_ < 8 * workers_) {
       panels_ = std::min(lines_, divide_up(panels_, workers_) * workers_);
     }
-    plan_ = &request.pattern.plan(csr, transpose, ways_, request.threads);
+    plan_ = &request.pattern.plan(csr, {transpose, 1, {}}, ways_, request.threads);
     ways_ = std::min<int64_t>(ways_, plan_->blocks.size());
     const double repacked = double(plan_->tiled_columns) / plan_->cols;
     const bool shares = panel_is_huge || ways_ > 4;

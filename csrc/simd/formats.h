@@ -3,6 +3,10 @@
 
 #include "vector.h"
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 namespace sl {
 namespace {
 
@@ -83,19 +87,50 @@ void store_some(typename Format::Stored* to, int64_t stride, int64_t count,
   for (int64_t lane = 0; lane < count; ++lane) to[lane * stride] = staged[lane];
 }
 
-// As many of `count` contiguous elements as a vector holds.
+#if defined(__AVX512F__)
+// A bit for each 16-bit word of the first `count` elements, which one vector must hold.
+template <class Stored>
+SL_INLINE uint32_t words_of(int64_t count) {
+  return (uint64_t{1} << count * (sizeof(Stored) / 2)) - 1;
+}
+
+template <class Format>
+SL_INLINE void store_words(typename Format::Stored* to, uint32_t words,
+                           Vector<typename Format::Sum> vector) {
+  typename Format::Stored staged[kVectorBytes / sizeof *to] = {};
+  Format::store(staged, vector);
+  _mm512_mask_storeu_epi16(to, words, read<__m512i>(staged));
+}
+#endif
+
+// As many of `count` contiguous elements as a vector holds. Small images are mostly such ends, so
+// they take a masked load where there is one.
 template <class Format>
 SL_INLINE Vector<typename Format::Sum> load_up_to(const typename Format::Stored* from,
                                                   int64_t count) {
-  return count >= kLanes<typename Format::Sum> ? Format::load(from)
-                                               : load_some<Format>(from, 1, count);
+  if (count >= kLanes<typename Format::Sum>) return Format::load(from);
+#if defined(__AVX512F__)
+  typename Format::Stored staged[kVectorBytes / sizeof *from];
+  write(staged, _mm512_maskz_loadu_epi16(words_of<typename Format::Stored>(count), from));
+  return Format::load(staged);
+#elif defined(__AVX2__)
+  if constexpr (sizeof *from >= 4) {
+    const auto mask = Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count * (sizeof *from / 4));
+    return (Vector<typename Format::Sum>)_mm256_maskload_ps((const float*)from, (__m256i)mask);
+  }
+#endif
+  return load_some<Format>(from, 1, count);
 }
 
 template <class Format>
 SL_INLINE void store_up_to(typename Format::Stored* to, int64_t count,
                            Vector<typename Format::Sum> vector) {
   if (count >= kLanes<typename Format::Sum>) return Format::store(to, vector);
-  store_some<Format>(to, 1, count, vector);
+#if defined(__AVX512F__)
+  store_words<Format>(to, words_of<typename Format::Stored>(count), vector);
+#else
+  store_some<Format>(to, 1, count, vector);  // AMD's masked stores of AVX2 are slower than this
+#endif
 }
 
 template <class Format>

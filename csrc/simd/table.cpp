@@ -2,6 +2,7 @@
 #include "../kernels.h"
 #include "panels.h"
 #include "rows.h"
+#include "strips.h"
 #include "tiles.h"
 #include "values.h"
 
@@ -19,7 +20,9 @@ constexpr int kPanelLines = kLinesInRegisters < kMaxLines ? kLinesInRegisters : 
 
 template <class T, int Lines>
 constexpr TileKernels tile_kernels() {
-  if constexpr (Lines <= kPanelLines) return {multiply_tile<T, Lines>, sample_tile<T, Lines>};
+  if constexpr (Lines <= kPanelLines) {
+    return {multiply_tile<T, Lines>, sample_tile<T, Lines>, spread_taps<T, Lines>};
+  }
   return {};
 }
 
@@ -27,6 +30,8 @@ template <class Format, class T = typename Format::Sum>
 constexpr DtypeKernels dtype_kernels() {
   return {Panels<Format>::pack,
           Panels<Format>::unpack,
+          Strips<Format>::gather,
+          Strips<Format>::scatter,
           Values<Format>::order_values,
           Values<Format>::store_dots,
           Values<Format>::widen,

@@ -15,10 +15,15 @@ class Prefetcher {
         pace_(ahead.count / (steps + 1) + 1) {}
 
   SL_INLINE void step() {
+    // Kept in memory: the loops need every register, and GCC would spill into the vector units.
+    asm("" : "+m"(*this));
     if (next_ == end_) return;
     const char* const* const stop = smaller(next_ + pace_, end_);
-    do __builtin_prefetch(*next_, 0, 2);
-    while (++next_ != stop);
+    do {
+      SL_UNROLL
+      for (int at = 0; at < kAheadBytes; at += kLineBytes) __builtin_prefetch(*next_ + at, 0, 2);
+      __builtin_prefetch(*next_ + kAheadBytes - 1, 0, 2);
+    } while (++next_ != stop);
   }
 
  private:
@@ -34,34 +39,56 @@ struct Tiles {
   static constexpr int kWidth = Lines * kLineBytes / sizeof(T);
   static constexpr int kVectors = kWidth / N;
   using Row = Vector<T>[kVectors];  // one feature of a panel, held in registers
+  // Storing a vector of 64 bytes takes as long as two FMAs, so it is folded in half first.
+  static constexpr bool kIsWide = kVectorBytes == 64;
+  using Dot = Vector<T, kIsWide ? kVectorBytes / 2 : kVectorBytes>;
 
   static SL_INLINE const T* column_of(const T* panel, size_t column) {
     const size_t bytes = column * Lines * (Scaled ? 1 : kLineBytes);
     return pinned(reinterpret_cast<const T*>(reinterpret_cast<const char*>(panel) + bytes));
   }
 
-  template <bool Zero>
   static SL_INLINE void load(Row& row, const T* from) {
     SL_UNROLL
-    for (int i = 0; i < kVectors; ++i) row[i] = Zero ? Vector<T>{} : read<Vector<T>>(from + i * N);
+    for (int i = 0; i < kVectors; ++i) row[i] = read<Vector<T>>(from + i * N);
   }
 
-  static SL_INLINE void store(const Row& row, T* to) {
+  // The earlier sums are added last, so that no FMA waits for them to come from L2.
+  template <bool Overwrite>
+  static SL_INLINE void finish(const Row& row, T* sums, const Segment* segment) {
+    T* to = pinned(sums + size_t{pinned(segment)->row} * kWidth);
     SL_UNROLL
-    for (int i = 0; i < kVectors; ++i) write(to + i * N, row[i]);
+    for (int i = 0; i < kVectors; ++i) {
+      write(to + i * N, Overwrite ? row[i] : row[i] + read<Vector<T>>(to + i * N));
+    }
   }
 
-  static SL_INLINE void add(Row& row, T value, const T* column) {
+  template <class Value>
+  static SL_INLINE void add(Row& row, Value value, const T* column) {
     SL_UNROLL
     for (int i = 0; i < kVectors; ++i) row[i] += value * read<Vector<T>>(column + i * N);
   }
 
+  // Loads bound the loop, so two entries share those of their values and columns.
+  static SL_INLINE void add_two(Row& row, const T* values, const uint16_t* columns,
+                                const T* panel) {
+    const Vector<T> both = (Vector<T>)(Vector<uint64_t>{} | read<uint64_t>(values));
+    const uint32_t two = read<uint32_t>(columns);
+    add(row, pick<T>(both, both, [](int lane) { return lane & ~1; }),
+        column_of(panel, two & 0xffff));
+    add(row, pick<T>(both, both, [](int lane) { return lane | 1; }), column_of(panel, two >> 16));
+  }
+
   // A vector whose lanes add up to the dot product.
-  static SL_INLINE Vector<T> dot(const Row& row, const T* column) {
+  static SL_INLINE Dot dot(const Row& row, const T* column) {
     Vector<T> sum = row[0] * read<Vector<T>>(column);
     SL_UNROLL
     for (int i = 1; i < kVectors; ++i) sum += row[i] * read<Vector<T>>(column + i * N);
-    return sum;
+    if constexpr (kIsWide) {
+      return read<Dot>(&sum) + read<Dot>(reinterpret_cast<const char*>(&sum) + sizeof(Dot));
+    } else {
+      return sum;
+    }
   }
 
   template <bool Overwrite, bool InPlace>
@@ -78,32 +105,32 @@ struct Tiles {
       const T* first_values = InPlace ? values + segment[0].start : values;
       const T* second_values = InPlace ? values + segment[1].start : values + longer;
       const uint16_t* second_columns = columns + longer;
-      T* first_sums = pinned(sums + size_t{segment[0].row} * kWidth);
-      T* second_sums = pinned(sums + size_t{segment[1].row} * kWidth);
       prefetcher.step();
-      Row first, second;
-      load<Overwrite>(first, first_sums);
-      load<Overwrite>(second, second_sums);
+      Row first = {}, second = {};
       size_t k = 0;
+      if constexpr (kIsWide && sizeof(T) == 4) {
+        for (; k < (shorter & ~size_t{1}); k += 2) {
+          add_two(first, first_values + k, columns + k, panel);
+          add_two(second, second_values + k, second_columns + k, panel);
+        }
+      }
       for (; k < shorter; ++k) {
         add(first, first_values[k], column_of(panel, columns[k]));
         add(second, second_values[k], column_of(panel, second_columns[k]));
       }
-      store(second, second_sums);
+      finish<Overwrite>(second, sums, segment + 1);
       for (; k < longer; ++k) add(first, first_values[k], column_of(panel, columns[k]));
-      store(first, first_sums);
+      finish<Overwrite>(first, sums, segment);
       columns = second_columns + shorter;
       if (!InPlace) values = second_values + shorter;
     }
     for (; segment < end; ++segment) {
       const size_t length = segment->length;
       const T* own_values = InPlace ? values + segment->start : values;
-      T* own_sums = pinned(sums + size_t{segment->row} * kWidth);
       prefetcher.step();
-      Row row;
-      load<Overwrite>(row, own_sums);
+      Row row = {};
       for (size_t k = 0; k < length; ++k) add(row, own_values[k], column_of(panel, columns[k]));
-      store(row, own_sums);
+      finish<Overwrite>(row, sums, segment);
       columns += length;
       if (!InPlace) values += length;
     }
@@ -114,15 +141,15 @@ struct Tiles {
                      bool overwrite, const Ahead& ahead) {
     constexpr int kQueue = 64;
     Prefetcher prefetcher(ahead, tile.segment_count);
-    Vector<T> queue[kQueue];
-    Vector<T>* tail = queue;
+    alignas(kVectorBytes) Dot queue[kQueue];
+    Dot* tail = queue;
     const uint16_t* column = tile.columns;
     const uint16_t* queue_end = column + kQueue;
     const uint16_t* const end = column + tile.entry_count;
     for (const Segment* segment = tile.segments; column < end; ++segment) {
       prefetcher.step();
       Row row;
-      load<false>(row, pinned(left + size_t{segment->row} * kWidth));
+      load(row, pinned(left + size_t{segment->row} * kWidth));
       const uint16_t* const segment_end = column + segment->length;
       for (; queue_end <= segment_end; queue_end += kQueue, tail = queue) {
         while (column < queue_end) *tail++ = dot(row, column_of(panel, *column++));
@@ -137,15 +164,17 @@ struct Tiles {
     finish_queue(queue, tail - queue, dots, overwrite);
   }
 
-  static SL_INLINE Vector<T> sum_square(const Vector<T>* vectors) {
-    Vector<T> square[N];
+  static SL_INLINE Vector<T> sum_square(const Dot* dots) {
+    constexpr int kEach = kVectorBytes / sizeof(Dot);
+    Vector<T> square[N / kEach];
     SL_UNROLL
-    for (int i = 0; i < N; ++i) square[i] = vectors[i];
-    return sum_each<T>(square);
+    for (int i = 0; i < N / kEach; ++i) square[i] = read<Vector<T>>(dots + i * kEach);
+    const Vector<T> sums = sum_each<T, N / kEach / 2>(square);
+    return pick<T>(sums, sums, [](int lane) { return lane / kEach + lane % kEach * (N / kEach); });
   }
 
-  static void finish_queue(Vector<T>* queue, int64_t queued, T* dots, bool overwrite) {
-    for (int64_t at = queued; at % N; ++at) queue[at] = Vector<T>{};
+  static void finish_queue(Dot* queue, int64_t queued, T* dots, bool overwrite) {
+    for (int64_t at = queued; at % N; ++at) queue[at] = Dot{};
     for (int64_t at = 0; at < queued; at += N) {
       Vector<T> sums = sum_square(queue + at);
       if (!overwrite) sums += load_up_to<Plain<T, void>>(dots + at, queued - at);

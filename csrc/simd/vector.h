@@ -7,6 +7,7 @@
 #include <utility>
 
 #define SL_INLINE inline __attribute__((always_inline))
+#define SL_INLINE_LAMBDA __attribute__((always_inline))
 #define SL_UNROLL _Pragma("GCC unroll 16")
 
 namespace sl {
@@ -71,22 +72,27 @@ constexpr int butterfly_lane(int lanes, int step, bool high, int lane) {
   return (lane & step ? lanes + lane - step : lane) + (high ? step : 0);
 }
 
-template <int Step, bool High, class V, int... Lane>
-SL_INLINE V butterfly_half(V a, V b, std::integer_sequence<int, Lane...>) {
+template <class V, class Source, int... Lane>
+SL_INLINE V pick_lanes(V a, V b, Source source, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__) || __GNUC__ >= 12
-  return __builtin_shufflevector(a, b, butterfly_lane(sizeof...(Lane), Step, High, Lane)...);
+  return __builtin_shufflevector(a, b, source(Lane)...);
 #else
-  using Mask = decltype(a < b);
-  return __builtin_shuffle(a, b, Mask{butterfly_lane(sizeof...(Lane), Step, High, Lane)...});
+  return __builtin_shuffle(a, b, decltype(a < b){source(Lane)...});
 #endif
+}
+
+// Lane i of the result is lane source(i) of a followed by b. `source` may capture nothing.
+template <class T, class Source>
+SL_INLINE Vector<T> pick(Vector<T> a, Vector<T> b, Source source) {
+  return pick_lanes(a, b, source, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 // Swaps a's odd runs of Step lanes with b's even runs.
 template <class T, int Step>
 SL_INLINE void butterfly(Vector<T>& a, Vector<T>& b) {
-  using Lanes = std::make_integer_sequence<int, kLanes<T>>;
-  Vector<T> low = butterfly_half<Step, false>(a, b, Lanes{});
-  b = butterfly_half<Step, true>(a, b, Lanes{});
+  Vector<T> low =
+      pick<T>(a, b, [](int lane) { return butterfly_lane(kLanes<T>, Step, false, lane); });
+  b = pick<T>(a, b, [](int lane) { return butterfly_lane(kLanes<T>, Step, true, lane); });
   a = low;
 }
 

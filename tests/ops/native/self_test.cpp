@@ -1,29 +1,9 @@
 // Runs the C ABI against plain loops, without Python: for sanitizers, emulators and many threads.
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-#include <random>
 #include <thread>
 
-#include "stored.h"
+#include "convolution_case.h"
 
 namespace {
-
-std::mt19937 generator;
-int case_number;
-
-int64_t below(int64_t limit) { return generator() % limit; }
-
-template <class T>
-T one_of(std::initializer_list<T> choices) {
-  return choices.begin()[below(choices.size())];
-}
-
-void expect(bool holds, const char* what) {
-  if (holds) return;
-  std::fprintf(stderr, "case %d: %s\n", case_number, what);
-  std::exit(1);
-}
 
 int32_t thread_for_each(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
                         void* context) {
@@ -33,193 +13,8 @@ int32_t thread_for_each(int64_t begin, int64_t end, int64_t, void (*body)(int64_
   return 0;
 }
 
-Stored random_values(int dtype, int64_t count) {
-  Stored stored(dtype, count);
-  for (int64_t at = 0; at < count; ++at) stored.set(at, below(7) - 3);
-  return stored;
-}
-
-struct Operand {
-  int64_t feature_stride, width_stride;
-  Stored stored;
-  std::vector<int> exact;  // features × width
-
-  int64_t at(int64_t feature, int64_t column) const {
-    return feature * feature_stride + column * width_stride;
-  }
-};
-
-Operand random_operand(int dtype, int64_t features, int64_t width, bool is_result) {
-  const int64_t gap = one_of({0, 0, 3});
-  const int64_t strides[][2] = {{1, features + gap}, {width + gap, 1}, {2, 2 * features}, {1, 0}};
-  const auto [by_feature, by_width] = strides[below(is_result ? 2 : 4)];
-  const int64_t count = (features - 1) * by_feature + (width - 1) * by_width + 1;
-  Operand operand{by_feature, by_width, random_values(dtype, count), {}};
-  for (int64_t at = 0; !is_result && at < features * width; ++at) {
-    operand.exact.push_back(operand.stored.get(operand.at(at / width, at % width)));
-  }
-  return operand;
-}
-
-struct Case {
-  int64_t rows, cols, width;
-  int dtype = below(SL_DTYPE_COUNT), threads = one_of({1, 2, 3, 8, 48});
-  std::vector<int32_t> crow{0}, col, row_of;
-  Stored values{dtype, 0};
-  sl_pattern* pattern = nullptr;
-  int32_t status = SL_OK;  // what each call must return
-
-  Case(int64_t rows, int64_t cols, int64_t width, int64_t row_length)
-      : rows(rows), cols(cols), width(width) {
-    const bool is_skewed = below(2), is_banded = below(4) == 0;
-    for (int64_t row = 0; row < rows; ++row) {
-      const int64_t length = is_skewed ? row_length * one_of({0, 0, 0, 1, 4}) : row_length;
-      const int64_t span = is_banded ? std::min(cols, 3 * row_length) : cols;
-      const int64_t first = (cols - span) * row / rows;
-      for (int64_t k = 0; k < length + (row == rows / 2); ++k) col.push_back(first + below(span));
-      std::sort(col.begin() + crow.back(), col.end());
-      col.erase(std::unique(col.begin() + crow.back(), col.end()), col.end());
-      crow.push_back(col.size());
-      row_of.resize(col.size(), row);
-    }
-    crow.shrink_to_fit();
-    col.shrink_to_fit();
-    values = random_values(dtype, col.size());
-    expect(create(&pattern) == SL_OK, "a valid pattern was refused");
-  }
-  ~Case() { sl_pattern_destroy(pattern); }
-
-  int32_t create(sl_pattern** made) {
-    return sl_pattern_create(crow.data(), col.data(), rows, cols, col.size(), made);
-  }
-
-  bool gave_result(int32_t returned) const {
-    expect(returned == status, "unexpected status");
-    return status == SL_OK;
-  }
-
-  void spmm(bool transpose) {
-    const int64_t features = transpose ? cols : rows;
-    Operand in = random_operand(dtype, transpose ? rows : cols, width, false);
-    Operand out = random_operand(dtype, features, width, true);
-    Stored bias = random_values(dtype, features);
-    const bool has_bias = below(2);
-    if (!gave_result(sl_spmm(pattern, crow.data(), col.data(), threads, dtype, transpose, width,
-                             values.data(), has_bias ? bias.data() : nullptr, in.stored.data(),
-                             in.feature_stride, in.width_stride, out.stored.data(),
-                             out.feature_stride, out.width_stride))) {
-      return;
-    }
-    std::vector<int> sums(features * width);
-    for (size_t k = 0; k < col.size(); ++k) {
-      const int64_t to = transpose ? col[k] : row_of[k], from = transpose ? row_of[k] : col[k];
-      const int value = values.get(k);
-      for (int64_t j = 0; j < width; ++j) {
-        sums[to * width + j] += value * in.exact[from * width + j];
-      }
-    }
-    for (int64_t at = 0; at < features * width; ++at) {
-      const double exact = sums[at] + (has_bias ? bias.get(at / width) : 0);
-      expect(out.stored.holds(out.at(at / width, at % width), exact), "wrong product");
-    }
-  }
-
-  void sddmm() {
-    Operand left = random_operand(dtype, rows, width, false);
-    Operand right = random_operand(dtype, cols, width, false);
-    Stored dots(dtype, col.size());
-    if (!gave_result(sl_sddmm(pattern, crow.data(), col.data(), threads, dtype, width,
-                              left.stored.data(), left.feature_stride, left.width_stride,
-                              right.stored.data(), right.feature_stride, right.width_stride,
-                              dots.data()))) {
-      return;
-    }
-    for (size_t k = 0; k < col.size(); ++k) {
-      int dot = 0;
-      for (int64_t j = 0; j < width; ++j) {
-        dot += left.exact[row_of[k] * width + j] * right.exact[col[k] * width + j];
-      }
-      expect(dots.holds(k, dot), "wrong sampled product");
-    }
-  }
-
-  void conversions() {
-    if (rows * cols > 1 << 20) return;
-    Stored matrix(dtype, rows * cols), gathered(dtype, col.size());
-    const int32_t *offsets = crow.data(), *columns = col.data();
-    gave_result(
-        sl_scatter(pattern, offsets, columns, threads, dtype, values.data(), matrix.data()));
-    if (!gave_result(
-            sl_gather(pattern, offsets, columns, threads, dtype, matrix.data(), gathered.data()))) {
-      return;
-    }
-    int64_t nnz = 0, seen = 0;
-    std::vector<int32_t> new_crow(rows + 1);
-    gave_result(sl_count_nonzeros(threads, dtype, matrix.data(), rows, cols, INT32_MAX,
-                                  new_crow.data(), &nnz));
-    std::vector<int32_t> new_col(nnz + !nnz);
-    Stored nonzeros(dtype, new_col.size());
-    gave_result(sl_copy_nonzeros(threads, dtype, matrix.data(), rows, cols, new_crow.data(),
-                                 new_col.data(), nonzeros.data()));
-    for (size_t k = 0; k < col.size(); ++k) {
-      const double value = values.get(k);
-      expect(matrix.holds(row_of[k] * cols + col[k], value), "wrong scatter");
-      expect(gathered.holds(k, value), "wrong gather");
-      if (value == 0) continue;
-      expect(seen < nnz && new_col[seen] == col[k] && nonzeros.holds(seen, value), "wrong entry");
-      ++seen;
-    }
-    expect(seen == nnz, "wrong count of non-zeros");
-  }
-
-  // Every row once, backwards. A spoilt offset or column is then sure to be met.
-  void lookups() {
-    if (rows * cols > 1 << 20) return;
-    std::vector<int64_t> ids(rows), targets(rows);
-    for (int64_t i = 0; i < rows; ++i) targets[i] = (ids[i] = rows - 1 - i) / 2;
-    const int64_t nnz = col.size(), count = (rows + 1) / 2;
-    const sl_lookup lookup{crow.data(),    col.data(), rows, cols,  nnz, ids.data(),
-                           targets.data(), nullptr,    rows, count, -1};
-    const int wide = dtype == SL_FLOAT64 ? SL_FLOAT64 : SL_FLOAT32;
-    Stored sums = random_values(wide, count * cols), sampled = random_values(wide, nnz);
-    Stored sums_before = sums, sampled_before = sampled;
-    gave_result(sl_add_rows(&lookup, dtype, values.data(), sums.data()));
-    if (!gave_result(sl_sample_rows(&lookup, dtype, sums_before.data(), nullptr, nnz,
-                                    sampled.data(), nullptr))) {
-      return;
-    }
-    std::vector<double> added(count * cols);
-    for (int64_t k = 0; k < nnz; ++k) {
-      const int64_t at = row_of[k] / 2 * cols + col[k];
-      added[at] += values.get(k);
-      expect(sampled.holds(k, sampled_before.get(k) + sums_before.get(at)), "wrong sampled row");
-    }
-    for (int64_t at = 0; at < count * cols; ++at) {
-      expect(sums.holds(at, sums_before.get(at) + added[at]), "wrong sum of rows");
-    }
-  }
-
-  void run_all() {
-    spmm(false);
-    spmm(true);
-    sddmm();
-    conversions();
-    lookups();
-  }
-
-  // As a write through `.data` would, after validation.
-  void spoil() {
-    const int32_t wild = one_of<int32_t>({-1, INT32_MIN, INT32_MAX, 1 << 30});
-    std::vector<int32_t>& indices = below(2) ? crow : col;
-    indices[below(indices.size())] = wild;
-    status = SL_BAD_INDICES;
-    sl_pattern* made = nullptr;
-    expect(create(&made) == SL_BAD_INDICES, "an invalid pattern was accepted");
-  }
-};
-
-void run_case(int64_t rows, int64_t cols, int64_t width, int64_t row_length) {
-  Case product(rows, cols, width, row_length);
+template <class Kind>
+void run(Kind&& product) {
   // Spoilt indices must be noticed both while planning and once there is a plan.
   if (below(8)) product.run_all();
   if (below(3) == 0) {
@@ -227,6 +22,24 @@ void run_case(int64_t rows, int64_t cols, int64_t width, int64_t row_length) {
     product.run_all();
   }
   ++case_number;
+}
+
+void run_case(int64_t rows, int64_t cols, int64_t width, int64_t row_length) {
+  run(Case(rows, cols, width, row_length));
+}
+
+void run_convolutions() {
+  for (int small = 0; small < 240; ++small) {
+    const int axes = 1 + small % 3;
+    const sl_convolution c = random_convolution(axes, axes == 1 ? 200 : axes == 2 ? 20 : 6);
+    const int64_t most = c.groups > 1 ? 4 : 36;
+    run(ConvolutionCase(c, 1 + below(most), 1 + below(most), 1 + below(8)));
+  }
+  for (int repeat = 0; repeat < 6; ++repeat) {
+    run(ConvolutionCase(random_convolution(2, 8), 150, 150, 30));  // many tiles
+    run(ConvolutionCase(random_convolution(1, 60), 20, 1100, 2));  // many blocks
+    run(ConvolutionCase(random_convolution(2, 120), 3, 2, 12));    // many bands
+  }
 }
 
 }  // namespace
@@ -249,6 +62,7 @@ int main() {
       run_case(70000, 300, 17, 2);
       run_case(60, 500, 1500, 100);  // many panels
     }
+    run_convolutions();
     std::printf("%s: %d cases passed\n", sl_instruction_set(index), case_number - first);
   }
 }

@@ -19,19 +19,19 @@ def can_copy(pattern: SparsityPattern) -> bool:
     return col.is_cpu and col.dtype is torch.int32 and col.numel() > 0 and why_missing() is None
 
 
-def scatter(pattern: SparsityPattern, values: Tensor) -> Tensor:
-    """The dense matrix."""
+def scatter(pattern: SparsityPattern, values: Tensor, places: int = 1) -> Tensor:
+    """The dense matrix, with each row transposed from (channels, places) to (places, channels)."""
     values, matrix = values.contiguous(), values.new_empty(pattern.shape)
     addresses = (values.data_ptr(), matrix.data_ptr())
-    handle_of(pattern).call("sl_scatter", pattern, values.dtype, *addresses)
+    handle_of(pattern).call("sl_scatter", pattern, values.dtype, places, *addresses)
     return matrix
 
 
-def gather(pattern: SparsityPattern, matrix: Tensor) -> Tensor:
-    """The entries of a matrix of the pattern's shape."""
+def gather(pattern: SparsityPattern, matrix: Tensor, places: int = 1) -> Tensor:
+    """The entries of a contiguous matrix as `scatter` makes it."""
     matrix, values = matrix.contiguous(), matrix.new_empty(pattern.nnz)
     addresses = (matrix.data_ptr(), values.data_ptr())
-    handle_of(pattern).call("sl_gather", pattern, matrix.dtype, *addresses)
+    handle_of(pattern).call("sl_gather", pattern, matrix.dtype, places, *addresses)
     return values
 
 

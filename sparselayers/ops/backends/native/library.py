@@ -25,8 +25,20 @@ class CLookup(ctypes.Structure):
     )
 
 
+class CImages(ctypes.Structure):
+    _fields_ = (("sizes", c_int64 * 3), ("strides", c_int64 * 5))
+
+
+class CConvolution(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("batch", "groups")),
+        *((name, c_int64 * 3) for name in ("kernel", "stride", "dilation", "padding")),
+        *((name, CImages) for name in ("input", "output")),
+    )
+
+
 _FILE_NAME = "libsparselayers_kernels.so"
-_ABI_VERSION = 1
+_ABI_VERSION = 2
 _REINSTALL = "Install a C++17 compiler (g++ or clang++), then install sparselayers again."
 _ON_PATTERN = [c_void_p, c_void_p, c_void_p, c_int32, c_int32]
 _ON_MATRIX = [c_int32, c_int32, c_void_p, c_int64, c_int64]
@@ -42,8 +54,10 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_pattern_bytes": (c_int64, [c_void_p]),
     "sl_spmm": (c_int32, [*_ON_PATTERN, c_int32, c_int64, c_void_p, c_void_p, *_DENSE, *_DENSE]),
     "sl_sddmm": (c_int32, [*_ON_PATTERN, c_int64, *_DENSE, *_DENSE, c_void_p]),
-    "sl_scatter": (c_int32, [*_ON_PATTERN, c_void_p, c_void_p]),
-    "sl_gather": (c_int32, [*_ON_PATTERN, c_void_p, c_void_p]),
+    "sl_convolve": (c_int32, [*_ON_PATTERN, POINTER(CConvolution), c_int32, *[c_void_p] * 4]),
+    "sl_sample_convolution": (c_int32, [*_ON_PATTERN, POINTER(CConvolution), *[c_void_p] * 3]),
+    "sl_scatter": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, c_void_p]),
+    "sl_gather": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, c_void_p]),
     "sl_count_nonzeros": (c_int32, [*_ON_MATRIX, c_int64, c_void_p, POINTER(c_int64)]),
     "sl_copy_nonzeros": (c_int32, [*_ON_MATRIX, c_void_p, c_void_p, c_void_p]),
     "sl_add_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p]),
