@@ -1,5 +1,6 @@
 """The primitives as differentiable ops, and the backends that compute them."""
 
+from sparselayers.ops.convolution import convolve
 from sparselayers.ops.primitives import sddmm, spmm, spmm_t
 
-__all__ = ["sddmm", "spmm", "spmm_t"]
+__all__ = ["convolve", "sddmm", "spmm", "spmm_t"]

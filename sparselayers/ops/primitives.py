@@ -2,9 +2,6 @@
 
 W is `pattern` (rows × cols) with `values`. A dense operand or result is (features, width), or
 (width, features) if `batch_first`. Results are contiguous.
-
-They are registered as `torch.ops.sparselayers.*` for compilers and tracers. Eager code goes
-through an autograd.Function, since a registered op has no forward mode and no torch.func.grad.
 """
 
 from __future__ import annotations
@@ -12,20 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, stand_in
-from sparselayers.core.torch_compat import (
-    are_transforms_active,
-    is_forward_mode,
-    is_jit_tracing,
-    is_plain_call,
-    is_view,
-)
+from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T, result_shape, run
-from sparselayers.ops.registration import define_op
+from sparselayers.ops.products import Layout, multiply, register
 
 
 def spmm(
@@ -38,7 +27,8 @@ def spmm(
     backend: str = AUTO,
 ) -> Tensor:
     """W @ dense, plus a bias for each row of W. `use_backend` overrides `backend`."""
-    return _product(SPMM, pattern, values, dense, bias, batch_first, forced_backend() or backend)
+    layout = _BATCH_FIRST if batch_first else _FEATURE_FIRST
+    return multiply(SPMM, pattern, values, dense, bias, layout, forced_backend() or backend)
 
 
 def spmm_t(
@@ -50,7 +40,8 @@ def spmm_t(
     backend: str = AUTO,
 ) -> Tensor:
     """Wᵀ @ dense."""
-    return _product(SPMM_T, pattern, values, dense, None, batch_first, forced_backend() or backend)
+    layout = _BATCH_FIRST if batch_first else _FEATURE_FIRST
+    return multiply(SPMM_T, pattern, values, dense, None, layout, forced_backend() or backend)
 
 
 def sddmm(
@@ -62,223 +53,47 @@ def sddmm(
     backend: str = AUTO,
 ) -> Tensor:
     """For each entry (r, c), the dot product of feature r of `left` and feature c of `right`."""
-    return _product(SDDMM, pattern, left, right, None, batch_first, forced_backend() or backend)
-
-
-def _product(
-    product: str,
-    pattern: SparsityPattern,
-    first: Tensor,
-    second: Tensor,
-    bias: Tensor | None,
-    batch_first: bool,
-    backend: str,
-) -> Tensor:
-    """Take the shortest way that is right: the dispatcher costs as much as a small product."""
-    is_compiling, has_tangents = torch.compiler.is_compiling(), is_forward_mode()
-    needs_graph = has_tangents or (
-        torch.is_grad_enabled()
-        and (
-            first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
-        )
-    )
-    if not (is_compiling or needs_graph or is_stand_in(pattern)) and is_plain_call(
-        first, second, bias
-    ):
-        return run(product, pattern, first, second, bias, batch_first, backend)
-    call = _Call(product, pattern, batch_first, backend)
-    tensors = pattern.crow_indices, pattern.col_indices, first, second, bias
-    if is_compiling and has_tangents:
-        raise NotImplementedError("sparse products have no forward mode under compile.")
-    if is_compiling or is_jit_tracing():
-        return call.dispatch(*tensors)
-    if are_transforms_active():
-        return _Product.apply(call, *tensors)
-    return _PlainProduct.apply(call, *tensors) if needs_graph else call.dispatch(*tensors)
+    layout = _BATCH_FIRST if batch_first else _FEATURE_FIRST
+    return multiply(SDDMM, pattern, left, right, None, layout, forced_backend() or backend)
 
 
 @dataclass
-class _Call:
-    """A product without its operands, which are (values, dense) or for SDDMM (left, right)."""
-
-    product: str
-    pattern: SparsityPattern
+class _Matrices(Layout):
     batch_first: bool
-    backend: str
 
-    def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _product(
-            self.product, self.pattern, first, second, bias, self.batch_first, self.backend
-        )
+    schema = "bool batch_first"
 
-    def compute(
-        self, crow: Tensor, col: Tensor, first: Tensor, second: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        if is_plain_call(first, second, bias) and not is_stand_in(self.pattern):
-            return run(
-                self.product, self.pattern, first, second, bias, self.batch_first, self.backend
-            )
-        return self.dispatch(crow, col, first, second, bias)
+    @classmethod
+    def of(cls, *settings: Any) -> Layout:
+        return cls(*settings)
 
-    def dispatch(
-        self, crow: Tensor, col: Tensor, first: Tensor, second: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        op = getattr(torch.ops.sparselayers, self.product).default
-        operands = (first, second, bias) if self.product == SPMM else (first, second)
-        result: Tensor = op(
-            crow, col, self.pattern.shape[1], self.batch_first, self.backend, *operands
-        )
-        return result
-
-    def on(self, crow: Tensor, col: Tensor) -> _Call:
-        """This call on the index tensors that a transform has put in place of the pattern's."""
-        if not is_stand_in(self.pattern):
-            return self
-        pattern = stand_in(crow, col, self.pattern.shape)
-        return _Call(self.product, pattern, self.batch_first, self.backend)
-
-    def gradients(
-        self, first: Tensor, second: Tensor, grad: Tensor, needed: tuple[bool, ...]
-    ) -> tuple[Tensor | None, ...]:
-        """The gradients of (first, second, bias), None for those not `needed`."""
-        rules = {
-            SPMM: ((SDDMM, grad, second), (SPMM_T, first, grad)),
-            SPMM_T: ((SDDMM, second, grad), (SPMM, first, grad)),
-            SDDMM: ((SPMM, grad, second), (SPMM_T, grad, first)),
-        }[self.product]
-        grads = [
-            _product(product, self.pattern, a, b, None, self.batch_first, self.backend)
-            if wanted
-            else None
-            for (product, a, b), wanted in zip(rules, needed, strict=False)
-        ]
-        has_bias = len(needed) > 2 and needed[2]
-        return *grads, grad.sum(0 if self.batch_first else 1) if has_bias else None
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        call: _Call = inputs[0]
-        result = call.compute(*inputs[1:])
-        # Autograd would forbid an in-place activation on a view of a backend's temporary.
-        return result.detach() if is_view(result) else result
+    def settings(self) -> tuple[Any, ...]:
+        return (self.batch_first,)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        call, crow, col, first, second, _ = inputs
-        ctx.call = call
-        # No gradient must stay none: as zeros it would reach a sparse tensor as stored entries.
-        ctx.set_materialize_grads(False)
-        # A real pattern guards its own indices, and saving them would let hooks offload them.
-        indices = (crow, col) if is_stand_in(call.pattern) else (None, None)
-        # Each operand is needed only for the other's gradient.
-        needs_first, needs_second = ctx.needs_input_grad[3:5]
-        ctx.save_for_backward(
-            *indices, first if needs_second else None, second if needs_first else None
-        )
-        ctx.save_for_forward(*indices, first, second)
+    def op_name(product: str) -> str:
+        return product
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if grads[0] is None:
-            return (None,) * 6
-        crow, col, first, second = ctx.saved_tensors
-        needed = ctx.needs_input_grad[3:]
-        return None, None, None, *ctx.call.on(crow, col).gradients(first, second, grads[0], needed)
+    @property
+    def width_dim(self) -> int:
+        return 0 if self.batch_first else 1
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        crow, col, first, second = ctx.saved_tensors
-        call = ctx.call.on(crow, col)
-        first_tangent, second_tangent = (
-            torch.zeros_like(operand) if tangent is None else tangent
-            for operand, tangent in zip((first, second), tangents[3:5], strict=True)
-        )
-        result: Tensor = call(first_tangent, second, tangents[5]) + call(first, second_tangent)
-        return result
+    def run(self, product: str, pattern: SparsityPattern, operands: Any, backend: str) -> Tensor:
+        first, second, bias = operands
+        return run(product, pattern, first, second, bias, self.batch_first, backend)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _mapped(inputs[0], info.batch_size, in_dims[1:], inputs[1:])
-
-
-class _PlainProduct(torch.autograd.Function):
-    """_Product outside torch.func. With a setup_context, each call would inspect a signature."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        result = _Product.forward(*inputs)
-        _Product.setup_context(ctx, inputs, result)
-        return result
-
-    backward = staticmethod(_Product.backward)
-    jvp = staticmethod(_Product.jvp)
-
-
-def _mapped(
-    call: _Call, batch_size: int, in_dims: tuple[int | None, ...], tensors: tuple[Any, ...]
-) -> tuple[Tensor, int]:
-    """The vmap rule, over (crow, col, first, second, bias)."""
-    crow, col, first, second, bias = tensors
-    if call.product != SDDMM and all(dim is None for dim in (*in_dims[:3], in_dims[4])):
-        # One matrix for the whole batch: the mapped dimension joins the width.
-        at = 0 if call.batch_first else 1
-        second = second.movedim(in_dims[3], at)
-        result = call.on(crow, col)(first, second.flatten(at, at + 1), bias)
-        return result.unflatten(at, second.shape[at : at + 2]), at
-    results = []
-    for index in range(batch_size):
-        crow, col, first, second, bias = (
-            tensor if dim is None else tensor.select(dim, index)
-            for tensor, dim in zip(tensors, in_dims, strict=True)
-        )
-        results.append(call.on(crow, col)(first, second, bias))
-    return torch.stack(results), 0
-
-
-def _register(product: str, operand_schema: str) -> None:
-    """Define an op of (crow_indices, col_indices, cols, batch_first, backend, *operands)."""
-
-    def unpack(inputs: tuple[Any, ...]) -> tuple[_Call, tuple[Any, ...]]:
-        crow, col, cols, batch_first, backend, *operands = inputs
-        pattern = stand_in(crow, col, (crow.shape[-1] - 1, cols))
-        return _Call(product, pattern, batch_first, backend), (*operands, None)[:3]
-
-    def compute(*inputs: Any) -> Tensor:
-        call, (first, second, bias) = unpack(inputs)
-        pattern = pattern_of(inputs[0], inputs[1], call.pattern.shape)
-        return run(product, pattern, first, second, bias, call.batch_first, call.backend)
-
-    def fake(*inputs: Any) -> Tensor:
-        call, (first, second, bias) = unpack(inputs)
-        shape = result_shape(product, call.pattern, first, second, bias, call.batch_first)
+    def empty_result(self, product: str, pattern: SparsityPattern, operands: Any) -> Tensor:
+        first, second, bias = operands
+        shape = result_shape(product, pattern, first, second, bias, self.batch_first)
         result: Tensor = second.new_empty(shape)
         return result
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.settings = inputs[2:5]
-        ctx.save_for_backward(*inputs[:2], *inputs[5:7])
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        crow, col, first, second = ctx.saved_tensors
-        call, _ = unpack((crow, col, *ctx.settings, first, second))
-        needed = ctx.needs_input_grad[5:]
-        return (None,) * 5 + call.gradients(first, second, grad, needed)[: len(needed)]
-
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        sample = [t if d is None else t.select(d, 0) for t, d in zip(inputs, in_dims, strict=True)]
-        call, _ = unpack(tuple(sample))
-        dims = (*in_dims[:2], *in_dims[5:], None)[:5]
-        return _mapped(call, info.batch_size, dims, (*inputs[:2], *inputs[5:], None)[:5])
-
-    indices = "Tensor crow_indices, Tensor col_indices, SymInt cols"
-    arguments = f"{indices}, bool batch_first, str backend, {operand_schema}"
-    name = define_op(product, arguments, compute, fake)
-    torch.library.register_autograd(name, backward, setup_context=setup_context)
-    torch.library.register_vmap(name, vmap)
+    def bias_gradient(self, grad: Tensor) -> Tensor:
+        return grad.sum(self.width_dim)
 
 
-_register(SPMM, "Tensor values, Tensor dense, Tensor? bias")
-_register(SPMM_T, "Tensor values, Tensor dense")
-_register(SDDMM, "Tensor left, Tensor right")
+_FEATURE_FIRST, _BATCH_FIRST = _Matrices(False), _Matrices(True)
+
+register(_Matrices, SPMM, "Tensor values, Tensor dense, Tensor? bias")
+register(_Matrices, SPMM_T, "Tensor values, Tensor dense")
+register(_Matrices, SDDMM, "Tensor left, Tensor right")

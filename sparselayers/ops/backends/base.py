@@ -9,6 +9,8 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
+from sparselayers.ops.backends import unfolded
+from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.lookup import LookupKernels
 
 
@@ -37,6 +39,11 @@ class Backend(ABC):
 
     def loses_to_dense(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> bool:
         """Whether the `dense` backend is known to be faster."""
+        return False
+
+    def convolution_loses_to_dense(
+        self, pattern: SparsityPattern, dtype: torch.dtype, convolution: Convolution, batch: int
+    ) -> bool:
         return False
 
     def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
@@ -82,3 +89,26 @@ class Backend(ABC):
         self, pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool
     ) -> Tensor:
         """For each entry (r, c), the dot product of feature r of `left` and c of `right`."""
+
+    def convolve(
+        self,
+        pattern: SparsityPattern,
+        values: Tensor,
+        input: Tensor,
+        bias: Tensor | None,
+        convolution: Convolution,
+    ) -> Tensor:
+        """W is `weight.flatten(1)`. Images come back in the convolution's memory format."""
+        return unfolded.convolve(self.spmm, pattern, values, input, bias, convolution)
+
+    def convolve_t(
+        self, pattern: SparsityPattern, values: Tensor, output: Tensor, convolution: Convolution
+    ) -> Tensor:
+        """The input's gradient, given that of the output."""
+        return unfolded.convolve_t(self.spmm_t, pattern, values, output, convolution)
+
+    def sample_convolution(
+        self, pattern: SparsityPattern, output: Tensor, input: Tensor, convolution: Convolution
+    ) -> Tensor:
+        """The values' gradient, given that of the output."""
+        return unfolded.sample_convolution(self.sddmm, pattern, output, input, convolution)

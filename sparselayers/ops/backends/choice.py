@@ -12,6 +12,7 @@ import torch
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.dense import DenseBackend
+from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.native import NativeBackend
 from sparselayers.ops.backends.torch_csr import TorchBackend
 from sparselayers.ops.backends.torch_sparse import TorchSparseBackend
@@ -57,6 +58,22 @@ def choose(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) 
 
     The answer depends only on the arguments, which a product shares with its gradients.
     """
+    backend = _able(name, pattern, dtype, width)
+    if name == AUTO and backend.loses_to_dense(pattern, dtype, width):
+        return BACKENDS["dense"]
+    return backend
+
+
+def choose_for_convolution(
+    name: str, pattern: SparsityPattern, dtype: torch.dtype, convolution: Convolution, batch: int
+) -> Backend:
+    backend = _able(name, pattern, dtype, 1)
+    if name == AUTO and backend.convolution_loses_to_dense(pattern, dtype, convolution, batch):
+        return BACKENDS["dense"]
+    return backend
+
+
+def _able(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> Backend:
     device = pattern.device
     if name != AUTO:
         backend = _named(name)
@@ -67,9 +84,7 @@ def choose(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) 
     if reason := default.why_missing(device):
         _report_missing(default.name, reason)
         return BACKENDS["torch"]
-    if default.why_unfit(pattern, dtype, width):
-        return BACKENDS["torch"]
-    return BACKENDS["dense"] if default.loses_to_dense(pattern, dtype, width) else default
+    return BACKENDS["torch"] if default.why_unfit(pattern, dtype, width) else default
 
 
 def preferred(name: str, device: torch.device) -> Backend:

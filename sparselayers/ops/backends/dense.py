@@ -1,14 +1,17 @@
-"""The `dense` backend: scatter the values into a temporary matrix, then use GEMM."""
+"""The `dense` backend: scatter the values into a temporary matrix, then use GEMM or the like."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, derived, verify
 from sparselayers.core.positions import positions_of
-from sparselayers.ops.backends import native
+from sparselayers.ops.backends import dense_convolution, native
 from sparselayers.ops.backends.base import Backend
+from sparselayers.ops.backends.geometry import Convolution
 
 # It allocates the whole matrix, so it is timed only up to this many elements per entry.
 _MAX_GROWTH = 100
@@ -42,10 +45,66 @@ class DenseBackend(Backend):
     def sddmm(
         self, pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool
     ) -> Tensor:
-        product = left.t() @ right if batch_first else left @ right.t()
-        if native.can_copy(pattern):
-            return native.gather(pattern, product)
-        return product.view(-1).index_select(0, _positions(pattern))
+        return _gather(pattern, left.t() @ right if batch_first else left @ right.t())
+
+    def convolve(
+        self,
+        pattern: SparsityPattern,
+        values: Tensor,
+        input: Tensor,
+        bias: Tensor | None,
+        convolution: Convolution,
+    ) -> Tensor:
+        return dense_convolution.convolve(
+            _weight(pattern, values, convolution), input, bias, convolution
+        )
+
+    def convolve_t(
+        self, pattern: SparsityPattern, values: Tensor, output: Tensor, convolution: Convolution
+    ) -> Tensor:
+        return dense_convolution.convolve_t(
+            _weight(pattern, values, convolution), output, convolution
+        )
+
+    def sample_convolution(
+        self, pattern: SparsityPattern, output: Tensor, input: Tensor, convolution: Convolution
+    ) -> Tensor:
+        shape = _weight_shape(pattern, convolution)
+        gradient = dense_convolution.weight_gradient(shape, output, input, convolution)
+        if (places := _places_first(pattern, convolution)) > 1:
+            return native.gather(pattern, gradient.movedim(1, -1), places)
+        return gradient.flatten() if _is_full(pattern) else _gather(pattern, gradient)
+
+
+def _weight(pattern: SparsityPattern, values: Tensor, convolution: Convolution) -> Tensor:
+    """In the input's memory format, which saves torch a copy."""
+    rows, channels, *kernel = shape = _weight_shape(pattern, convolution)
+    if (places := _places_first(pattern, convolution)) > 1:
+        return native.scatter(pattern, values, places).view(rows, *kernel, channels).movedim(-1, 1)
+    return (values if _is_full(pattern) else _scatter(pattern, values)).reshape(shape)
+
+
+def _weight_shape(pattern: SparsityPattern, convolution: Convolution) -> tuple[int, ...]:
+    kernel = convolution.geometry.kernel
+    return pattern.shape[0], pattern.shape[1] // math.prod(kernel), *kernel
+
+
+def _places_first(pattern: SparsityPattern, convolution: Convolution) -> int:
+    """The kernel's size, if the weight is to be copied to or from channels-last. Otherwise 1."""
+    wanted = convolution.channels_last and native.can_copy(pattern)
+    return math.prod(convolution.geometry.kernel) if wanted else 1
+
+
+def _is_full(pattern: SparsityPattern) -> bool:
+    """Whether the values are the matrix, whatever has been done to the indices since."""
+    verify(pattern, thorough=False)
+    return pattern.nnz == pattern.shape[0] * pattern.shape[1]
+
+
+def _gather(pattern: SparsityPattern, matrix: Tensor) -> Tensor:
+    if native.can_copy(pattern):
+        return native.gather(pattern, matrix)
+    return matrix.reshape(-1).index_select(0, _positions(pattern))
 
 
 def _scatter(pattern: SparsityPattern, values: Tensor) -> Tensor:

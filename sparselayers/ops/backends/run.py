@@ -14,7 +14,7 @@ from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.choice import choose
 
 SPMM, SPMM_T, SDDMM = "spmm", "spmm_t", "sddmm"
-_NOT_SERVED: Any = (None, None)
+NOT_SERVED: Any = (None, None)
 
 
 def result_shape(
@@ -59,6 +59,21 @@ def _check(
         raise ValueError(f"expected {name} on {device} like the pattern, got {tensor.device}.")
 
 
+def guard_values(pattern: SparsityPattern, values: Tensor) -> None:
+    """Let a layer that has given up this pattern refuse the values of its new one."""
+    if pattern._check_values is not None and (check := pattern._check_values()):
+        check(pattern, values)
+
+
+def describe(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+    """All of them that the checks and the choice read. Comparing it takes a third of their time."""
+    return (
+        (first.shape, first.dtype, first.device),
+        (second.shape, second.dtype, second.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+    )
+
+
 def run(
     product: str,
     pattern: SparsityPattern,
@@ -72,17 +87,10 @@ def run(
     if is_any_autocast_enabled():
         with autocast_off():
             return run(product, pattern, first, second, bias, batch_first, backend_name)
-    if pattern._check_values is not None and (check := pattern._check_values()):
-        check(pattern, first)
-    # All that the checks and the choice depend on. Comparing it takes a third of their time.
-    request = (
-        (backend_name, batch_first),
-        (first.shape, first.dtype, first.device),
-        (second.shape, second.dtype, second.device),
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-    )
+    guard_values(pattern, first)
+    request = (backend_name, batch_first), describe(first, second, bias)
     backend: Backend
-    last_request, backend = pattern._last_served.get(product, _NOT_SERVED)
+    last_request, backend = pattern._last_served.get(product, NOT_SERVED)
     if request != last_request:
         shape = result_shape(product, pattern, first, second, bias, batch_first)
         width = second.shape[0 if batch_first else 1]

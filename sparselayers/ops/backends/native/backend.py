@@ -7,8 +7,10 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend
+from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.lookup import LookupKernels
 from sparselayers.ops.backends.native import conversion, library, rows
+from sparselayers.ops.backends.native import convolution as direct
 from sparselayers.ops.backends.native.handle import handle_of
 
 _INDEX_LIMIT = 2**31 - 1
@@ -37,6 +39,11 @@ class NativeBackend(Backend):
             return False
         dense_work = pattern.shape[0] * pattern.shape[1] * (width + _SCATTER_COLUMNS)
         return pattern.nnz * width > library.library().break_even_density * dense_work
+
+    def convolution_loses_to_dense(
+        self, pattern: SparsityPattern, dtype: torch.dtype, convolution: Convolution, batch: int
+    ) -> bool:
+        return direct.loses_to_dense(pattern, dtype, convolution, batch)
 
     def describe(self) -> list[str]:
         runnable = ", ".join(library.instruction_sets()) or "none"
@@ -75,6 +82,26 @@ class NativeBackend(Backend):
             "sl_sddmm", pattern, left.dtype, width, *operands, values.data_ptr()
         )
         return values
+
+    def convolve(
+        self,
+        pattern: SparsityPattern,
+        values: Tensor,
+        input: Tensor,
+        bias: Tensor | None,
+        convolution: Convolution,
+    ) -> Tensor:
+        return direct.multiply(pattern, False, values, input, bias, convolution)
+
+    def convolve_t(
+        self, pattern: SparsityPattern, values: Tensor, output: Tensor, convolution: Convolution
+    ) -> Tensor:
+        return direct.multiply(pattern, True, values, output, None, convolution)
+
+    def sample_convolution(
+        self, pattern: SparsityPattern, output: Tensor, input: Tensor, convolution: Convolution
+    ) -> Tensor:
+        return direct.sample(pattern, output, input, convolution)
 
 
 def _multiply(

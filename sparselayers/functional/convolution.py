@@ -1,0 +1,65 @@
+"""The convolution of a sparse weight, whose matrix is `weight.flatten(1)`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.torch_compat import is_any_autocast_enabled
+from sparselayers.functional.operands import autocast, check_dense
+from sparselayers.ops.backends import AUTO
+from sparselayers.ops.backends.geometry import Convolution, Geometry
+from sparselayers.ops.backends.unfolded import chunks
+from sparselayers.ops.convolution import convolve
+
+__all__ = ["Geometry", "convolution", "patches"]
+
+
+def convolution(
+    input: Tensor,
+    pattern: SparsityPattern,
+    values: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    backend: str = AUTO,
+) -> Tensor:
+    """`input` is a batch. The result is a new tensor, and channels-last if the input is."""
+    _check_batch(input, geometry)
+    if bias is not None:
+        check_dense("the bias", bias)
+    if is_any_autocast_enabled():
+        input, values = autocast(input), autocast(values)
+        bias = None if bias is None else autocast(bias)
+    # As in torch, a slice of such a tensor counts too, and one spatial dimension never does.
+    channels_last = bool(input.dim() > 3 and input.stride(1) == 1 and input.stride(-2) > 1)
+    whole = Convolution(geometry, tuple(input.shape[2:]), channels_last)
+    return convolve(pattern, values, input, bias, whole, backend)
+
+
+def patches(input: Tensor, geometry: Geometry) -> Iterator[Tensor]:
+    """The unfolded batch in bounded chunks, each of shape (groups, positions, columns).
+
+    The positions come in (image, *output position) order. A chunk may be a view of the input.
+    """
+    _check_batch(input, geometry)
+    geometry.check(input.shape[2:])
+    channels, groups, axes = input.shape[1], geometry.groups, len(geometry.kernel)
+    if channels % groups:
+        raise RuntimeError(f"expected channels for {groups} equal groups, got {channels}.")
+    for chunk in chunks(input.shape, geometry, input.device):
+        windows = chunk.unfold(input).movedim(1, 1 + axes)
+        positions = math.prod(windows.shape[: 1 + axes])
+        columns = channels // groups * math.prod(geometry.kernel)
+        yield windows.reshape(positions, groups, columns).transpose(0, 1)
+
+
+def _check_batch(input: Tensor, geometry: Geometry) -> None:
+    check_dense("the input", input)
+    rank = len(geometry.kernel) + 2
+    if input.dim() != rank:
+        raise RuntimeError(
+            f"expected a {rank}-D input (batch, channels, *size), got shape {tuple(input.shape)}."
+        )
