@@ -1,6 +1,6 @@
 """Layers whose weights are sparse."""
 
-from sparselayers.nn import transformers_conv1d  # noqa: F401  (registers its kind)
+from sparselayers.nn import experts, transformers_conv1d  # noqa: F401  (they register their kinds)
 from sparselayers.nn.bmm import SparseBmm
 from sparselayers.nn.convolution import SparseConv1d, SparseConv2d, SparseConv3d
 from sparselayers.nn.embedding import SparseEmbedding, SparseEmbeddingBag

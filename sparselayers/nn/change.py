@@ -23,7 +23,7 @@ from sparselayers.core.pattern import SparsityPattern, is_stand_in, retire, veri
 from sparselayers.core.positions import positions_of, sources_between
 from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import lasting_tensors
-from sparselayers.nn import events, optimizer_state
+from sparselayers.nn import device_hooks, events, optimizer_state
 from sparselayers.nn.kinds import STOCK_CLASS
 from sparselayers.nn.optimizer_state import Move
 from sparselayers.nn.slot import Slot
@@ -83,6 +83,11 @@ def check_can_change(
             "a weight that is sharded by FSDP2 or tensor parallelism cannot change its pattern. "
             "Prune, or load the sparse weights, before sharding."
         )
+    if device_hooks.is_offloaded(slot.module):
+        raise RuntimeError(
+            "a weight that accelerate has offloaded cannot change its pattern. Prune, load or "
+            "densify the model before you offload it."
+        )
     if any(other.sparse.pattern not in (slot.sparse.pattern, to) for other in slot.holders()[1:]):
         raise ValueError(
             "a sparse layer shares its values with one of another pattern, so it cannot change "
@@ -115,12 +120,14 @@ def install(slot: Slot, pattern: SparsityPattern) -> None:
 def opened(module: nn.Module) -> Iterator[None]:
     """Let a stock module run as its kind's layer, whose products can be observed, for a while."""
     slot, before, cls = Slot(module), vars(module), type(module)
-    attributes = before
+    attributes, layer = before, cls
     if not isinstance(module, slot.kind.layer):
         attributes = {**before, "_sparse_weights": {}, STOCK_CLASS: cls}
+        layer = slot.kind.layer_for(cls)
         slot.kind.to_sparse(attributes)
+        device_hooks.rebind(module, layer, attributes)
     try:
-        _become(module, cls if attributes is before else slot.kind.layer, attributes)
+        _become(module, layer, attributes)
         yield
     finally:
         _become(module, cls, before)
@@ -232,13 +239,14 @@ def _reclassing(slot: Slot, parameter: nn.Parameter, weight: SparseWeight | None
     weights |= {name: weight} if weight else {}
     attributes["_sparse_weights"] = weights
     if not isinstance(module, kind.layer):
-        attributes[STOCK_CLASS], cls = cls, kind.layer
+        attributes[STOCK_CLASS], cls = cls, kind.layer_for(cls)
         kind.to_sparse(attributes)
     elif not weights:
         kind.to_stock(attributes)
         cls = attributes.pop(STOCK_CLASS, kind.stock)
         for key in ("_sparse_weights", "_observers"):
             attributes.pop(key, None)
+    device_hooks.rebind(module, cls, attributes)
     dropped = slot.sparse.keys if slot.is_sparse else () if slot.mask is None else (f"{name}_mask",)
     attributes.pop(name, None)  # where torch.nn.utils.prune keeps the masked weight
     attributes["_buffers"] = {k: each for k, each in module._buffers.items() if k not in dropped}

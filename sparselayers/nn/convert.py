@@ -94,8 +94,8 @@ def _blank_copy(source: nn.Module, *, with_weights: bool) -> nn.Module:
 
 
 def _has_stock_class(slot: Slot) -> bool:
-    is_plain = type(slot.module) is slot.kind.layer
-    return is_plain and (STOCK_CLASS in vars(slot.module) or slot.kind.stock is not None)
+    stock = vars(slot.module).get(STOCK_CLASS, slot.kind.stock)
+    return stock is not None and type(slot.module) is slot.kind.layer_for(stock)
 
 
 def adapt_parents(model: nn.Module) -> None:

@@ -36,6 +36,14 @@ class Kind:
         cls = vars(module).get(STOCK_CLASS, type(module))
         return self.stock_base(cls) is not None or issubclass(cls, self.layer)
 
+    def layer_for(self, stock: type) -> type[nn.Module]:
+        """The class that a module of class `stock` takes: `layer`, or a subclass of it."""
+        return self.layer
+
+    def has_stock_forward(self, module: nn.Module) -> bool:
+        """Whether a subclass's own forward is known to compute what the stock one does."""
+        return False
+
     def why_not(self, module: Any) -> str | None:
         """Which option of this stock module the sparse layer does not offer."""
         return None

@@ -13,6 +13,7 @@ from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
 from sparselayers.nn.kinds import Kind, register_kind
 from sparselayers.nn.layer import SparseLayer
+from sparselayers.nn.plain_forward import has_plain_forward
 from sparselayers.nn.slot import Slot
 
 
@@ -89,6 +90,9 @@ class SparseLinear(SparseLayer):
 class LinearKind(Kind):
     name, rule_type, is_default = "linear", "Linear", True
     layer, stock = SparseLinear, nn.Linear
+
+    def has_stock_forward(self, module: nn.Module) -> bool:
+        return has_plain_forward(module)
 
     def settings(self, module: Any) -> dict[str, Any]:
         rows, cols = Slot(module).layout.shape

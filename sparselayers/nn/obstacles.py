@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from sparselayers.core.validation import VALUE_DTYPES
+from sparselayers.nn.device_hooks import OFFLOADED, is_offloaded, runs_own_forward
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.weight import keys_of, sparse_weights
 
@@ -17,6 +18,8 @@ def obstacle(slot: Slot) -> str | None:
     weight, kind = slot.parameter, slot.kind
     if weight is None:
         return "its weight is computed by a parametrization or a hook"
+    if is_offloaded(slot.module):
+        return OFFLOADED
     if slot.is_sparse:
         return None
     if nn.parameter.is_lazy(weight):
@@ -58,8 +61,8 @@ def why_no_kind(module: nn.Module) -> str:
 def _why_not_stock(slot: Slot) -> str | None:
     """Conversion replaces the class, so whatever a subclass adds would be lost."""
     module, cls = slot.module, type(slot.module)
-    if "forward" in vars(module):
-        return "its forward has been replaced, as by accelerate's offloading"
+    if not runs_own_forward(module):
+        return "its forward has been replaced"
     if parametrize.is_parametrized(module):
         return "it has a parametrization"
     inherited = (slot.kind.stock_base(cls) or cls).__mro__
@@ -73,6 +76,8 @@ def _why_not_stock(slot: Slot) -> str | None:
         or not name.startswith("_")
         if name not in _HARMLESS_OVERRIDES
     ]
+    if "forward" in lost and slot.kind.has_stock_forward(module):
+        lost = [name for name in lost if name != "forward"]
     if lost:
         return f"{cls.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
     if taken := [key for key in (*keys_of(slot.name), *slot.kind.reserved) if hasattr(module, key)]:

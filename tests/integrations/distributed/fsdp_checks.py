@@ -12,7 +12,6 @@ from integrations.distributed.checks import (
     sparse_model,
     step,
 )
-from sparselayers.integrations.distributed import agree
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -20,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.testing import assert_close
 
 import sparselayers as sl
+from sparselayers.core.collectives import agree
 from sparselayers.core.positions import random_pattern
 from sparselayers.nn.change import change
 from sparselayers.nn.slot import Slot

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch.distributed as dist
-from integrations.distributed import ddp_checks, fsdp_checks  # noqa: F401  (they fill CHECKS)
+from integrations.distributed import ddp_checks, experts_checks, fsdp_checks  # noqa: F401  (fill CHECKS)
 from integrations.distributed.checks import CHECKS
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
