@@ -21,6 +21,8 @@ from sparselayers.core.torch_compat import version_of
 Move = Callable[[Tensor], Tensor]
 # Each optimizer. Until it is seen stepping, the versions that its state's tensors came with.
 _known: weakref.WeakKeyDictionary[Optimizer, dict[int, int] | None] = weakref.WeakKeyDictionary()
+# Each has a method `_before_optimizer_step`, which is called with every optimizer.
+step_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 # An attribute of the parameter: torch cannot swap a tensor that has a weak reference.
 _MOVED = "_sparselayers_moved"
 # Adafactor keeps these for a matrix and something else for a vector.
@@ -46,7 +48,11 @@ def notice(optimizer: Optimizer) -> None:
 
 
 def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and _known.get(optimizer, {}) is not None:
+    if torch.compiler.is_compiling():
+        return
+    for watcher in list(step_watchers):
+        watcher._before_optimizer_step(optimizer)
+    if _known.get(optimizer, {}) is not None:
         for parameter, state in optimizer.state.items():
             if was_moved(parameter) and (key := _misfit(state, parameter.shape)):
                 raise RuntimeError(

@@ -93,7 +93,7 @@ class Matcher:
         start = f"{rule.location_of(pattern)}: {role} {pattern!r} matches"
         if not matched:
             layers = (name for name, module in self.by_name.items() if prunable_kind(module))
-            return RecipeError(f"{start} no module. {_closest(pattern, layers)}")
+            return RecipeError(f"{start} no module. {closest(pattern, layers)}")
         if not any(map(_is_layer, matched)):
             advice = f"For the layers inside, write {pattern + '.*'!r}."
         elif not rule.types and (tables := [kind for kind in map(prunable_kind, matched) if kind]):
@@ -127,7 +127,7 @@ def _is_layer(module: nn.Module) -> bool:
     return not module._modules or kind_of(module) is not None or bool(weight_like_names(module))
 
 
-def _closest(pattern: str, layer_names: Iterable[str]) -> str:
+def closest(pattern: str, layer_names: Iterable[str]) -> str:
     names = list(layer_names)
     if not names:
         return "The model has no layer that can be pruned."

@@ -21,11 +21,13 @@ from sparselayers.nn.change import check_can_change
 from sparselayers.nn.convert import adapt_parents, check_is_module
 from sparselayers.nn.entries import count_of, largest_in
 from sparselayers.nn.events import replica_group
-from sparselayers.nn.optimizer_state import as_optimizers
+from sparselayers.nn.optimizer_state import as_optimizers, step_watchers
 from sparselayers.pruning import schedules
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.calibration.survey import survey
+from sparselayers.pruning.feeding import Feed
 from sparselayers.pruning.gradients import GradientProbe
+from sparselayers.pruning.masks import apply_masks, read_masks
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import RecipeLike, Rule, as_recipe
 from sparselayers.pruning.recipe.steps import check_has_no_shares
@@ -48,30 +50,37 @@ def sparsify(
     *,
     calibration: Iterable[Any] | None = None,
     optimizer: Optimizer | None = None,
+    masks: Mapping[str, Tensor] | None = None,
 ) -> Report:
     """Prune `model` in place, straight to the recipe's final sparsity.
 
     Without a recipe, linear layers that are at least half zeros become sparse with just those
     zeros. `calibration` holds model inputs, for Wanda and SparseGPT. `optimizer` goes on working.
+    `masks` are applied first, and keep the weights where they are True.
     """
     check_is_module(model)
     model, optimizers = unwrapped(model), as_optimizers(optimizer)
-    if recipe is None:
+    own = {} if masks is None else read_masks(model, masks, optimizers)
+    if recipe is None and masks is not None:
+        selection = Selection()
+    elif recipe is None:
         selection = select_mostly_zero(model, optimizers)
     else:
         selection = select_by_rules(model, as_recipe(recipe).prune, optimizers)
+    _check_trains(selection, has_steps=False)
     batches = _batches_for(recipe, selection, calibration)
     seed, group = _seed_for(selection), replica_group(model)
     update = Update(model, optimizers, batches, seed, 0, group, selection.targets)
     meet(update.group)
     try:
+        apply_masks(own, update)
         if recipe is None:
             _adopt_zeros(selection.targets, update)
         else:
             update.prune([(rule, targets, rule.sparsity) for rule, targets in selection.groups])
     finally:
         finish(lambda: adapt_parents(model))
-    selection.leave_notes()
+    selection.leave_notes(own)
     return summary(model)
 
 
@@ -90,16 +99,20 @@ class Pruner:
     def __init__(
         self,
         model: nn.Module,
-        recipe: RecipeLike,
+        recipe: RecipeLike | None,
         optimizer: Optimizer | Sequence[Optimizer] | None,
         *,
         calibration: Iterable[Any] | None = None,
         process_group: Any = None,
+        masks: Mapping[str, Tensor] | None = None,
     ) -> None:
         check_is_module(model)
         self._model, self._optimizers = unwrapped(model), as_optimizers(optimizer)
-        check_has_no_shares((recipe := as_recipe(recipe)).prune)
-        self._selection = select_by_rules(self._model, as_recipe(recipe).prune, self._optimizers)
+        own = {} if masks is None else read_masks(self._model, masks, self._optimizers)
+        given: Any = {} if recipe is None and masks is not None else recipe
+        check_has_no_shares(rules := as_recipe(given).prune)
+        self._selection = select_by_rules(self._model, rules, self._optimizers)
+        _check_trains(self._selection, has_steps=True)
         self._batches = _batches_for(recipe, self._selection, calibration)
         self._warn_if_idle()
         self._process_group = process_group
@@ -112,10 +125,11 @@ class Pruner:
         ]
         meet(self._update().group)
         try:
+            apply_masks(own, self._update())
             self._update().prune(goals)
         finally:
             finish(lambda: adapt_parents(self._model))
-        self._selection.leave_notes()
+        self._selection.leave_notes(own)
         self._take_method_states({})
         self._start_watching()
 
@@ -138,10 +152,7 @@ class Pruner:
         ]
         for target in [t for _, targets, _ in goals for t in targets] + [t for t, *_ in moves]:
             self._check_can_update(target)
-        for rule, targets in groups:
-            for target in targets if rule.schedule and step <= rule.schedule.end else ():
-                if target.slot.is_sparse:
-                    METHODS[rule.method].after_step(target.slot)
+        self._feed.finish()
         if goals or moves:
             update = self._update(step)
             self._warn_if_blind([target for target, *_ in moves], step)
@@ -149,6 +160,9 @@ class Pruner:
             for target, growth, fraction in moves:
                 update.regrow(target, growth, fraction, self._probes.get(target))
         self._step = step
+        for rule, targets, _ in goals:
+            for target in targets if rule.schedule and step == rule.schedule.end else ():
+                target.slot.sparse.state = {}  # it has served, and takes as much as the values
         self._watch_next_backward()
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,7 +189,7 @@ class Pruner:
         return f"Pruner(layers={len(self._selection.targets)}, step={self._step})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_probes"}
+        return {key: value for key, value in vars(self).items() if key not in ("_probes", "_feed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -215,6 +229,15 @@ class Pruner:
         self._watch_next_backward()
 
     def _watch_next_backward(self) -> None:
+        due = [
+            (METHODS[rule.method], target.slot)
+            for rule, targets in self._selection.groups
+            if METHODS[rule.method].needs_training and rule.schedule
+            for target in targets
+            if self._step < rule.schedule.end and target.slot.parameter.requires_grad
+        ]
+        self._feed = Feed(due)
+        (step_watchers.add if due else step_watchers.discard)(self)
         _close(self._probes)
         self._probes |= {
             target: GradientProbe(target.slot)
@@ -224,6 +247,11 @@ class Pruner:
             for target in targets
             if target.slot.is_sparse
         }
+
+    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._loaded_states is not None and self._nnz() == self._loaded_nnz:
+            self._check_model_was_loaded()
+        self._feed.before_step(optimizer)
 
     def _warn_if_idle(self) -> None:
         """Unlike sparsify, a Pruner returns no report that would show this."""
@@ -270,6 +298,15 @@ class Pruner:
             device, saved = target.slot.parameter.device, states.get(target.name, {})
             if target.slot.is_sparse:
                 target.slot.sparse.state = {key: each.to(device) for key, each in saved.items()}
+
+
+def _check_trains(selection: Selection, *, has_steps: bool) -> None:
+    for rule, _ in selection.groups:
+        if METHODS[rule.method].needs_training and not (has_steps and rule.schedule):
+            raise RecipeError(
+                f"{rule.location}: {rule.method} learns its scores in training. Give the rule a "
+                "`schedule`, and follow it with sl.Pruner."
+            )
 
 
 def _close(probes: dict[Target, GradientProbe]) -> None:

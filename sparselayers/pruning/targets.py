@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -51,12 +51,14 @@ class Selection:
     def targets(self) -> list[Target]:
         return [target for _, targets in self.groups for target in targets]
 
-    def leave_notes(self) -> None:
-        for target in self.targets:
+    def leave_notes(self, masked: Collection[Target] = ()) -> None:
+        for target in (*self.targets, *masked):
             for slot in (target.slot, *target.tied):
                 vars(slot.module).pop(SKIP_NOTE, None)
+        converted = {slot.module for target in masked for slot in (target.slot, *target.tied)}
         for module, reason in self.skipped.items():
-            vars(module)[SKIP_NOTE] = reason
+            if module not in converted:
+                vars(module)[SKIP_NOTE] = reason
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -143,7 +143,7 @@ class Update:
         if nnz == len(entries.values):
             kept = torch.arange(nnz, device=entries.values.device)
         else:
-            if not method.is_random and not (entries.values[0] or entries.values.any()):
+            if method.goes_by_values and not (entries.values[0] or entries.values.any()):
                 # All would tie, and only the first few outputs would keep any weight.
                 warnings.warn(
                     f"{target.name!r} holds only zeros, so the {nnz} weights that it keeps are "
@@ -158,7 +158,7 @@ class Update:
         self.change(target.slot, entries.pattern_of(kept), values, kept)
 
     def _scores(self, method: Method, target: Target, entries: Entries) -> Entries:
-        scores = method.scores(target.slot, entries, self._generator(target, _PRUNING))
+        scores = method.scores(target.slot, entries, self._generator(target, _PRUNING), target.name)
         return replace(entries, values=scores)
 
     def _generator(self, target: Target, purpose: int) -> np.random.Generator:

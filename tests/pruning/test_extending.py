@@ -44,13 +44,13 @@ class LowRankKind(kinds.Kind):
 class Restless(methods.Method):
     """Keeps the weights whose gradients have been largest in all."""
 
-    name = "restless"
+    name, needs_training = "restless", True
 
-    def after_step(self, slot):
+    def on_gradient(self, slot, gradient):
         state = slot.sparse.state
-        state["total"] = state.get("total", 0) + slot.parameter.grad.abs()
+        state["total"] = state.get("total", 0) + gradient.abs()
 
-    def scores(self, slot, entries, generator):
+    def scores(self, slot, entries, generator, name):
         return slot.sparse.state["total"]
 
 

@@ -75,7 +75,7 @@ def test_pickled_objects_open_whole():
     hollow.reset_parameters()
     assert hollow(torch.ones(8)).shape == (6,)
     objects["average"].update_parameters(unpickled("model.pt")["linear"])
-    assert isinstance(objects["callback"], sl.hf.PruningCallback)
+    assert vars(objects["callback"]) == vars(sl.hf.PruningCallback(objects["recipe"]))
     assert list(map(type, objects["errors"])) == [sl.RecipeError, sl.CheckpointError]
 
 

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import uuid
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel, TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from sparselayers.checkpoint.contents import key_of
+from sparselayers.checkpoint.files import staging_folder
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.nn.change import change
@@ -30,7 +36,7 @@ class PruningCallback(TrainerCallback):
     """Runs a `sl.Pruner` under Trainer. Steps are optimizer steps; resuming needs nothing more."""
 
     def __init__(self, recipe: RecipeLike, *, calibration: Iterable[Any] | None = None) -> None:
-        self._recipe = self._written = as_recipe(recipe)  # which may have shares for steps
+        self._recipe = as_recipe(recipe)  # which may have shares for steps
         self._calibration = None if calibration is None else as_batches(calibration)
         self._pruner: Pruner | None = None
         self._resume_hook: RemovableHandle | None = None
@@ -57,12 +63,15 @@ class PruningCallback(TrainerCallback):
                 stacklevel=2,
             )
         steps = (saved["step"] if saved else 0) + state.max_steps - state.global_step
-        self._recipe = self._written.for_run(max(steps, 1))
+        self._recipe_in_steps = self._recipe.for_run(max(steps, 1))
         self._pruner = Pruner(
-            model, self._recipe, kwargs["optimizer"], calibration=self._calibration
+            model, self._recipe_in_steps, kwargs["optimizer"], calibration=self._calibration
         )
         if saved is not None:
-            self._pruner.load_state_dict(saved)
+            self._pruner.load_state_dict(_with_method_states(saved, args, state))
+        # The name tells this run's file from that of another run in the same folder.
+        name = f"pruning_method_{uuid.uuid4().hex[:8]}.pt"
+        self._methods_file = {"name": name, "output_dir": os.path.abspath(args.output_dir)}
         self._record(state)
         self._warn_if_unfinished(steps)
 
@@ -71,6 +80,14 @@ class PruningCallback(TrainerCallback):
             raise RuntimeError("add the PruningCallback before calling trainer.train().")
         self._pruner.step()
         self._record(state)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        methods = self._pruner.state_dict().get("methods") if self._pruner else None
+        if methods and args.should_save:
+            file = _checkpoint_folder(args.output_dir, state) / self._methods_file["name"]
+            with staging_folder(file.parent) as stage:
+                torch.save(methods, stage / file.name)
+                os.replace(stage / file.name, file)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pruner is None:
@@ -89,7 +106,7 @@ class PruningCallback(TrainerCallback):
             )
 
     def _warn_if_unfinished(self, steps: int) -> None:
-        for rule in self._recipe.prune:
+        for rule in self._recipe_in_steps.prune:
             if rule.schedule is not None and rule.schedule.end > steps:
                 warnings.warn(
                     f"{rule.location}: the schedule ends at step {rule.schedule.end}, but training "
@@ -100,7 +117,28 @@ class PruningCallback(TrainerCallback):
     def _record(self, state: Any) -> None:
         """Trainer writes this into each checkpoint's trainer_state.json."""
         if self._pruner is not None:
-            state.stateful_callbacks[_STATE_KEY] = self._pruner.state_dict()
+            own = self._pruner.state_dict()
+            # JSON cannot hold the methods' tensors, so it names the file that `on_save` writes.
+            own |= {"methods": self._methods_file} if "methods" in own else {}
+            state.stateful_callbacks[_STATE_KEY] = own
+
+
+def _checkpoint_folder(output_dir: str, state: Any) -> Path:
+    return Path(output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+
+
+def _with_method_states(saved: Mapping[str, Any], args: Any, state: Any) -> Mapping[str, Any]:
+    """Trainer does not tell a callback which folder it resumes from."""
+    if not (file := saved.get("methods")):
+        return saved
+    folders = [_checkpoint_folder(each, state) for each in (args.output_dir, file["output_dir"])]
+    for folder in (*folders, Path(str(args.resume_from_checkpoint))):
+        if (path := folder / file["name"]).is_file():
+            return {**saved, "methods": torch.load(path, map_location="cpu", weights_only=True)}
+    raise CheckpointError(
+        f"expected the pruning method's scores in {folders[0] / file['name']}, got no such file. "
+        "If the checkpoint was moved, give its path to TrainingArguments as resume_from_checkpoint."
+    )
 
 
 def _convert_as_saved(

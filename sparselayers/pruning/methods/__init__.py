@@ -2,6 +2,8 @@
 
 from sparselayers.pruning.methods import (  # noqa: F401
     magnitude,
+    movement,
+    own,
     random,
     rigl,
     set,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -15,8 +15,6 @@ from sparselayers.nn.slot import Slot
 from sparselayers.pruning.moments import Moments
 from sparselayers.pruning.regrowth import Rewiring
 
-METHODS: dict[str, Method] = {}
-GROWTHS: dict[str, Growth] = {}
 _Class = TypeVar("_Class", bound="type[Any]")
 
 
@@ -42,13 +40,17 @@ class Method:
 
     name: ClassVar[str]
     is_random: ClassVar[bool] = False
+    goes_by_values: ClassVar[bool] = True  # so that all scores tie in a weight of zeros
+    needs_training: ClassVar[bool] = False
     is_calibrated: ClassVar[bool] = False
     needs_hessian: ClassVar[bool] = False  # and not just its diagonal
 
-    def after_step(self, slot: Slot) -> None:
-        """Called by a Pruner after each training step, until the rule's last pruning step."""
+    def on_gradient(self, slot: Slot, gradient: Tensor) -> None:
+        """With `needs_training`, called for each training step until the schedule ends."""
 
-    def scores(self, slot: Slot, entries: Entries, generator: np.random.Generator) -> Tensor:
+    def scores(
+        self, slot: Slot, entries: Entries, generator: np.random.Generator, name: str
+    ) -> Tensor:
         """The higher, the longer a weight stays. `global` ranks these across layers."""
         return entries.values.abs()
 
@@ -75,6 +77,17 @@ class Growth:
     ) -> Rewiring:
         """Move up to `count` entries. `gradient` is the dense one, in chunks of rows."""
         raise NotImplementedError
+
+
+class _Methods(dict[str, Method]):
+    for_function: Callable[[Any], Method]  # what serves a function that stands for a name
+
+    def __getitem__(self, method: Any) -> Method:
+        return self.for_function(method) if callable(method) else super().__getitem__(method)
+
+
+METHODS = _Methods()
+GROWTHS: dict[str, Growth] = {}
 
 
 def register(cls: _Class) -> _Class:

@@ -140,7 +140,9 @@ def _as_sparsity(value: object) -> float:
     return OMITTED if value is None else as_fraction(value)
 
 
-def _as_method(value: object) -> str:
+def _as_method(value: object) -> Any:
+    if callable(value):
+        return value
     name = value.lower() if isinstance(value, str) else ""
     if name in GROWTHS and name not in METHODS:
         fix = f"Write `regrow: {{method: {name}, end: 4000}}`."
@@ -160,7 +162,7 @@ class Rule:
     ignore: Patterns = ()
     types: Annotated[tuple[str, ...], _as_types] = ()
     sparsity: Annotated[float, _as_sparsity] = OMITTED
-    method: Annotated[str, _as_method] = "magnitude"
+    method: Annotated[Any, _as_method] = "magnitude"
     structure: Annotated[Structure, _as_structure] = Structure()
     distribution: Annotated[str, _one_of("uniform", "global", "erk")] = "uniform"
     schedule: Annotated[Schedule | None, Subsection(Schedule, example="end: 4000")] = None

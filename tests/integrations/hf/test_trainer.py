@@ -44,6 +44,7 @@ def assert_identical(actual, expected):
     [
         ("gpt2", GRADUAL, {}),
         ("gpt2", GRADUAL | {"method": "random"}, {"optim": "adamw_torch"}),
+        ("gpt2", GRADUAL | {"method": "movement"}, {}),
         ("llama", GRADUAL | {"distribution": "global"}, {"gradient_checkpointing": True}),
         ("llama", GRADUAL | {"method": "wanda"}, {"restore_callback_states_from_checkpoint": True}),
         ("gpt2", {"sparsity": 0.8, "regrow": {"method": "rigl", "every": 1, "end": 8}}, {}),
