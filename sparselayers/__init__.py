@@ -19,7 +19,10 @@ from sparselayers.nn import (
     SparseConv3d,
     SparseEmbedding,
     SparseEmbeddingBag,
+    SparseGRU,
     SparseLinear,
+    SparseLSTM,
+    SparseMultiheadAttention,
 )
 from sparselayers.nn.convert import densify
 from sparselayers.ops.backends import use_backend
@@ -42,8 +45,11 @@ __all__ = [
     "SparseConv3d",
     "SparseEmbedding",
     "SparseEmbeddingBag",
+    "SparseGRU",
+    "SparseLSTM",
     "SparseLinear",
     "SparseMatrix",
+    "SparseMultiheadAttention",
     "SparsityPattern",
     "as_sparse",
     "build",

@@ -238,6 +238,14 @@ def _reclassing(slot: Slot, parameter: nn.Parameter, weight: SparseWeight | None
     weights = {key: each for key, each in sparse_weights(module).items() if key != name}
     weights |= {name: weight} if weight else {}
     attributes["_sparse_weights"] = weights
+    dropped = slot.sparse.keys if slot.is_sparse else () if slot.mask is None else (f"{name}_mask",)
+    attributes.pop(name, None)  # where torch.nn.utils.prune keeps the masked weight
+    attributes["_buffers"] = {k: each for k, each in module._buffers.items() if k not in dropped}
+    # A saved optimizer knows parameters only by their order, in which `weight` leads.
+    key = weight.keys[0] if weight else name
+    order = [key if each == slot.key else each for each in module._parameters]
+    order = [key, *order] if name == "weight" else order
+    attributes["_parameters"] = {k: parameter if k == key else module._parameters[k] for k in order}
     if not isinstance(module, kind.layer):
         attributes[STOCK_CLASS], cls = cls, kind.layer_for(cls)
         kind.to_sparse(attributes)
@@ -247,14 +255,6 @@ def _reclassing(slot: Slot, parameter: nn.Parameter, weight: SparseWeight | None
         for key in ("_sparse_weights", "_observers"):
             attributes.pop(key, None)
     device_hooks.rebind(module, cls, attributes)
-    dropped = slot.sparse.keys if slot.is_sparse else () if slot.mask is None else (f"{name}_mask",)
-    attributes.pop(name, None)  # where torch.nn.utils.prune keeps the masked weight
-    attributes["_buffers"] = {k: each for k, each in module._buffers.items() if k not in dropped}
-    # A saved optimizer knows parameters only by their order, in which `weight` leads.
-    key = weight.keys[0] if weight else name
-    order = [key if each == slot.key else each for each in module._parameters]
-    order = [key, *order] if name == "weight" else order
-    attributes["_parameters"] = {k: parameter if k == key else module._parameters[k] for k in order}
     hooks: dict[int, Any] = module._forward_pre_hooks
     masks = [n for n, hook in hooks.items() if isinstance(hook, BasePruningMethod)]
     masks = [number for number in masks if hooks[number]._tensor_name == name]

@@ -42,6 +42,17 @@ class CompositeLayer(SparseModule):
             slot.label(path): slot.module._dense(slot.name) for path, slot in sparse_slots(self)
         }
 
+    def _stored(self, name: str) -> Tensor:
+        """A sparse weight's values, or else the tensor of that name."""
+        weight = self._sparse_weights.get(name)
+        stored: Tensor = getattr(self, name) if weight is None else weight.values_in(self)
+        return stored
+
+    def _start_as(self, stock: nn.Module) -> None:
+        """Begin a constructor with a stock module on the meta device, which checked the sizes."""
+        vars(self).update(vars(stock))
+        Slot(self).kind.to_sparse(vars(self))
+
     def _start_sparse(
         self,
         sparsity: float,

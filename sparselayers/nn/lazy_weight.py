@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import types
 import warnings
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +16,7 @@ from sparselayers.core.torch_compat import (
     tree_leaves,
     tree_map_only,
 )
+from sparselayers.functional.attention import multi_head_attention_forward
 from sparselayers.nn.slot import Slot
 
 
@@ -84,7 +82,7 @@ class LazyWeight(Tensor):
         if _writes_to_weight(name, args, kwargs):
             _refuse_write()
         if func is F.multi_head_attention_forward:
-            return _attention_body()(*args, **kwargs)
+            return multi_head_attention_forward(*args, **kwargs)
         if (answer := _without_reading(name, func, args, kwargs)) is not None:
             return answer
         if (product := _sparse_product(func, args, kwargs)) is not None:
@@ -192,11 +190,3 @@ def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if hasattr(result, "setflags"):  # a NumPy view
         result.setflags(write=False)
     return tree_map_only(Tensor, protect, result)
-
-
-@functools.cache
-def _attention_body() -> Callable[..., Any]:
-    """torch's attention without its opening hand-over to us, so that it reaches F.linear."""
-    original: Any = F.multi_head_attention_forward
-    scope = {**original.__globals__, "has_torch_function": lambda _: False}
-    return types.FunctionType(original.__code__, scope, argdefs=original.__defaults__)

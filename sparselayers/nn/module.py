@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -63,8 +63,12 @@ class SparseModule(nn.Module):
             return output if observe is None else observe(output)
         pattern, values = weight.pattern_in(self), weight.values_in(self)
         if part is not None:
-            pattern, values = part_of(pattern, values, weight.layout.parts, part)
+            pattern, values = part_of(self._parts_of(name, pattern), values, part)
         return linear_of(input, pattern, values, bias, None, weight.backend, observe)
+
+    def _parts_of(self, name: str, pattern: SparsityPattern) -> Sequence[SparsityPattern]:
+        """The equal runs of rows of a real pattern."""
+        return unstacked(pattern, self._sparse_weights[name].layout.parts)
 
     def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
         """What computes `function(input, weight, ...)` sparsely, given all but the weight."""
@@ -204,11 +208,10 @@ class SparseModule(nn.Module):
 
 
 def part_of(
-    pattern: SparsityPattern, values: Tensor, parts: int, part: int
+    patterns: Sequence[SparsityPattern], values: Tensor, part: int
 ) -> tuple[SparsityPattern, Tensor]:
-    """One of the equal runs of rows of a real pattern, and its values."""
-    patterns = unstacked(pattern, parts)
-    start = sum(each.nnz for each in patterns[:part])
+    """One of the patterns that a weight's is stacked from, and its share of the values."""
+    start = sum([each.nnz for each in patterns[:part]])
     return patterns[part], values[start : start + patterns[part].nnz]
 
 

@@ -7,13 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+_Kernel = Callable[..., Tensor | tuple[Tensor, ...]]
 
-def define_op(
-    name: str, arguments: str, compute: Callable[..., Tensor], fake: Callable[..., Tensor]
-) -> str:
+
+def define_op(name: str, arguments: str, compute: _Kernel, fake: _Kernel, results: int = 1) -> str:
     """Define `torch.ops.sparselayers.<name>` for every device, and give its qualified name."""
     qualified = f"sparselayers::{name}"
-    torch.library.define(qualified, f"({arguments}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    schema = f"({arguments}) -> ({', '.join(['Tensor'] * results)})"
+    torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(qualified, "default", compute)
     torch.library.register_fake(qualified, fake)
     return qualified

@@ -15,7 +15,7 @@ from sparselayers.nn.kinds import KINDS, kind_of
 from sparselayers.pruning import gradients
 
 every_kind = pytest.mark.parametrize("name", SAMPLES)
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:LSTM with projections")
 
 
 def pruned(name, dtype=torch.float64, **rule):

@@ -167,9 +167,10 @@ def test_a_transformer_encoder_stays_sparse_and_right(mode, targets, padded):
 def test_attention_keeps_its_output_projection_sparse(options, need_weights, training):
     model = nn.MultiheadAttention(8, 2, dtype=torch.float64, **options).train(training)
     reference = copy.deepcopy(model)
-    report = sl.sparsify(model, 0.5)
+    with pytest.warns(UserWarning, match="stay dense in MultiheadAttention"):
+        report = sl.sparsify(model, 0.5)
     assert list(report.layers) == ["out_proj"]
-    assert "_proj_weight" in report.skipped[""]
+    assert any(name.endswith("_proj_weight") for name in report.dense)
     query = torch.randn(4, 4, 8, dtype=torch.float64)
     key = torch.randn(4, 4, 6, dtype=torch.float64) if "kdim" in options else query
     call = {"key_padding_mask": torch.eye(4, dtype=torch.bool), "need_weights": need_weights}
