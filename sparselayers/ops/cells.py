@@ -16,7 +16,7 @@ _through_tanh = torch.ops.aten.tanh_backward.grad_input
 
 
 class Cell(ABC):
-    note_count: int  # how many tensors of the memory's width `advance` leaves for `retreat`
+    note_count: int  # how many times wider than the memory a step's notes are
     # Whether the two products are only ever added, so that they share a bias and a gradient.
     is_additive: bool
 
@@ -26,9 +26,12 @@ class Cell(ABC):
 
     @abstractmethod
     def advance(
-        self, driven: Tensor, recurrent: Tensor, memory: Tensor, notes: Tensor, output: Tensor
-    ) -> Tensor:
-        """`step` without autograd. It fills `notes` and `output`, and gives the new memory."""
+        self, driven: Tensor, recurrent: Tensor, memory: Tensor, output: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`step` without autograd, into `output` and over `recurrent`.
+
+        It gives the new memory, and the notes that `retreat` takes side by side.
+        """
 
     @abstractmethod
     def retreat(
@@ -52,15 +55,14 @@ class LstmCell(Cell):
         return emit.sigmoid() * memory.tanh(), memory
 
     def advance(
-        self, driven: Tensor, recurrent: Tensor, memory: Tensor, notes: Tensor, output: Tensor
-    ) -> Tensor:
-        width = memory.shape[1]
-        admit, retain, candidate, emit, squashed = notes.chunk(5, 1)
-        torch.add(driven, recurrent, out=notes[:, : 4 * width])
-        notes[:, : 2 * width].sigmoid_()
-        memory = (retain * memory).addcmul_(admit, candidate.tanh_())
-        torch.mul(emit.sigmoid_(), torch.tanh(memory, out=squashed), out=output)
-        return memory
+        self, driven: Tensor, recurrent: Tensor, memory: Tensor, output: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        admit, retain, spare, emit = recurrent.add_(driven).chunk(4, 1)
+        candidate = spare.tanh()
+        recurrent.sigmoid_()  # whole, which threads share as they shared the sum
+        memory = (retain * memory).addcmul_(admit, candidate)
+        torch.mul(emit, torch.tanh(memory, out=spare), out=output)
+        return memory, [recurrent, candidate]
 
     def retreat(
         self,
@@ -71,7 +73,7 @@ class LstmCell(Cell):
         driven_grad: Tensor,
         recurrent_grad: Tensor,
     ) -> Tensor:
-        admit, retain, candidate, emit, squashed = notes.chunk(5, 1)
+        admit, retain, squashed, emit, candidate = notes.chunk(5, 1)
         of_admit, of_retain, of_candidate, of_emit = driven_grad.chunk(4, 1)
         scratch, total = output_grad * squashed, output_grad * emit
         _through_sigmoid(scratch, emit, grad_input=of_emit)
@@ -93,14 +95,13 @@ class GruCell(Cell):
         return memory, memory
 
     def advance(
-        self, driven: Tensor, recurrent: Tensor, memory: Tensor, notes: Tensor, output: Tensor
-    ) -> Tensor:
+        self, driven: Tensor, recurrent: Tensor, memory: Tensor, output: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
         split = 2 * memory.shape[1]
-        reset, retain, candidate, recalled = notes.chunk(4, 1)
-        torch.add(driven[:, :split], recurrent[:, :split], out=notes[:, :split]).sigmoid_()
-        recalled.copy_(recurrent[:, split:])
-        torch.addcmul(driven[:, split:], reset, recalled, out=candidate).tanh_()
-        return torch.lerp(candidate, memory, retain, out=output)
+        reset, retain, recalled = recurrent.chunk(3, 1)
+        recurrent[:, :split].add_(driven[:, :split]).sigmoid_()
+        candidate = torch.addcmul(driven[:, split:], reset, recalled).tanh_()
+        return torch.lerp(candidate, memory, retain, out=output), [recurrent, candidate]
 
     def retreat(
         self,
@@ -112,7 +113,7 @@ class GruCell(Cell):
         recurrent_grad: Tensor,
     ) -> Tensor:
         split = 2 * memory.shape[1]
-        reset, retain, candidate, recalled = notes.chunk(4, 1)
+        reset, retain, recalled, candidate = notes.chunk(4, 1)
         of_reset, of_retain, of_candidate = driven_grad.chunk(3, 1)
         total = output_grad + memory_grad
         retained = total * retain

@@ -133,7 +133,7 @@ class _Record(NamedTuple):
     notes: Tensor
     hiddens: Tensor  # the state that the step began with
     memories: Tensor
-    unprojected: Tensor
+    unprojected: Tensor  # without columns where there is no projection
 
     @classmethod
     def empty(cls, call: _Call) -> _Record:
@@ -175,20 +175,18 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     cell, (recurrent, projection), record = CELLS[call.cell], call.weights(), _Record.empty(call)
     hidden, memory = call.hidden, call.memory
     outputs = hidden.new_empty(len(call.driven), hidden.shape[1])
-    notes = memory.new_empty(len(memory), record.notes.shape[1])  # where no record is kept
     for rows in call.steps():
         count, output = rows.stop - rows.start, outputs[rows]
         before, remembered = hidden[:count], memory[:count]
-        if call.keeps_record:
-            record.hiddens[rows], record.memories[rows] = before, remembered
-        noted = record.notes[rows] if call.keeps_record else notes[:count]
+        whole = output if projection is None else torch.empty_like(remembered)
         products = call.driven[rows], recurrent.times(before, call.bias)
-        if projection is None:
-            latest = cell.advance(*products, remembered, noted, output)
-        else:
-            whole = record.unprojected[rows] if call.keeps_record else torch.empty_like(remembered)
-            latest = cell.advance(*products, remembered, noted, whole)
+        latest, notes = cell.advance(*products, remembered, whole)
+        if projection is not None:
             output.copy_(projection.times(whole))
+        if call.keeps_record:
+            torch.cat(notes, 1, out=record.notes[rows])
+            record.hiddens[rows], record.memories[rows] = before, remembered
+            record.unprojected[rows] = whole[:, : record.unprojected.shape[1]]
         hidden, memory = _carried(output, hidden), _carried(latest, memory)
     return outputs, _own(hidden), _own(memory), *record
 
@@ -208,27 +206,27 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     back, unproject = recurrent.transpose(), projection and projection.transpose()
     driven_grad = call.driven.new_empty(call.driven.shape)
     recurrent_grad = driven_grad if cell.is_additive else torch.empty_like(driven_grad)
-    projected_grad = torch.empty_like(record.hiddens) if projection else None
+    projected_grad = driven_grad.new_empty(record.hiddens.shape if projection else 0)
     for rows in reversed(call.steps()):
-        count, grads = rows.stop - rows.start, (driven_grad[rows], recurrent_grad[rows])
+        count, products = rows.stop - rows.start, (driven_grad[rows], recurrent_grad[rows])
         grad = outputs_grad[rows] + hidden_grad[:count]
-        if unproject and projected_grad is not None:
+        if unproject:
             grad = unproject.times(projected_grad[rows].copy_(grad))
         step = record.notes[rows], record.memories[rows]
-        earlier = cell.retreat(*step, grad, memory_grad[:count], *grads)
-        hidden_grad = _carried(back.times(grads[1]), hidden_grad)
+        earlier = cell.retreat(*step, grad, memory_grad[:count], *products)
+        hidden_grad = _carried(back.times(products[1]), hidden_grad)
         memory_grad = _carried(earlier, memory_grad)
-    makers: Sequence[Callable[[], Any]] = (
-        lambda: driven_grad,
-        lambda: hidden_grad,
-        lambda: memory_grad.contiguous(),
-        lambda: recurrent.gradient(recurrent_grad, record.hiddens),
-        lambda: recurrent_grad.sum(0),
-        lambda: projection and projection.gradient(projected_grad, record.unprojected),  # type: ignore[arg-type]
+    grads: list[Tensor | None] = [driven_grad, hidden_grad, memory_grad.contiguous()]
+    grads.append(recurrent.gradient(recurrent_grad, record.hiddens) if needed[3] else None)
+    grads.append(recurrent_grad.sum(0) if needed[4] else None)
+    grads.append(
+        projection.gradient(projected_grad, record.unprojected)
+        if projection and needed[5]
+        else None
     )
     return tuple(
-        make() if wanted else driven_grad.new_empty(0)
-        for make, wanted in zip(makers, needed, strict=True)
+        grad if grad is not None and wanted else driven_grad.new_empty(0)
+        for grad, wanted in zip(grads, needed, strict=True)
     )
 
 
@@ -268,10 +266,11 @@ def _replayed_gradients(
     with torch.enable_grad():
         # As views, since one operand may stem from another, and each wants only its own share.
         operands: Any = [t.view_as(t) if isinstance(t, Tensor) else t for t in call[-_OPERANDS:]]
-        call = _Call(*call[:-_OPERANDS], *operands)  # type: ignore[call-arg]
+        call = _Call._make([*call[:-_OPERANDS], *operands])
         recurrent, projection = call.weights()
         products = product(recurrent, call.bias), product(projection, None) if projection else None
-        results = unrolled(call.cell, call.reverse, call.batch_sizes, *operands[:3], *products)
+        state = call.driven, call.hidden, call.memory
+        results = unrolled(call.cell, call.reverse, call.batch_sizes, *state, *products)
     wanted = list(itertools.compress(operands, needed))
     pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
     outputs, upstream = zip(*pairs, strict=True)
