@@ -8,7 +8,9 @@ import torch
 from oracle import mask_of
 from stock_oracle import Twins, never_dense
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sparselayers as sl
 from sparselayers.nn.slot import sparse_slots
@@ -88,6 +90,7 @@ def test_a_rule_prunes_each_weight_and_densify_gives_the_stock_module_back(case)
         assert torch.equal(copy.deepcopy(model).eval()(batch()), twin.eval()(batch()))
 
 
+@pytest.mark.filterwarnings("ignore:.*stay dense in")
 def test_a_rule_without_types_takes_only_linear_layers(case):
     model = nn.Sequential(stock(case), nn.Linear(8, 8))
     assert set(sl.sparsify(model, 0.5).layers) - {"0.layer.out_proj"} == {"1"}
@@ -207,6 +210,39 @@ def test_export_takes_any_length_and_batch(case, strict):
     results = loaded(input.requires_grad_()), model(input)
     assert_close(*results)
     assert_close(*(torch.autograd.grad(each.sin().sum(), input) for each in results))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(case, reentrant):
+    model, input = sparse(case, sparsity=0.5), batch().requires_grad_()
+    twin = copy.deepcopy(model)
+    checkpoint(model, input, use_reentrant=reentrant).sin().sum().backward()
+    twin(input).sin().sum().backward()
+    assert_close(*([each.grad for each in m.parameters()] for m in (model, twin)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace(case):
+    model = sparse(case, sparsity=0.5)
+    assert_close(torch.jit.trace(model, batch())(batch(1)), model(batch(1)))
+
+
+def test_a_backward_after_a_new_pattern_raises(case):
+    model = sparse(case, sparsity=0.5)
+    output = model(batch())
+    model.load_state_dict(sparse(case, sparsity=0.5).state_dict())
+    with pytest.raises(RuntimeError, match=r"pattern changed|inplace operation"):
+        output.sum().backward()
+
+
+def test_a_mask_of_torchs_pruning_becomes_a_pattern():
+    model = stock("gru")
+    prune.l1_unstructured(model.layer, "weight_hh_l1", 0.75)
+    expected = model(batch())
+    assert list(sl.sparsify(model, {"types": TYPES, "sparsity": 0}).layers)
+    assert model.layer.pattern["weight_hh_l1"].sparsity == 0.75
+    assert_close(model(batch()), expected)
+    assert_close(sl.densify(model)(batch()), expected)
 
 
 def test_parents_can_read_but_not_write_the_weights():

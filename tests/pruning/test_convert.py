@@ -170,7 +170,7 @@ def test_attention_keeps_its_output_projection_sparse(options, need_weights, tra
     with pytest.warns(UserWarning, match="stay dense in MultiheadAttention"):
         report = sl.sparsify(model, 0.5)
     assert list(report.layers) == ["out_proj"]
-    assert any(name.endswith("_proj_weight") for name in report.dense)
+    assert any(each.name.endswith("_proj_weight") for each in report.dense)
     query = torch.randn(4, 4, 8, dtype=torch.float64)
     key = torch.randn(4, 4, 6, dtype=torch.float64) if "kdim" in options else query
     call = {"key_padding_mask": torch.eye(4, dtype=torch.bool), "need_weights": need_weights}
