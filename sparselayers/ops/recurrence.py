@@ -19,7 +19,7 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, pattern_of
 from sparselayers.core.positions import transposed
-from sparselayers.core.torch_compat import are_transforms_active
+from sparselayers.core.torch_compat import are_transforms_active, is_jit_tracing
 from sparselayers.ops.backends import forced_backend
 from sparselayers.ops.backends.run import SDDMM, SPMM, run
 from sparselayers.ops.cells import CELLS
@@ -81,11 +81,13 @@ def recur(
     """`unrolled` for sparse weights. It has no forward mode, and torch.func cannot transform it."""
     operands = [driven, hidden, memory, recurrent.values, bias, projection and projection.values]
     trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+    # A saved program serves inference, whatever mode it was traced in. Its backward replays.
+    is_saved = torch.compiler.is_exporting() if torch.compiler.is_compiling() else is_jit_tracing()
     indices: list[Any] = []
     for weight in (recurrent, projection):
         indices += [weight and weight.pattern.crow_indices, weight and weight.pattern.col_indices]
     backends = [forced_backend() or each.backend for each in (recurrent, projection or recurrent)]
-    settings = (cell, reverse, trains, *backends)
+    settings = (cell, reverse, trains and not is_saved, *backends)
     results: Results = torch.ops.sparselayers.recur(*settings, batch_sizes, *indices, *operands)[:3]
     return results
 
