@@ -80,7 +80,7 @@ class Matcher:
         if ALL in rule.types and kind:
             return self.spared.get(module) or "`all` leaves out lookup tables"
         if ALL in rule.types:
-            return why_no_kind(module) if has_matrices(module) else None
+            return self.spared.get(module, why_no_kind(module)) if has_matrices(module) else None
         if rule.types or (kind and kind.is_table):
             return None
         if kind:

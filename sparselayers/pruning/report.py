@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from sparselayers.nn.convert import SKIP_NOTE, check_is_module
-from sparselayers.nn.slot import Slot, sparse_slots
+from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.targets import unwrapped
 
 _UNASKED = "no rule asked for it"
@@ -153,6 +153,7 @@ def summary(model: nn.Module) -> Report:
 
 def _dense_weights(model: nn.Module, skipped: Mapping[str, str]) -> tuple[DenseWeight, ...]:
     weights: dict[int, DenseWeight] = {}
+    layers = {path: {each.key for each in slots_of(s.module)} for path, s in sparse_slots(model)}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if is_lazy(parameter) or parameter.dim() < 2:
             continue
@@ -160,7 +161,8 @@ def _dense_weights(model: nn.Module, skipped: Mapping[str, str]) -> tuple[DenseW
         path = (owner.rpartition(".")[0] if owner == f".{name}" else owner)[1:]
         known = weights.get(id(parameter))
         if known is None or known.reason == _UNASKED:
-            reason = skipped.get(path, _UNASKED)
+            is_bias = path in layers and name.rpartition(".")[2] not in layers[path]
+            reason = "it is a bias of a sparse layer" if is_bias else skipped.get(path, _UNASKED)
             weights[id(parameter)] = DenseWeight(name, parameter.numel(), reason)
     return tuple(weights.values())
 
