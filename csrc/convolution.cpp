@@ -7,6 +7,8 @@
 namespace sl {
 namespace {
 
+constexpr int64_t kEntriesForAColumn = 48;
+
 // Each slot is an even run of the positions. Where there are too few, `ways` tasks share a slot and
 // split the blocks.
 class Division {
@@ -219,7 +221,12 @@ void convolve(const Request& request, const sl_convolution& convolution, bool tr
 void sample_convolution(const Request& request, const sl_convolution& convolution,
                         const void* output, const void* input, void* values) {
   const Stencil stencil(convolution, request.csr.rows, request.csr.cols, false);
-  const Division division(request, stencil, Dots::most_slots(request));
+  // Each slot needs sums of its own. Tasks that share one all unfold its panels, which is cheap
+  // enough while each has many entries for a column.
+  const int64_t columns = stencil.source.channels * stencil.taps.size();
+  const int64_t ways = std::max<int64_t>(1, request.csr.nnz / (kEntriesForAColumn * columns));
+  const int64_t slots = std::min(Dots::most_slots(request), divide_up(request.threads, ways));
+  const Division division(request, stencil, slots);
   const DtypeKernels& kernels = request.kernels();
   const Dots dots(request, division.slots);
   sweep(request, stencil, division, input, output,

@@ -37,7 +37,9 @@ def loses_to_dense(
     entries = pattern.nnz / min(loaded.break_even_density, _HIGHEST_BREAK_EVEN)
     each_position = entries + _UNFOLDING * cols * geometry.groups
     direct = each_position * math.ceil(positions / _LINE) * _LINE + entries * _READING
-    each_weight = positions + _REORDERING + (_SCATTERING if pattern.nnz < rows * cols else 0)
+    is_moved = convolution.channels_last and math.prod(geometry.kernel) > 1
+    is_scattered = is_moved or pattern.nnz < rows * cols
+    each_weight = positions + _REORDERING + _SCATTERING * is_scattered
     return direct > rows * cols * each_weight + _DENSE_CALL
 
 
