@@ -19,6 +19,6 @@ def parse_arguments(
     parser.add_argument("--output", type=Path, help="where to save the sparse model")
     arguments = parser.parse_args()
     for path in (*(arguments.data / name for name in data_files), arguments.config):
-        if not path.is_file():
+        if not path.exists():
             parser.error(f"{path} does not exist")
     return arguments

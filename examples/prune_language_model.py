@@ -54,9 +54,9 @@ def main() -> None:
     )
 
     dense = perplexity(model, test)
-    started = time.monotonic()
+    started = time.process_time()
     print(sl.sparsify(model, recipe, calibration=calibration.split(settings["batch_size"])))
-    print(f"pruned in {time.monotonic() - started:.0f} s")
+    print(f"pruned in {time.process_time() - started:.0f} s of CPU time")
     print(f"perplexity: dense {dense:.2f}, sparse {perplexity(model, test):.2f}")
     if arguments.output is not None:
         sl.hf.save_pretrained(model, arguments.output)

@@ -11,7 +11,6 @@ from sparselayers.cli import options
 from sparselayers.cli.console import CommandError, require, say
 from sparselayers.cli.data import calibration
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
-from sparselayers.pruning.methods import METHODS
 from sparselayers.pruning.pruner import sparsify
 from sparselayers.pruning.recipe import Recipe, as_recipe
 
@@ -54,15 +53,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _is_calibrated(recipe: Recipe) -> bool:
-    return any(METHODS[rule.method].is_calibrated for rule in recipe.prune)
+    return any(rule.needs_calibration for rule in recipe.prune)
 
 
 def _check_recipe(recipe: Recipe, *, has_samples: bool) -> None:
     options.check_has_rules(recipe)
     for rule in recipe.prune:
-        if METHODS[rule.method].is_calibrated and not has_samples:
+        if rule.needs_calibration and not has_samples:
+            asker = "reconstruct" if rule.reconstruct else rule.method
             raise CommandError(
-                f"{rule.location}: {rule.method} needs sample inputs. Add --calibration with a "
+                f"{rule.location}: {asker} needs sample inputs. Add --calibration with a "
                 "text file or a folder of images."
             )
         if rule.schedule is not None or rule.regrow is not None:

@@ -26,6 +26,10 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 LIBRARY_FILE = torch._C.__file__
 IncompatibleKeys = _IncompatibleKeys
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+# A module's attribute of this name is called in place of its hooks and its forward.
+CALL_OVERRIDE = "_compiled_call_impl"
+call_with_hooks = torch.nn.Module._call_impl
 
 assert_async = torch._assert_async
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_

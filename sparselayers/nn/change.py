@@ -127,13 +127,13 @@ def opened(module: nn.Module) -> Iterator[None]:
         slot.kind.to_sparse(attributes)
         device_hooks.rebind(module, layer, attributes)
     try:
-        _become(module, layer, attributes)
+        become(module, layer, attributes)
         yield
     finally:
-        _become(module, cls, before)
+        become(module, cls, before)
 
 
-def _become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
+def become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
     object.__setattr__(module, "__dict__", attributes)
     object.__setattr__(module, "__class__", cls)
 
@@ -260,7 +260,7 @@ def _reclassing(slot: Slot, parameter: nn.Parameter, weight: SparseWeight | None
     masks = [number for number in masks if hooks[number]._tensor_name == name]
 
     def reclass() -> None:
-        _become(module, cls, attributes)
+        become(module, cls, attributes)
         for number in masks:
             hooks.pop(number, None)
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 _TILE = 384
+_Made = TypeVar("_Made")
+_ROUNDING = 1e-5  # the share of a sum of squares below which its centred form is noise
 
 
 def full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -22,13 +25,21 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[An
 class Moments:
     """XᵀX over all rows X that were added, or without `full` only its diagonal."""
 
+    # EᵀX, where E is what the unpruned weight's outputs lack of those in the unpruned model.
+    pull: Tensor | None = None
+    _order: Tensor | None = None
+    _is_centred = False
+
     def __init__(self, features: int, full: bool, like: Tensor) -> None:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._sums = like.new_zeros((features, features) if full else features, dtype=dtype)
-        self._made: dict[object, Tensor] = {}
+        self._made: dict[object, Any] = {}
+        self.total, self.count = like.new_zeros(features, dtype=dtype), 0  # of the rows
 
     def add(self, rows: Tensor) -> None:
         rows = rows.to(self._sums)
+        self.total += rows.sum(0)
+        self.count += len(rows)
         if self._sums.dim() == 1:
             self._sums += rows.square().sum(0)
             return
@@ -38,14 +49,34 @@ class Moments:
                 strip = slice(start, start + _TILE)
                 self._sums[strip, start:].addmm_(rows[:, strip].t(), rows[:, start:])
 
+    def arranged(
+        self, order: Tensor | None = None, is_centred: bool = False, pull: Tensor | None = None
+    ) -> Moments:
+        """The same sums, seen with the features in `order`, or about their mean."""
+        view = copy.copy(self)
+        view._order, view._is_centred = order, is_centred
+        view.pull = pull if pull is None or order is None else pull[:, order]
+        return view
+
     def squared_norms(self) -> Tensor:
-        return self._sums if self._sums.dim() == 1 else self._sums.diagonal()
+        norms = self._sums if self._sums.dim() == 1 else self._sums.diagonal()
+        if self._is_centred:
+            norms = torch.maximum(norms - self.total * (self.total / self.count), _ROUNDING * norms)
+        return norms if self._order is None else norms[self._order]
 
     def hessian(self) -> Tensor:
-        return self._sums.triu().add_(self._sums.triu(1).t())
+        hessian = self._sums.triu().add_(self._sums.triu(1).t())
+        if self._is_centred:
+            hessian.addr_(self.total, self.total / self.count, alpha=-1)
+        if self._order is not None:
+            hessian = hessian.index_select(0, self._order).index_select(1, self._order)
+        hessian.diagonal().copy_(self.squared_norms())
+        return hessian
 
-    def of_hessian(self, make: Callable[[Tensor], Tensor]) -> Tensor:
+    def of_hessian(self, make: Callable[[Tensor], _Made]) -> _Made:
         """`make(hessian)`, computed once for all the layers that have this input."""
-        if make not in self._made:
-            self._made[make] = make(self.hessian())
-        return self._made[make]
+        key = (make, self._is_centred, self._order is None)
+        if key not in self._made:
+            self._made[key] = make(self.hessian())
+        made: _Made = self._made[key]
+        return made

@@ -216,8 +216,9 @@ class Pruner:
         jobs = [
             job_for(rule, target, 0)
             for rule, targets in self._selection.groups
-            if METHODS[rule.method].is_calibrated and rule.schedule is not None
+            if rule.needs_calibration and rule.schedule is not None
             for target in targets
+            if not target.slot.kind.is_table
         ]
         if jobs:
             survey(self._model, jobs, self._batches)
@@ -341,10 +342,11 @@ def _batches_for(
     recipe: RecipeLike | None, selection: Selection, calibration: Iterable[Any] | None
 ) -> list[Any]:
     for rule, _ in selection.groups:
-        if METHODS[rule.method].is_calibrated:
+        if rule.needs_calibration:
             if calibration is None:
+                asker = "reconstruct" if rule.reconstruct else rule.method
                 raise RecipeError(
-                    f"{rule.location}: {rule.method} needs sample inputs. Pass `calibration=`, "
+                    f"{rule.location}: {asker} needs sample inputs. Pass `calibration=`, "
                     "an iterable of batches for the model."
                 )
             return as_batches(calibration)

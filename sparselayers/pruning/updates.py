@@ -20,9 +20,10 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import nnz_for
 from sparselayers.nn.change import change
 from sparselayers.nn.entries import Entries, count_of, entries_of
-from sparselayers.nn.slot import Slot, slots_of
+from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning import distributions, structures
 from sparselayers.pruning.calibration import prune_calibrated
+from sparselayers.pruning.calibration.reconstruct import Training, write
 from sparselayers.pruning.gradients import GradientProbe
 from sparselayers.pruning.methods import METHODS, Growth, Job, Method
 from sparselayers.pruning.methods.random import Random
@@ -48,6 +49,8 @@ class Update:
         """Bring each rule's targets to a sparsity. All are sparse layers afterwards."""
         everyone = [target for _, targets, _ in goals for target in targets]
         self.decide(everyone, lambda: self._prune(goals))
+        if any(rule.reconstruct or METHODS[rule.method].fits_dense for rule, _, _ in goals):
+            self._share_vectors()
 
     def regrow(
         self, target: Target, growth: Growth, fraction: float, probe: GradientProbe | None
@@ -102,21 +105,29 @@ class Update:
         return {target.slot: target.tied for target in self.targets if not target.slot.is_sparse}
 
     def _prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
-        jobs, others = [], []
+        jobs, others, trainings = [], [], {}
         for rule, targets, sparsity in goals:
             present = [count_of(target.slot) for target in targets]
             counts = self._counts(rule, targets, present, sparsity)
             for target, before, nnz in zip(targets, present, counts, strict=True):
+                if nnz < before and rule.reconstruct and not target.slot.kind.is_table:
+                    trainings[target.slot] = Training(
+                        rule.reconstruct.epochs, rule.reconstruct.rate
+                    )
                 if nnz < before and METHODS[rule.method].is_calibrated:
                     jobs.append(job_for(rule, target, nnz))
                 elif nnz < before or not target.slot.is_sparse:
                     others.append((rule, target, nnz))
-        # These come first because only running the model shows whether the batches fit it.
-        prune_calibrated(
-            self.model, jobs, self.batches, lambda job, *result: self.change(job.slot, *result)
-        )
-        for rule, target, nnz in others:
-            self._keep_best(rule, target, nnz)
+
+        def prune_others() -> None:
+            for rule, target, nnz in others:
+                self._keep_best(rule, target, nnz)
+
+        def apply(job: Job, pattern: SparsityPattern, values: Tensor) -> None:
+            self.change(job.slot, pattern, values)
+
+        # Nothing changes before the model has run, which shows whether the batches fit it.
+        prune_calibrated(self.model, jobs, self.batches, apply, trainings, prune_others)
 
     def _counts(
         self, rule: Rule, targets: Sequence[Target], present: list[int], sparsity: float
@@ -168,6 +179,15 @@ class Update:
 
     def _decides(self) -> bool:
         return torch.distributed.get_rank(self.group) == 0
+
+    def _share_vectors(self) -> None:
+        """Give every rank the first one's biases and norms, which it has fitted too."""
+        if self.group is None:
+            return
+        values = {id(slot.parameter) for _, slot in sparse_slots(self.model)}
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            if tensor.dim() == 1 and tensor.is_floating_point() and id(tensor) not in values:
+                write(tensor, agree(tensor, tensor.device, self.group))
 
     def _follow_first_rank(self, slot: Slot) -> None:
         device, is_first = slot.parameter.device, self._decides()

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.torch_compat import is_compiler_loaded, tree_map_only
-from sparselayers.nn.slot import Slot
+from sparselayers.core.torch_compat import is_compiler_loaded, tree_leaves, tree_map_only
 
 
 def as_batches(calibration: Any) -> list[Any]:
@@ -54,17 +53,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def call_model(model: nn.Module, batch: Any) -> None:
+def call_model(model: nn.Module, batch: Any) -> Any:
     """Run the model on a copy of the batch, which it may then overwrite."""
     device = next(itertools.chain(model.parameters(), model.buffers())).device
     arguments = dict(batch) if isinstance(batch, Mapping) else batch
     arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
     if isinstance(arguments, dict):
-        model(**arguments)
-    elif isinstance(arguments, Tensor):
-        model(arguments)
-    else:
-        model(*arguments)
+        return model(**arguments)
+    return model(arguments) if isinstance(arguments, Tensor) else model(*arguments)
 
 
 def describe(batch: Any) -> str:
@@ -105,14 +101,5 @@ def real_tokens(leading: torch.Size, masks: list[Tensor]) -> Tensor | None:
     return torch.stack([mask.reshape(-1) for mask in fitting]).any(0) if fitting else None
 
 
-def real_rows(slot: Slot, input: Tensor, masks: list[Tensor]) -> Iterable[Tensor]:
-    """A weight's input as chunks of rows, without those that every fitting mask calls padding."""
-    if input.is_nested:
-        return [rows for part in input.unbind() for rows in real_rows(slot, part, [])]
-    chunks = slot.kind.input_rows(slot.module, input)
-    if (is_real := real_tokens(input.shape[:-1], masks)) is None:
-        return chunks
-    return (
-        rows[:, is_real.to(rows.device)] if rows.shape[1] == len(is_real) else rows
-        for rows in chunks
-    )
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]

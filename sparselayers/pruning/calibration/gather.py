@@ -1,82 +1,179 @@
-"""Run the batches as far as one block, and sum up what its layers receive."""
+"""Run the batches through one block, and sum up what its layers receive."""
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import call_model, real_rows, token_masks
-from sparselayers.pruning.calibration.listening import listening
-from sparselayers.pruning.calibration.shortcut import Shortcut
-from sparselayers.pruning.moments import Moments
+from sparselayers.pruning.calibration.batches import token_masks
+from sparselayers.pruning.calibration.listening import Listener
+from sparselayers.pruning.calibration.products import Product
+from sparselayers.pruning.calibration.replay import SeenEnough, Stream
+from sparselayers.pruning.calibration.survey import Block, Survey, Use
+from sparselayers.pruning.methods import Job
+from sparselayers.pruning.moments import Moments, full_precision
+
+# A convolution's Hessian takes this many positions of each image, or more if the images are few.
+_ROWS_PER_SAMPLE, _ROWS_PER_COLUMN = 256, 16
 
 
-class _SeenEnough(BaseException):
-    """Ends a forward pass. It is no Exception, so that a model's own handlers let it through."""
+class Shortfall:
+    """Sums of E: what a weight's outputs lack, through the pruning before it, of the dense ones."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.pull = weight, torch.zeros_like(weight)
+        self.total, self.squares = weight.new_zeros(2, len(weight))
+
+    def add(self, rows: Tensor, dense_rows: Tensor) -> None:
+        with full_precision(rows.device):
+            rows = rows.to(self.weight)
+            lack = (dense_rows.to(self.weight) - rows) @ self.weight.t()
+            self.pull.addmm_(lack.t(), rows)
+        self.total += lack.sum(0)
+        self.squares += lack.square_().sum(0)
 
 
-class Gatherer:
-    _receive: Callable[[Slot, Tensor], object]  # set during a forward pass
+@dataclass
+class Inputs:
+    """What one weight received. The lists have an item for each part, None if it got nothing."""
+
+    use: Use
+    moments: list[Moments | None]  # shared by the layers that have the same input
+    shortfalls: list[Shortfall | None]
+
+
+def gather(
+    survey: Survey, block: Block, jobs: Sequence[Job], stream: Stream, dense: Stream | None = None
+) -> dict[Slot, Inputs]:
+    """`dense` runs the unpruned model, for the methods that aim at its outputs."""
+    sums, slots = _Sums(survey, jobs), [job.slot for job in jobs]
+    uses = {slot: survey.uses[slot] for slot in slots}
+    # Rows that a router has chosen are not those of the same tokens in the two models.
+    paired = [job.slot for job in jobs if job.method.fits_dense and not uses[job.slot].is_routed]
+    for number, span in sorted(block.spans.items()) if any(u.calls for u in uses.values()) else ():
+        originals: dict[Slot, list[Product]] = {slot: [] for slot in paired}
+        if dense is not None and paired:
+            keep = functools.partial(_keep, originals)
+            own = {slot: uses[slot] for slot in paired}
+            dense.run(number, span, paired, functools.partial(_Counting, own, number, keep))
+        masks = token_masks(survey.model, survey.batches[number])
+        add = functools.partial(sums.add, number, masks, originals)
+        stream.run(number, span, slots, functools.partial(_Counting, uses, number, add))
+    return sums.inputs
+
+
+def _keep(originals: dict[Slot, list[Product]], product: Product, call: int) -> None:
+    originals[product.slot][call:] = [product._replace(input=product.input.clone())]
+
+
+class _Counting(Listener):
+    """Numbers each weight's products, and ends the pass once none is to be expected."""
 
     def __init__(
-        self, model: nn.Module, batches: Sequence[Any], calls: Sequence[Counter[Slot]]
+        self, uses: dict[Slot, Use], number: int, receive: Callable[[Product, int], None]
     ) -> None:
-        self._model, self._batches, self._calls = model, batches, calls
-        self._shortcut = Shortcut()
-        self._awaited: Counter[Slot] = Counter()
+        self._receive, self._heard = receive, Counter[Slot]()
+        self._awaited: dict[tuple[Slot, int | None], int] = {}
+        for slot, use in uses.items():
+            calls = use.calls.get(number, Counter())
+            # An expert that had no token in the survey may get one now.
+            for part in calls if None in calls else range(slot.layout.parts):
+                self._awaited[slot, part] = calls[part] or 1
 
-    def gather(self, moments: Mapping[Slot, Moments], stack: Sequence[nn.Module]) -> None:
-        """Add each layer's inputs to its moments. `stack` ends in the block that holds them."""
-        layers = list(moments)
-        numbers = [n for n, calls in enumerate(self._calls) if any(map(calls.get, layers))]
-        masks: list[Tensor] = []
+    def before(self, product: Product) -> None:
+        self._receive(product, self._heard[product.slot])
+        self._heard[product.slot] += 1
+        key = (product.slot, product.part)
+        if (left := self._awaited.pop(key, 0) - 1) > 0:
+            self._awaited[key] = left
+        if not self._awaited:
+            raise SeenEnough
 
-        def add(layer: Slot, input: Tensor) -> None:
-            for rows in real_rows(layer, input, masks):
-                moments[layer].add(rows.flatten(0, 1))
 
-        with listening(self._model, layers, self._hear):
-            old, new = self._shortcut, Shortcut(stack[:-1])
-            if not (old.leads_into(stack, numbers) and self._is_faithful(numbers[0], layers)):
-                old = Shortcut()
-            self._shortcut = new
-            for number in numbers:
-                masks = token_masks(self._model, self._batches[number])
-                with old.taken(number), new.recording(number, stack[-1]):
-                    self._run(number, layers, add)
-                old.forget(number)
+class _Sums:
+    def __init__(self, survey: Survey, jobs: Sequence[Job]) -> None:
+        groups: dict[object, list[Job]] = {}
+        for job in jobs:
+            use, layout = survey.uses[job.slot], job.slot.layout
+            is_plain = len(layout.shape) == 2 and layout.parts == 1 and not use.is_transposed
+            groups.setdefault(tuple(use.inputs) if is_plain else job.slot, []).append(job)
+        self.inputs: dict[Slot, Inputs] = {}
+        self._is_full: dict[Slot, bool] = {}  # of the first of each group, which adds for all
+        for group in groups.values():
+            self._is_full[group[0].slot] = any(job.method.needs_hessian for job in group)
+            moments: list[Moments | None] = [None] * group[0].slot.layout.parts
+            for job in group:
+                self.inputs[job.slot] = Inputs(
+                    survey.uses[job.slot], moments, [None] * len(moments)
+                )
 
-    def _is_faithful(self, number: int, layers: list[Slot]) -> bool:
-        """Whether the layers get the very same inputs by the shortcut as by the long way."""
-        long: list[Tensor] = []
-        short: list[Tensor] = []
-        self._run(number, layers, lambda _, input: long.append(input.clone()))
-        try:
-            with self._shortcut.taken(number):
-                self._run(number, layers, lambda _, input: short.append(input.clone()))
-            return len(long) == len(short) and all(map(torch.equal, long, short))
-        except Exception:  # the model needs more of the skipped blocks than the last one's output
-            return False
-
-    def _run(
-        self, number: int, layers: list[Slot], receive: Callable[[Slot, Tensor], object]
+    def add(
+        self,
+        number: int,
+        masks: list[Tensor],
+        originals: dict[Slot, list[Product]],
+        product: Product,
+        call: int,
     ) -> None:
-        self._awaited = Counter({layer: self._calls[number][layer] for layer in layers})
-        self._receive = receive
-        try:
-            call_model(self._model, self._batches[number])
-        except _SeenEnough:
-            pass
-        finally:
-            del self._receive  # it holds the block's Hessians
+        slot, inputs = product.slot, self.inputs[product.slot]
+        if inputs.use.calls and product.is_transposed != inputs.use.is_transposed:
+            return
+        rows_of = functools.partial(self._rows_by_part, masks, (number, call))
+        same = [
+            rows_of(original)
+            for original in originals.get(slot, [])[call : call + 1]
+            if original.part == product.part and _differ(original.input, product.input)
+        ]
+        for (part, rows), *dense in zip(rows_of(product), *same, strict=True):
+            if slot in self._is_full:
+                self._moments(slot, part, rows.shape[1]).add(rows)
+            if dense:
+                self._shortfall(slot, part).add(rows, dense[0][1])
 
-    def _hear(self, layer: Slot, input: Tensor) -> None:
-        self._receive(layer, input)
-        self._awaited[layer] -= 1
-        if max(self._awaited.values()) <= 0:
-            raise _SeenEnough
+    def _rows_by_part(
+        self, masks: list[Tensor], seed: tuple[int, int], product: Product
+    ) -> Iterator[tuple[int, Tensor]]:
+        slot, use = product.slot, self.inputs[product.slot].use
+        layout, share = slot.layout, 1.0
+        if layout.positions > 1 and self._is_full[slot] and use.rows:
+            enough = max(_ROWS_PER_SAMPLE * use.samples, _ROWS_PER_COLUMN * layout.matrix_shape[1])
+            share = enough / use.rows
+        parts = range(layout.parts) if product.part is None else [product.part]
+        generator = np.random.default_rng(seed) if share < 1 else None
+        for chunk in product.rows(masks):
+            if generator is not None:
+                chosen = np.flatnonzero(generator.random(chunk.shape[1]) < share)
+                chunk = chunk[:, torch.from_numpy(chosen).to(chunk.device)]
+            if chunk.shape[1]:
+                yield from zip(parts, chunk.expand(len(parts), -1, -1), strict=True)
+
+    def _moments(self, slot: Slot, part: int, features: int) -> Moments:
+        each = self.inputs[slot].moments
+        with lasting_tensors():
+            each[part] = found = each[part] or Moments(
+                features, self._is_full[slot], slot.parameter
+            )
+        return found
+
+    def _shortfall(self, slot: Slot, part: int) -> Shortfall:
+        inputs = self.inputs[slot]
+        if not any(inputs.shortfalls):
+            matrix = slot.layout.as_matrix(slot.stock_tensor().detach())
+            matrix = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+            matrix = matrix.t() if inputs.use.is_transposed else matrix
+            inputs.shortfalls = [Shortfall(rows) for rows in matrix.chunk(slot.layout.parts)]
+        return inputs.shortfalls[part]  # type: ignore[return-value]
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have one shape and not the same entries."""
+    is_like = not (one.is_nested or other.is_nested) and one.shape == other.shape
+    return is_like and not torch.equal(one, other)

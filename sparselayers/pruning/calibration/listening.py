@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,83 +14,119 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from sparselayers.nn.change import opened
-from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import evaluating
+from sparselayers.pruning.calibration.products import FACTORS, Factors, Product
+from sparselayers.pruning.calibration.reading import CASTS, MOVES, Origins
 
-Listener = Callable[[Slot, Tensor], None]
-_OUT_WEIGHT = 11  # where torch's attention hands over out_proj's weight; the bias follows
+_ATTENTION = inspect.signature(F.multi_head_attention_forward)
+
+
+class Listener:
+    def before(self, product: Product) -> None:
+        """Called before the product is computed, where that is possible."""
+
+    def after(self, product: Product, output: Any) -> None:
+        """Called with what it gave."""
 
 
 @contextlib.contextmanager
-def listening(model: nn.Module, slots: Sequence[Slot], listener: Listener) -> Iterator[None]:
-    """Put the model in eval mode without gradients, and report the inputs of `slots`."""
-
-    def hear(slot: Slot, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
-        if input is not None:
-            listener(slot, input)
-        return output
-
-    with evaluating(model), contextlib.ExitStack() as stack:
+def listening(slots: Sequence[Slot], listener: Listener) -> Iterator[None]:
+    """Report the products of `slots`. torch's Transformer modules keep off their fused paths."""
+    with contextlib.ExitStack() as stack:
+        ear = _Ear(slots, listener)
+        for module in dict.fromkeys(slot.module for slot in slots):
+            stack.enter_context(module.register_forward_pre_hook(ear.enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(ear.leave))
         # A module's one `weight` gets the module's input. Only the layer knows what others get.
-        layers = [slot.module for slot in slots if slot.name == "weight"]
         for slot in slots:
             if slot.name != "weight":
                 stack.enter_context(opened(slot.module))
-                stack.callback(observe(slot, functools.partial(hear, slot)))
-        products = _Products(layers, lambda layer, input: listener(Slot(layer), input))
-        for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(products.enter, with_kwargs=True))
-            stack.enter_context(layer.register_forward_hook(products.leave, always_call=True))
-        stack.enter_context(products)
+                stack.callback(observe(slot, functools.partial(ear.observe, slot)))
+        stack.enter_context(ear)
         yield
 
 
-class _Products(TorchFunctionMode):
-    """Hears parents that use a layer's weight without calling it, and the layers' own hooks.
+class _Ear(TorchFunctionMode):
+    """Hears the layers' own calls by hooks, and their parents' products as a mode."""
 
-    While any mode is active, torch's Transformer modules keep off their fused paths.
-    """
-
-    def __init__(self, layers: Sequence[nn.Module], listener: Callable[..., None]) -> None:
+    def __init__(self, slots: Sequence[Slot], listener: Listener) -> None:
         super().__init__()
-        self._listener = listener
-        self._sparse = {layer for layer in layers if Slot(layer).is_sparse}
-        self._by_weight = {layer.weight: layer for layer in layers if layer not in self._sparse}
-        self._running: nn.Module | None = None
+        self._slots, self._listener, self._origins = set(slots), listener, Origins(slots)
+        self._running: dict[nn.Module, Product | None] = {}
+        self._is_reading = False
 
     def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._running = layer
-        self._listener(layer, (*args, *kwargs.values())[0])
+        self._running[layer] = None
+        if Slot(layer) in self._slots:
+            self._running[layer] = product = Product(Slot(layer), (*args, *kwargs.values())[0])
+            self._listener.before(product)
 
     def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        self._running = None
+        if (product := self._running.pop(layer, None)) is not None:
+            self._listener.after(product, output)
+
+    def observe(self, slot: Slot, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
+        if input is not None and not self._is_reading:
+            self._listener.before(product := Product(slot, input, part))
+            self._listener.after(product, output)
+        return output
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.linear:
-            layer = self._owner(args[1] if len(args) > 1 else kwargs["weight"])
-            if layer is not None and layer is not self._running:
-                self._listener(layer, args[0] if args else kwargs["input"])
-        elif func is F.multi_head_attention_forward:
-            layer = self._owner(args[_OUT_WEIGHT])
-            if layer is not None:
-                return self._attend(functools.partial(func, **kwargs), args, layer)
-        return func(*args, **kwargs)
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if not self._slots:
+            return func(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
+            return self._attend(_ATTENTION.bind(*args, **kwargs).arguments)
+        if name in FACTORS:
+            return self._compute(
+                list(FACTORS[name](*args, **kwargs)), lambda: func(*args, **kwargs)
+            )
+        result = func(*args, **kwargs)
+        if name in MOVES or name in CASTS:
+            self._origins.note(name, func, args, kwargs, result)
+        return result
 
-    def _attend(self, attention: Callable[..., Any], args: Any, out_proj: nn.Module) -> Any:
-        """Attention keeps the joined heads to itself, unless its projection is the identity."""
-        weight, bias = args[_OUT_WEIGHT : _OUT_WEIGHT + 2]
+    def _is_read(self, weight: Any) -> bool:
+        return any(slot.module not in self._running for slot in self._origins.slots_in(weight))
+
+    def _compute(self, factors: Sequence[Factors], compute: Callable[[], Any]) -> Any:
+        read = (each for each in factors if self._is_read(each.weight))
+        products = [product for each in read for product in self._origins.products(each)]
+        for product in products:
+            self._listener.before(product)
+        self._is_reading = bool(products)
+        try:
+            output = compute()
+        finally:
+            self._is_reading = False
+        for product in products:
+            self._listener.after(product, output)
+        return output
+
+    def _attend(self, given: dict[str, Any]) -> Any:
+        """A mode does not see inside this function, so its four products are spelt out."""
+        if given.get("use_separate_proj_weight"):
+            weights = [given[f"{letter}_proj_weight"] for letter in "qkv"]
+        else:
+            joined = given["in_proj_weight"]
+            weights = joined.chunk(3) if self._is_read(joined) else [None] * 3
+            self._origins.note("chunk", torch.chunk, (joined, 3), {}, weights)
+        inputs = [given[name] for name in ("query", "key", "value")]
+        factors = [Factors(*pair, _batch_first) for pair in zip(inputs, weights, strict=True)]
+        weight, bias = given["out_proj_weight"], given["out_proj_bias"]
+        if not self._is_read(weight):
+            return self._compute(factors, lambda: F.multi_head_attention_forward(**given))
+        # Attention keeps the joined heads to itself, unless its projection is the identity.
         identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        heads, scores = attention(*args[:_OUT_WEIGHT], identity, None, *args[_OUT_WEIGHT + 2 :])
-        self._listener(out_proj, heads.transpose(0, 1) if heads.dim() == 3 else heads)
-        return F.linear(heads, weight, bias), scores
+        given |= {"out_proj_weight": identity, "out_proj_bias": None}
+        heads, scores = self._compute(factors, lambda: F.multi_head_attention_forward(**given))
+        last = [Factors(heads, weight, _batch_first)]
+        return self._compute(last, lambda: F.linear(heads, weight, bias)), scores
 
-    def _owner(self, weight: Any) -> nn.Module | None:
-        if not isinstance(weight, LazyWeight):
-            return self._by_weight.get(weight)
-        layer = weight._slot.module
-        return layer if weight._dense is None and layer in self._sparse else None
+
+def _batch_first(input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return input.transpose(0, 1) if input.dim() == 3 else input, weight

@@ -1,6 +1,7 @@
 """The ways to choose which weights go and where new ones grow. Each file registers one."""
 
 from sparselayers.pruning.methods import (  # noqa: F401
+    admm,
     magnitude,
     movement,
     own,

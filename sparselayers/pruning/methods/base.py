@@ -44,6 +44,8 @@ class Method:
     needs_training: ClassVar[bool] = False
     is_calibrated: ClassVar[bool] = False
     needs_hessian: ClassVar[bool] = False  # and not just its diagonal
+    # Whether `prune` aims at the outputs that the layer had in the dense model: see Moments.pull.
+    fits_dense: ClassVar[bool] = False
 
     def on_gradient(self, slot: Slot, gradient: Tensor) -> None:
         """With `needs_training`, called for each training step until the schedule ends."""

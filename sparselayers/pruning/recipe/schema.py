@@ -87,6 +87,22 @@ class Regrow:
 
 
 @dataclass(frozen=True)
+class Reconstruct:
+    """Train each pruned block toward the dense one's outputs, `epochs` times over the batches.
+
+    `rate` is the first step's size, as a share of a weight's root mean square.
+    """
+
+    epochs: Count = 3
+    rate: Annotated[float, as_fraction] = 0.02
+
+    def __post_init__(self) -> None:
+        convert_keys(self)
+        if not self.rate:
+            raise FieldError("0 would train nothing. Give a share like 0.02, or omit it.", "rate")
+
+
+@dataclass(frozen=True)
 class Structure:
     """Where zeros may fall: "n:m" keeps n of each m inputs; a "block" is n outputs × m inputs."""
 
@@ -169,6 +185,7 @@ class Rule:
     regrow: Annotated[Regrow | None, Subsection(Regrow, example="end: 4000")] = None
     location: str = field(default="recipe", compare=False, repr=False)
     pattern_locations: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    reconstruct: Annotated[Reconstruct | None, Subsection(Reconstruct, example="epochs: 3")] = None
 
     def __post_init__(self) -> None:
         convert_keys(self)
@@ -193,6 +210,10 @@ class Rule:
         if self.schedule and self.schedule.initial > self.sparsity:
             problem = f"{self.schedule.initial:g} is above the final sparsity {self.sparsity:g}."
             raise FieldError(f"{problem} A schedule only removes weights.", "schedule", "initial")
+
+    @property
+    def needs_calibration(self) -> bool:
+        return METHODS[self.method].is_calibrated or self.reconstruct is not None
 
     def location_of(self, pattern: str) -> str:
         """Where an entry of `targets` or `ignore` was written."""

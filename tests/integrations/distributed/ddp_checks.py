@@ -283,6 +283,20 @@ def pruning_on_the_first_rank_alone_names_the_cause(rank):
     assert_ranks_agree(model)
 
 
+@check(admm={"method": "admm"}, reconstruct={"reconstruct": {"epochs": 1}})
+def fitted_biases_and_norms_are_the_first_ranks(rank, **rule):
+    def build():
+        return nn.Sequential(*dense_model(0), nn.BatchNorm1d(5).double())
+
+    model, alone = build(), build()
+    wrapper = DDP(model)
+    sl.sparsify(wrapper, {"sparsity": 0.6, **rule}, calibration=batches(3, rank) + 1)
+    sl.sparsify(alone, {"sparsity": 0.6, **rule}, calibration=batches(3, 0) + 1)
+    assert_ranks_agree(model)
+    assert_close(model.state_dict(), alone.state_dict())
+    step(wrapper, adamw(model), batches(1, rank)[0])
+
+
 @check
 def every_kind_matches_one_process(rank):
     regrow = {"method": "rigl", "every": 2, "end": 9}

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 import yaml
+from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sparselayers as sl
@@ -70,15 +71,14 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
-def test_the_language_model_example_reports_the_saved_models_perplexity(method, run):
+@pytest.mark.parametrize("name", ["wanda", "sparsegpt", "reconstruct_50"])
+def test_the_language_model_example_reports_the_saved_models_perplexity(name, run):
     sizes = {"n_embd": 16, "n_head": 2, "n_layer": 2, "bos_token_id": 0, "eos_token_id": 0}
     config = hf.GPT2Config(vocab_size=len(VOCABULARY), initializer_range=0.3, **sizes)
     dense = hf.GPT2LMHeadModel(config)
     for name, count in (("valid.txt", 30), ("test.txt", 20)):
         Path(name).write_text("\n".join(text for text, _ in make_rows(count)))
-    recipe = shipped(f"distilgpt2_{method}", window=16, calibration_windows=4, test_windows=3)
-    assert recipe["prune"][0]["method"] == method
+    recipe = shipped(f"distilgpt2_{name}", window=16, calibration_windows=4, test_windows=3)
     printed, sparse = run(LANGUAGE_MODEL, dense, recipe)
 
     windows = ids_of(Path("test.txt").read_text())[0, :48].view(3, 16)
@@ -86,6 +86,23 @@ def test_the_language_model_example_reports_the_saved_models_perplexity(method, 
     reported = re.search(r"perplexity: dense (\S+), sparse (\S+)", printed).groups()
     assert list(map(float, reported)) == pytest.approx(expected, abs=0.01)
     assert [layer.sparsity for layer in sl.summary(sparse).layers.values()] == [0.5] * 8
+
+
+def test_the_image_example_reports_the_saved_models_accuracy(run):
+    sizes = {"embedding_size": 8, "hidden_sizes": [32, 32], "depths": [1, 2], "num_labels": 3}
+    dense = hf.ResNetForImageClassification(hf.ResNetConfig(**sizes))
+    for folder in ("calibration", "test"):
+        Path(folder).mkdir()
+        for number in range(6):
+            pixels = torch.randint(256, (6, 8, 3), dtype=torch.uint8).numpy()
+            Image.fromarray(pixels).save(f"{folder}/{number % 3}_{number}.jpg")
+    recipe = shipped("resnet50_admm_70", calibration_images=2, test_every=1)
+    printed, sparse = run("prune_image_model", dense, recipe)
+
+    images = load("prune_image_model")["read_images"](sorted(Path("test").iterdir()))
+    right = sparse(images).logits.argmax(1) == torch.tensor([0, 0, 1, 1, 2, 2])
+    assert f"sparse {right.float().mean():.1%}" in printed
+    assert sl.summary(sparse).sparsity == pytest.approx(0.7, abs=0.01)
 
 
 def test_text_that_is_too_short(tmp_path):

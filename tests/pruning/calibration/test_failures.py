@@ -21,7 +21,7 @@ def make_model():
 
 def traits(model):
     return [
-        (m.training, list(m._forward_hooks), list(m._forward_pre_hooks), vars(m).get("forward"))
+        (m.training, [*m._forward_hooks, *m._forward_pre_hooks, *vars(m)], vars(m).get("forward"))
         for m in model.modules()
     ]
 
@@ -50,7 +50,7 @@ GOOD = torch.ones(3, 4)
         ([{"inptu": GOOD}], ValueError, r"model\(inptu=float32\[3, 4\]\)"),
         ([GOOD, GOOD, GOOD / 0], ValueError, "batch 2 brings NaN or infinity to '0.0'"),
         ([GOOD * torch.nan], ValueError, "batch 0 brings NaN"),
-        ([GOOD[:0]], ValueError, "no calibration data reaches '0.0'"),
+        ([GOOD[:0]], ValueError, "every batch is empty"),
         ([GOOD * 1e30], ValueError, "overflowed"),
     ],
 )
@@ -59,10 +59,14 @@ def test_bad_batches_raise_before_any_change(batches, error, message):
     refuse(model, halving_jobs(model, "sparsegpt"), batches, error, message)
 
 
-def test_a_layer_that_is_never_reached():
+def test_layers_that_are_never_reached_go_by_magnitude():
     model = make_model()
-    model[3][0].spare = nn.Linear(2, 2)
-    refuse(model, halving_jobs(model, "wanda"), [GOOD], ValueError, "reaches '3.0.spare'.*`ignore`")
+    model[3][0].spare, model[1][0].spare = nn.Linear(2, 4), nn.Linear(4, 2)
+    dense = model[3][0].spare.weight.detach().clone()
+    with pytest.warns(UserWarning, match="reaches '1.0.spare', '3.0.spare'.*magnitude") as caught:
+        results = run(model, halving_jobs(model, "sparsegpt"), [GOOD])
+    assert len(caught) == 1
+    assert torch.equal(results["3.0.spare"][1], dense * (dense.abs() > dense.abs().median()))
 
 
 def test_weights_that_are_not_finite_raise_before_any_change():
@@ -82,7 +86,7 @@ def test_calibration_leaves_no_trace():
     assert torch.equal(torch.get_rng_state(), generator_state)
 
 
-@pytest.mark.parametrize("call", [1, 2, 4])
+@pytest.mark.parametrize("call", [1, 2, 3])
 def test_an_interrupt_leaves_flags_and_hooks_as_they_were(call):
     model, countdown = make_model(), iter(range(call, -1, -1))
 

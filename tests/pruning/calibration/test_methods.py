@@ -24,7 +24,7 @@ from sparselayers.pruning.methods import METHODS, Job
 from sparselayers.pruning.methods.sparsegpt import factorise
 from sparselayers.pruning.moments import Moments
 
-both_methods = pytest.mark.parametrize("method", ["wanda", "sparsegpt"])
+every_method = pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
 
 
 def test_wanda_keeps_each_rows_best_and_changes_no_value():
@@ -96,7 +96,7 @@ def test_sparsegpt_makes_up_for_the_zeros_of_a_sparse_layer():
     assert_close(weight, surgeon(weight_of(layer), inputs, mask)[1])
 
 
-@both_methods
+@every_method
 @given(
     structure=st.sampled_from([("unstructured", 1, 1), ("n:m", 1, 4), ("block", 2, 2)]),
     sparsity=st.sampled_from([0.0, 0.3, 0.9]),
@@ -117,7 +117,7 @@ def test_the_count_is_exact_and_zeros_stay(method, structure, sparsity, share, f
     assert weight.isfinite().all()
 
 
-@both_methods
+@every_method
 def test_steps_towards_n_of_m_arrive(method):
     layer, inputs = sl.SparseLinear(136, 5, sparsity=0), correlated(60, 136)
     for nnz in (601, 433, 340):
@@ -126,7 +126,7 @@ def test_steps_towards_n_of_m_arrive(method):
     assert (mask.view(-1, 4).sum(1) == 2).all()
 
 
-@both_methods
+@every_method
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_only_rounded_at_the_end(method, dtype):
     # The squares of these inputs overflow float16.
@@ -144,9 +144,9 @@ def test_an_adjusted_weight_does_not_overflow_half_precision():
     assert weight.tolist() == [[0, torch.finfo(torch.float16).max]]
 
 
-@both_methods
+@every_method
 def test_dead_inputs_go_first(method):
-    layer, inputs = nn.Linear(256, 4), torch.randn(600, 256)
+    layer, inputs = nn.Linear(256, 4, bias=False), torch.randn(600, 256)
     layer.weight.data.sign_()
     inputs[:, :128] = 0
     mask, weight = run_layer(layer, inputs, method, 512)
@@ -154,7 +154,7 @@ def test_dead_inputs_go_first(method):
     assert_close(weight[:, 128:], weight_of(layer)[:, 128:])
 
 
-@both_methods
+@every_method
 def test_inputs_that_are_all_zero_leave_magnitude_to_decide(method):
     layer = nn.Linear(16, 1)
     _, weight = run_layer(layer, torch.zeros(5, 16), method, 8)
@@ -183,7 +183,7 @@ def test_moments_across_tiles():
     assert_close(moments.hessian(), inputs.t() @ inputs)
 
 
-@both_methods
+@every_method
 def test_conv1d_is_pruned_as_its_transpose(method):
     conv = pytest.importorskip("transformers.pytorch_utils").Conv1D(6, 20)
     linear, inputs = nn.Linear(20, 6), correlated(40, 20)
@@ -191,7 +191,7 @@ def test_conv1d_is_pruned_as_its_transpose(method):
     assert_close(run_layer(conv, inputs, method, 50), run_layer(linear, inputs, method, 50))
 
 
-@both_methods
+@every_method
 @pytest.mark.parametrize(
     ("amount", "is_masked", "structure"),
     [(0.2, False, ()), (0.2, True, ("block", 2, 2)), (0.6, False, ("block", 2, 2))],
@@ -206,7 +206,7 @@ def test_the_zeros_of_a_stock_layer_stay(method, amount, is_masked, structure):
     assert not (mask & (earlier == 0)).any()
 
 
-@both_methods
+@every_method
 @pytest.mark.parametrize(
     "mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)]
 )

@@ -1,6 +1,5 @@
 import copy
 import gc
-from collections import Counter
 
 import pytest
 import torch
@@ -111,15 +110,6 @@ def test_transformers(family):
     batches = [{key: torch.randint(30, (2, 7)) for key in keys} for _ in range(2)]
     model = transformers.AutoModel.from_config(config)
     check_against_full_passes(model, lambda model: model.get_submodule(stack), batches, stack)
-
-
-def test_the_work_grows_with_the_depth_and_not_its_square():
-    model, calls = Stack(8).double(), Counter()
-    for index, block in enumerate(model.blocks):
-        block.gate.register_forward_hook(lambda *_, index=index: calls.update([index]))
-    run(model, halving_jobs(model, "wanda"), random_batches(20))
-    # Each batch is checked, gathered and passed on; one batch tries the shortcut of each block.
-    assert max(calls.values()) <= 3 * 20 + 8
 
 
 def test_only_one_blocks_hessians_are_alive_and_a_shared_input_has_one():
@@ -244,7 +234,8 @@ def test_a_parent_that_both_calls_a_layer_and_uses_its_weight(is_sparse):
     model, (a, b) = Parent(), random_batches(2)
     model.layer = (sl.SparseLinear(8, 6, sparsity=0.2) if is_sparse else nn.Linear(8, 6)).double()
     dense = weight_of(model.layer).clone()
-    mask, weight = run(model, halving_jobs(model, "sparsegpt"), [(a, b)])["layer"]
+    with pytest.warns(UserWarning, match="'layer': a parent reads"):
+        mask, weight = run(model, halving_jobs(model, "sparsegpt"), [(a, b)])["layer"]
     assert_close(weight, surgeon(dense, torch.cat([a, b]).flatten(0, 1), mask)[1])
 
 

@@ -1,0 +1,11 @@
+# For examples/prune_language_model.py: DistilGPT2's blocks at 70%, layer by layer.
+version: 1
+prune:
+  - targets: ["transformer.h.*"]
+    sparsity: 0.7
+    method: admm
+train:
+  window: 256
+  calibration_windows: 32
+  test_windows: 16
+  batch_size: 2

@@ -1,0 +1,136 @@
+"""Cut a model into units: the modules that are run, skipped and pruned as a whole.
+
+A unit is a repeated block, such as a Transformer layer with its experts or a ResNet's bottleneck.
+Outside such blocks it is a layer, or a module that holds nothing to prune.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from sparselayers.core.torch_compat import CALL_OVERRIDE, call_with_hooks
+from sparselayers.nn.slot import Slot, slots_of
+from sparselayers.pruning.calibration.batches import tensors_in
+
+
+def find_units(
+    model: nn.Module, slots: Sequence[Slot], run: Callable[[], object]
+) -> list[nn.Module]:
+    """`run` makes a forward pass, which is needed only where blocks lie within blocks."""
+    owners = {slot.module for slot in slots}
+    holds = functools.cache(lambda module: any(each in owners for each in module.modules()))
+    repeated = {block for parent in model.modules() for block in _repeated_in(parent)}
+    inner = {
+        block: [m for m in block.modules() if m in repeated and m is not block and _is_deep(m)]
+        for block in repeated
+        if holds(block)
+    }
+    chained = _chained({each for blocks in inner.values() for each in blocks}, run)
+
+    def units_in(module: nn.Module, is_block: bool) -> Iterator[nn.Module]:
+        can_be_called = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+        is_stage = not chained.isdisjoint(inner.get(module, ()))
+        if can_be_called and (module in owners or not holds(module) or (is_block and not is_stage)):
+            yield module
+            return
+        for child in module.children():
+            yield from units_in(child, child in repeated or (is_block and not can_be_called))
+
+    return list(dict.fromkeys(units_in(model, False)))
+
+
+def _repeated_in(parent: nn.Module) -> list[nn.Module]:
+    containers = [child for child in parent.children() if any(True for _ in child.children())]
+    counts = Counter(map(type, containers))
+    return [child for child in containers if counts[type(child)] > 1]
+
+
+def _is_deep(block: nn.Module) -> bool:
+    return sum(len(slots_of(module)) for module in block.modules()) > 1
+
+
+def _chained(blocks: set[nn.Module], run: Callable[[], object]) -> set[nn.Module]:
+    """Those that are fed by one of their own class, as a stage's blocks are and experts are not."""
+    chained: set[nn.Module] = set()
+    latest: dict[type, list[Tensor]] = {}
+
+    def enter(block: nn.Module, args: Any, kwargs: Any) -> None:
+        given = tensors_in((args, kwargs))
+        if any(one is other for one in given for other in latest.get(type(block), ())):
+            chained.add(block)
+
+    def leave(block: nn.Module, args: Any, output: Any) -> None:
+        latest[type(block)] = tensors_in(output)[:1]
+
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(block.register_forward_hook(leave))
+        if blocks:
+            run()
+    return chained
+
+
+class Handler(Protocol):
+    def step(self, unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stand in for a call of a unit, other than from within a unit."""
+
+    def pass_over(self, count: int) -> int:
+        """How many of the next `count` steps, which form a chain, are not even to be called."""
+
+
+class Switchboard:
+    """Hands the units' calls to a handler, ahead of their hooks."""
+
+    _handler: Handler | None = None
+
+    @contextlib.contextmanager
+    def installed(self, model: nn.Module, units: Sequence[nn.Module]) -> Iterator[None]:
+        known = set(units)
+        with contextlib.ExitStack() as undo:
+            for module in model.modules():
+                if module in known:
+                    _override(undo, module, CALL_OVERRIDE, functools.partial(self._call, module))
+                elif _is_plain_chain(module) and known.issuperset(chain := list(module)):  # type: ignore[call-overload]
+                    _override(undo, module, "forward", functools.partial(self._run_chain, chain))
+            yield
+
+    @contextlib.contextmanager
+    def handled_by(self, handler: Handler | None) -> Iterator[None]:
+        before, self._handler = self._handler, handler
+        try:
+            yield
+        finally:
+            self._handler = before
+
+    def _call(self, unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (handler := self._handler) is None:
+            return call_with_hooks(unit, *args, **kwargs)
+        with self.handled_by(None):
+            return handler.step(unit, args, kwargs)
+
+    def _run_chain(self, chain: list[nn.Module], input: Any) -> Any:
+        first = 0 if self._handler is None else self._handler.pass_over(len(chain))
+        for index in range(first, len(chain)):
+            input = chain[index](input)
+        return input
+
+
+def _is_plain_chain(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+
+
+def _override(undo: contextlib.ExitStack, module: nn.Module, name: str, value: Any) -> None:
+    # A module that turns sparse gets a copy of its attributes, so they are looked up anew.
+    if name in vars(module):
+        old = vars(module)[name]
+        undo.callback(lambda: vars(module).update({name: old}))
+    else:
+        undo.callback(lambda: vars(module).pop(name, None))
+    vars(module)[name] = value
