@@ -60,10 +60,9 @@ def _check_recipe(recipe: Recipe, *, has_samples: bool) -> None:
     options.check_has_rules(recipe)
     for rule in recipe.prune:
         if rule.needs_calibration and not has_samples:
-            asker = "reconstruct" if rule.reconstruct else rule.method
             raise CommandError(
-                f"{rule.location}: {asker} needs sample inputs. Add --calibration with a "
-                "text file or a folder of images."
+                f"{rule.location}: {rule.calibrated_by} needs sample inputs. Add --calibration "
+                "with a text file or a folder of images."
             )
         if rule.schedule is not None or rule.regrow is not None:
             say(

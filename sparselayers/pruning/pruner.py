@@ -30,8 +30,10 @@ from sparselayers.pruning.gradients import GradientProbe
 from sparselayers.pruning.masks import apply_masks, read_masks
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import RecipeLike, Rule, as_recipe
+from sparselayers.pruning.recipe.schema import SENSITIVITY
 from sparselayers.pruning.recipe.steps import check_has_no_shares
 from sparselayers.pruning.report import Report, summary
+from sparselayers.pruning.sensitivity import check_batches
 from sparselayers.pruning.targets import (
     Selection,
     Target,
@@ -213,15 +215,18 @@ class Pruner:
 
     def _try_calibration(self) -> None:
         """Batches that do not fit should fail now, and not hours later at their first use."""
+        groups = self._selection.groups
         jobs = [
             job_for(rule, target, 0)
-            for rule, targets in self._selection.groups
+            for rule, targets in groups
             if rule.needs_calibration and rule.schedule is not None
             for target in targets
             if not target.slot.kind.is_table
         ]
         if jobs:
             survey(self._model, jobs, self._batches)
+        if any(rule.schedule and rule.distribution == SENSITIVITY for rule, _ in groups):
+            check_batches(self._model, self._batches)
 
     def _start_watching(self) -> None:
         self._probes: dict[Target, GradientProbe] = {}
@@ -344,10 +349,9 @@ def _batches_for(
     for rule, _ in selection.groups:
         if rule.needs_calibration:
             if calibration is None:
-                asker = "reconstruct" if rule.reconstruct else rule.method
                 raise RecipeError(
-                    f"{rule.location}: {asker} needs sample inputs. Pass `calibration=`, "
-                    "an iterable of batches for the model."
+                    f"{rule.location}: {rule.calibrated_by} needs sample inputs. Pass "
+                    "`calibration=`, an iterable of batches for the model."
                 )
             return as_batches(calibration)
     if calibration is not None and (recipe is None or isinstance(recipe, numbers.Real)):

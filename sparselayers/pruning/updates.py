@@ -28,6 +28,8 @@ from sparselayers.pruning.gradients import GradientProbe
 from sparselayers.pruning.methods import METHODS, Growth, Job, Method
 from sparselayers.pruning.methods.random import Random
 from sparselayers.pruning.recipe import Rule
+from sparselayers.pruning.recipe.schema import SENSITIVITY
+from sparselayers.pruning.sensitivity import share_by_error
 from sparselayers.pruning.targets import Target
 
 _PRUNING, _REGROWTH = range(2)  # separate streams of random numbers
@@ -106,9 +108,10 @@ class Update:
 
     def _prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
         jobs, others, trainings = [], [], {}
+        measured = self._measured_counts(goals)
         for rule, targets, sparsity in goals:
             present = [count_of(target.slot) for target in targets]
-            counts = self._counts(rule, targets, present, sparsity)
+            counts = self._counts(rule, targets, present, sparsity, measured)
             for target, before, nnz in zip(targets, present, counts, strict=True):
                 if nnz < before and rule.reconstruct and not target.slot.kind.is_table:
                     trainings[target.slot] = Training(
@@ -129,9 +132,31 @@ class Update:
         # Nothing changes before the model has run, which shows whether the batches fit it.
         prune_calibrated(self.model, jobs, self.batches, apply, trainings, prune_others)
 
+    def _measured_counts(
+        self, goals: Sequence[tuple[Rule, Sequence[Target], float]]
+    ) -> dict[Slot, int]:
+        rules = [
+            ([job_for(rule, target, 0) for target in targets], sparsity)
+            for rule, targets, sparsity in goals
+            if rule.distribution == SENSITIVITY
+        ]
+        target_of = {target.slot: target for _, targets, _ in goals for target in targets}
+
+        def scores(job: Job) -> Entries:
+            return self._scores(job.method, target_of[job.slot], entries_of(job.slot))
+
+        return share_by_error(self.model, rules, self.batches, scores)
+
     def _counts(
-        self, rule: Rule, targets: Sequence[Target], present: list[int], sparsity: float
+        self,
+        rule: Rule,
+        targets: Sequence[Target],
+        present: list[int],
+        sparsity: float,
+        measured: dict[Slot, int],
     ) -> list[int]:
+        if rule.distribution == SENSITIVITY:
+            return [measured[target.slot] for target in targets]
         structure, shapes = rule.structure, [target.slot.layout.matrix_shape for target in targets]
         block = (structure.n, structure.m) if structure.kind == "block" else (1, 1)
         if structure.kind == "n:m" and sparsity == rule.sparsity:

@@ -22,14 +22,19 @@ class Pruned(NamedTuple):
     blind: list[int]  # the parts that went by magnitude, for want of data
 
 
-def prune_matrix(job: Job, inputs: Inputs, is_centred: bool = False) -> Pruned:
-    """With `is_centred`, the caller makes up for any shift of the outputs' mean."""
+def prune_matrix(
+    job: Job, inputs: Inputs, is_centred: bool = False, rows: Tensor | None = None
+) -> Pruned:
+    """With `is_centred`, the caller makes up for any shift of the outputs' mean.
+
+    A trial on the unchanged model may take just some `rows`, equally many of each part.
+    """
     if not all(each.squared_norms().isfinite().all() for each in inputs.moments if each):
         raise ValueError(
             f"the inputs of {job.name!r} overflowed during calibration. The layers before it "
             "have been pruned; reload the model and calibrate it in a wider dtype."
         )
-    (weight, present), layout = _weight_and_presence(job), job.slot.layout
+    (weight, present), layout = _weight_and_presence(job, rows), job.slot.layout
     order = None
     if layout.positions > 1 and job.structure != "unstructured":
         order = torch.arange(weight.shape[1], device=weight.device)
@@ -120,13 +125,13 @@ def _shares(presences: tuple[Tensor, ...], job: Job) -> list[int]:
     return shares
 
 
-def _weight_and_presence(job: Job) -> tuple[Tensor, Tensor]:
+def _weight_and_presence(job: Job, rows: Tensor | None) -> tuple[Tensor, Tensor]:
     """The (out, in) weight in at least single precision, and which entries may be kept."""
-    entries = entries_of(job.slot)
+    entries, taken = entries_of(job.slot), slice(None) if rows is None else rows
     values = entries.values.to(torch.promote_types(entries.values.dtype, torch.float32))
     if entries.pattern is None:
         # Zeros stay zeros, unless the count or a structure may need their positions.
-        weight = values.view(entries.shape)
+        weight = values.view(entries.shape)[taken]
         present = weight != 0
         is_enough = job.structure == "unstructured" and present.sum() >= job.nnz
         return weight, present if is_enough else torch.ones_like(present)
@@ -134,4 +139,4 @@ def _weight_and_presence(job: Job) -> tuple[Tensor, Tensor]:
     present = torch.zeros_like(weight, dtype=torch.bool)
     weight.view(-1)[positions] = values
     present.view(-1)[positions] = True
-    return weight, present
+    return weight[taken], present[taken]

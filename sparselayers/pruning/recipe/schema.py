@@ -23,6 +23,7 @@ from sparselayers.pruning.recipe.steps import AUTO
 from sparselayers.pruning.recipe.values import as_choice, as_fraction, as_tuple, expected
 
 ALL = "all"  # in `types`: every kind but lookup tables
+SENSITIVITY = "sensitivity"  # the distribution that is measured
 _VERSION = 1
 _DEFAULT_UPDATE_COUNT = 20
 _N_OF_M = re.compile(r"[0-9]{1,9}:[0-9]{1,9}")
@@ -180,7 +181,7 @@ class Rule:
     sparsity: Annotated[float, _as_sparsity] = OMITTED
     method: Annotated[Any, _as_method] = "magnitude"
     structure: Annotated[Structure, _as_structure] = Structure()
-    distribution: Annotated[str, _one_of("uniform", "global", "erk")] = "uniform"
+    distribution: Annotated[str, _one_of("uniform", "global", "erk", SENSITIVITY)] = "uniform"
     schedule: Annotated[Schedule | None, Subsection(Schedule, example="end: 4000")] = None
     regrow: Annotated[Regrow | None, Subsection(Regrow, example="end: 4000")] = None
     location: str = field(default="recipe", compare=False, repr=False)
@@ -213,7 +214,16 @@ class Rule:
 
     @property
     def needs_calibration(self) -> bool:
-        return METHODS[self.method].is_calibrated or self.reconstruct is not None
+        return self.calibrated_by is not None
+
+    @property
+    def calibrated_by(self) -> str | None:
+        """What in this rule needs sample inputs, as the recipe spells it."""
+        if METHODS[self.method].is_calibrated:
+            return self.method
+        if self.distribution == SENSITIVITY:
+            return f"`distribution: {SENSITIVITY}`"
+        return "reconstruct" if self.reconstruct else None
 
     def location_of(self, pattern: str) -> str:
         """Where an entry of `targets` or `ignore` was written."""

@@ -313,3 +313,19 @@ def every_kind_matches_one_process(rank):
             optimizers[1].step(), pruners[0].step(), pruners[1].step()
         assert_ranks_agree(model)
         assert_close(model.state_dict(), alone.state_dict(), rtol=1e-5, atol=1e-5)
+
+
+@check(magnitude={"method": "magnitude"}, sparsegpt={"method": "sparsegpt"})
+def sensitivity_goes_by_the_first_rank(rank, method):
+    recipe = {**GRADUAL, "distribution": "sensitivity", "method": method}
+    model, alone = dense_model(rank), dense_model(0)
+    optimizer, alone_optimizer = adamw(model), adamw(alone)
+    wrapper = DDP(model)
+    pruner = sl.Pruner(wrapper, recipe, optimizer, calibration=list(batches(4, rank)))
+    alone_pruner = sl.Pruner(alone, recipe, alone_optimizer, calibration=list(batches(4, 0)))
+    for half, joined in zip(batches(9, rank), batches(9), strict=True):
+        step(wrapper, optimizer, half), step(alone, alone_optimizer, joined)
+        pruner.step(), alone_pruner.step()
+    assert_ranks_agree(model)
+    assert_close(model.state_dict(), alone.state_dict())
+    assert sl.summary(model).nnz == round(0.2 * (12 * 16 + 16 * 5))

@@ -1,0 +1,150 @@
+"""Gradients of random directions in a model's output.
+
+The directions are drawn so that, for such a gradient G and a small change D of a weight, the mean
+of (G · D)² is the error that D causes: the KL divergence of the predictions if the output has
+`logits`, and otherwise its squared error over its mean square. One backward pass serves every
+layer, and the errors of all layers are in one unit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.core.progress import track
+from sparselayers.core.torch_compat import tree_leaves
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration.batches import call_model, describe, evaluating, token_masks
+
+# Gets a gradient like the slot's Parameter, and the factor that its squares are to be taken with.
+Receiver = Callable[[Slot, Tensor, float], None]
+_FEWEST_DIRECTIONS = 4
+
+
+def probe(
+    model: nn.Module, slots: Sequence[Slot], batches: Mapping[int, Any], receive: Receiver
+) -> None:
+    """Hand over each slot's gradients for the numbered batches. The model stays as it is."""
+    repeats = math.ceil(_FEWEST_DIRECTIONS / len(batches))
+    factor = 0.0
+
+    def take(slot: Slot, leaf: Tensor) -> None:
+        gradient, leaf.grad = leaf.grad, None  # so that only one is held at a time
+        if gradient is not None:
+            receive(slot, gradient.to_dense(), factor)
+
+    with evaluating(model), _detached(model), torch.enable_grad():
+        leaves = [slot.parameter.requires_grad_() for slot in slots]
+        for slot, leaf in zip(slots, leaves, strict=True):
+            leaf.register_post_accumulate_grad_hook(functools.partial(take, slot))
+        for number, batch in track(batches.items(), "Measuring sensitivities"):
+            outputs, is_logits = _outputs(model, number, batch)
+            outputs = [output for output in outputs if output.requires_grad and len(output)]
+            if not outputs:
+                continue
+            rows = sum(map(len, outputs))
+            factor = 1 / (rows * repeats * len(batches))
+            generator = torch.Generator().manual_seed(number)
+            draw = _along_logits if is_logits else _along_features
+            for left in reversed(range(repeats)):
+                directions = [draw(each.detach(), generator).to(each) for each in outputs]
+                torch.autograd.backward(outputs, directions, retain_graph=left > 0, inputs=leaves)
+
+
+def check_batches(model: nn.Module, batches: Sequence[Any]) -> None:
+    with evaluating(model):
+        for number, batch in enumerate(batches):
+            _outputs(model, number, batch)
+
+
+@contextlib.contextmanager
+def _detached(model: nn.Module) -> Iterator[None]:
+    """Swap the parameters for aliases, whose gradients no optimizer, hook or DDP sees."""
+    aliases: dict[int, nn.Parameter] = {}
+    with contextlib.ExitStack() as stack:
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
+        for module in model.modules():
+            own = {key: each for key, each in module._parameters.items() if each is not None}
+            stack.callback(module._parameters.update, own)
+            for key, parameter in own.items():
+                if id(parameter) not in aliases:
+                    data = parameter.clone() if parameter.is_inference() else parameter.detach()
+                    aliases[id(parameter)] = nn.Parameter(data, requires_grad=False)
+                module._parameters[key] = aliases[id(parameter)]
+            if observers := vars(module).get("_observers"):  # RigL's must see training alone
+                stack.callback(vars(module).update, _observers=observers)
+                del vars(module)["_observers"]
+        yield
+
+
+def _outputs(model: nn.Module, number: int, batch: Any) -> tuple[list[Tensor], bool]:
+    """The output as matrices with a row for each prediction, and whether they are logits."""
+    try:
+        output = call_model(model, batch)
+    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if "out of memory" in str(error):
+            raise
+        raise ValueError(
+            f"calibration batch {number} fails as {describe(batch)}: {error}\n"
+            "A batch holds the model's arguments only, so leave out targets."
+        ) from error
+    kind = type(output).__name__
+    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
+        output = vars(output)
+    logits = output.get("logits") if isinstance(output, Mapping) else None
+    if isinstance(output, Mapping):
+        output = [value for key, value in output.items() if key != "loss" or len(output) == 1]
+    tensors = [logits] if isinstance(logits, Tensor) else tree_leaves(output)
+    tensors = [each for each in tensors if isinstance(each, Tensor) and each.is_floating_point()]
+    if not tensors:
+        raise ValueError(
+            "expected the model to return floating-point tensors, whose error can be measured, "
+            f"got a {kind} without any. Pass the part of the model that computes its scores."
+        )
+    masks = token_masks(model, batch)
+    matrices = [_real_rows(each, masks) for each in tensors]
+    if not all(each.isfinite().all() for each in matrices):
+        raise ValueError(
+            f"expected a finite output, but calibration batch {number} gives NaN or infinity."
+        )
+    return matrices, isinstance(logits, Tensor) and _are_exclusive(model, logits)
+
+
+def _are_exclusive(model: nn.Module, logits: Tensor) -> bool:
+    """Whether a softmax over the last dimension is what the logits are for."""
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    has_classes = logits.dim() in (2, 3) and logits.shape[-1] > 1
+    return has_classes and problem in (None, "single_label_classification")
+
+
+def _real_rows(output: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    fitting = [mask for mask in masks if mask.shape == output.shape[:-1]]
+    if fitting and not (is_real := torch.stack(fitting).any(0)).all():
+        return output[is_real.to(output.device)]
+    return torch.atleast_2d(output).flatten(0, -2)
+
+
+def _along_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Its covariance is half the softmax's Fisher information."""
+    chances = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    scaled = _signs(chances, generator).mul_((chances / 2).sqrt_())
+    return scaled.addcmul_(chances, scaled.sum(1, keepdim=True), value=-1)
+
+
+def _along_features(output: Tensor, generator: torch.Generator) -> Tensor:
+    wide = output.to(torch.promote_types(output.dtype, torch.float32))
+    return _signs(wide, generator).div_(float(wide.square().sum(1).mean().sqrt()) or 1.0)
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return bits.to(like).mul_(2).sub_(1)
