@@ -27,6 +27,7 @@ from sparselayers.nn import (
 from sparselayers.nn.convert import densify
 from sparselayers.ops.backends import use_backend
 from sparselayers.pruning.distillation import Distillation
+from sparselayers.pruning.planning import plan
 from sparselayers.pruning.pruner import Pruner, sparsify
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.recipe.builder import build
@@ -57,6 +58,7 @@ __all__ = [
     "ema_multi_avg_fn",
     "functional",
     "load",
+    "plan",
     "save",
     "sparsify",
     "summary",

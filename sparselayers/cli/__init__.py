@@ -8,13 +8,14 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from sparselayers.cli import check, doctor, finetune, inspect, prune
+from sparselayers.cli import check, doctor, finetune, inspect, plan, prune
 from sparselayers.cli.console import CommandError, package_version, say
 from sparselayers.core.errors import CheckpointError, RecipeError
 from sparselayers.core.progress import logging_progress
 
 _COMMANDS = {
     "prune": prune,
+    "plan": plan,
     "finetune": finetune,
     "inspect": inspect,
     "check": check,

@@ -14,7 +14,7 @@ from sparselayers.pruning.recipe.values import parse_plain
 from sparselayers.pruning.targets import select_by_rules
 
 
-class _Dumper(yaml.SafeDumper):
+class RecipeDumper(yaml.SafeDumper):
     """Quotes text that a recipe would read as something else. PyYAML leaves "1e-3" bare."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
@@ -22,7 +22,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+RecipeDumper.add_representer(str, RecipeDumper.represent_text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     notes = _match_rules(recipe) if recipe.model else []
     if recipe.prune and not recipe.model:
         notes = ["Without a `model:` section, targets are checked only when a model is pruned."]
-    print(yaml.dump(recipe.to_dict(), Dumper=_Dumper, sort_keys=False, width=100), end="")
+    print(yaml.dump(recipe.to_dict(), Dumper=RecipeDumper, sort_keys=False, width=100), end="")
     for note in ["The recipe is valid.", *notes]:
         print(f"# {note}")
     return 0

@@ -1,4 +1,4 @@
-"""Draw sparsity patterns, without building a dense matrix."""
+"""Draw sparsity patterns, without building a dense matrix, and the errors behind a plan."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from sparselayers.cli.console import CommandError, printable
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import row_indices
 from sparselayers.core.progress import track
+from sparselayers.pruning.planning import Plan
 
 _MAX_CELLS = 256
 _PANEL_INCHES = 3.2
@@ -33,6 +34,38 @@ def density(pattern: SparsityPattern) -> np.ndarray:
     return counts.reshape(areas.shape) / areas
 
 
+def check_image_name(path: Path) -> None:
+    from matplotlib.backend_bases import FigureCanvasBase  # optional
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise CommandError(f"expected an image name ending in .png, .svg or .pdf, got {path}.")
+
+
+def plot_errors(plan: Plan, path: Path) -> None:
+    """A line for each layer, coloured by its place in the model, with a dot at its sparsity."""
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure  # optional, and needs no display
+
+    figure = Figure(figsize=(8, 6))
+    axes, sparsities = figure.add_subplot(), np.linspace(0.1, 0.999, 300) * plan.highest
+    colours = colormaps["turbo"](np.linspace(0.03, 0.97, len(plan.sparsities)))
+    for (layer, chosen), colour in zip(plan.sparsities.items(), colours, strict=True):
+        label = f"{printable(layer.name)[-60:]}: {f'{chosen:.1%}' if chosen else 'no rule'}"
+        errors = layer.error_at(sparsities, plan.curves)
+        axes.plot(100 * sparsities, errors, color=colour, linewidth=1, label=f" {label}")
+        if chosen:
+            axes.plot(100 * chosen, layer.error_at(chosen, plan.curves), "o", color=colour)
+    axes.set_yscale("log", nonpositive="mask")
+    axes.set(xlabel="sparsity (%)", ylabel="estimated error of the model's output")
+    axes.set_title(f"Each layer pruned alone by {plan.method}. A dot marks the plan.")
+    axes.grid(alpha=0.3)
+    columns = math.ceil(len(plan.sparsities) / max(36, 6 * math.sqrt(len(plan.sparsities))))
+    legend = axes.legend(loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize=6)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.savefig(path, dpi=130, bbox_inches="tight")
+
+
 def plot_patterns(layers: Mapping[str, SavedLayer], path: Path) -> None:
     from matplotlib.figure import Figure  # optional, and needs no display
 
@@ -42,9 +75,7 @@ def plot_patterns(layers: Mapping[str, SavedLayer], path: Path) -> None:
     down = math.ceil(len(layers) / across)
     panel = min(_PANEL_INCHES, _MAX_FIGURE_INCHES / across)
     figure = Figure(figsize=(across * panel, down * panel))
-    formats = figure.canvas.get_supported_filetypes()
-    if path.suffix[1:].lower() not in formats:
-        raise CommandError(f"expected an image name ending in .png, .svg or .pdf, got {path}.")
+    check_image_name(path)
     for number, (name, layer) in enumerate(track(layers.items(), "Drawing", len(layers)), 1):
         rows, cols = (max(size, 1) for size in layer.pattern.shape)
         axes = figure.add_subplot(down, across, number)

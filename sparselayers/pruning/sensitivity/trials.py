@@ -38,7 +38,9 @@ class Trials:
 
     def add(self, gradient: Tensor, factor: float) -> None:
         """Count a gradient that is laid out like the slot's Parameter."""
-        self._sums += factor * self._effects(gradient.to(self._dtype)).cpu().double().square().sum(1)
+        self._sums += factor * self._effects(gradient.to(self._dtype)).cpu().double().square().sum(
+            1
+        )
 
     def errors(self) -> Tensor:
         return self._sums

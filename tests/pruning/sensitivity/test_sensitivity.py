@@ -116,8 +116,12 @@ def test_padding_counts_for_nothing():
         np.testing.assert_allclose(curve.errors, second[name].errors, rtol=1e-5)
 
 
+def squares(weight):
+    return weight.values.square()
+
+
 @pytest.mark.parametrize("structure", ["unstructured", "2x4"])
-@pytest.mark.parametrize("method", ["magnitude", "random", "wanda", "sparsegpt", "admm"])
+@pytest.mark.parametrize("method", ["magnitude", "random", "wanda", "sparsegpt", "admm", squares])
 def test_it_meets_the_total_with_less_error_than_uniform(method, structure):
     dense, models = Branches(), {}
     for distribution in ("uniform", "sensitivity"):
@@ -147,8 +151,6 @@ def test_the_scale_of_a_weight_does_not_count_if_the_output_does_not_see_it():
 @pytest.mark.parametrize("name", kind_samples.SAMPLES)
 def test_every_kind_dense_and_then_sparse(name, method):
     model, batches = kind_samples.sample(name), [kind_samples.batch(seed) for seed in range(4)]
-    if not (name in ("linear", "Conv1D", "grouped") or name.startswith("conv")):
-        pytest.importorskip("sparselayers.nn.attention")
     for sparsity in (0.5, 0.75):
         rule = {**RULE, **kind_samples.EVERYTHING, "sparsity": sparsity, "method": method}
         report = sl.sparsify(model, rule, calibration=batches)
@@ -176,7 +178,9 @@ def test_measuring_leaves_no_trace(mode):
         curves = curves_of(model, "sparsegpt", batches)
     assert curves["loud"].errors[0] > 50 * curves["quiet"].errors[0] > 0
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert all(a is b and a.grad is None for a, b in zip(parameters, model.parameters()))
+    assert all(
+        a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True)
+    )
     assert (calls, model.training, model.quiet.weight.requires_grad) == ([], True, False)
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -190,7 +194,12 @@ def train(model, optimizer, pruner, steps):
 
 
 @pytest.mark.parametrize(
-    "more", [{}, {"method": "wanda"}, {"method": "random"}, {"regrow": {"every": 2, "end": 8}}]
+    "more",
+    [
+        {},
+        *({"method": each} for each in ("wanda", "random", "movement")),
+        {"regrow": {"every": 2, "end": 8}},
+    ],
 )
 def test_a_schedule_resumes_exactly(more):
     def start():
@@ -221,13 +230,13 @@ def test_rigl_does_not_take_the_measuring_for_training():
 @pytest.mark.parametrize("method", ["magnitude", "sparsegpt"])
 def test_the_cost_grows_with_the_layers_and_no_faster(method):
     def products(depth):
-        model, count = chain(depth, 8), itertools.count()
+        model, calls = chain(depth, 8), []
         for activation in model[1::2]:
-            activation.register_forward_hook(lambda *_: None if next(count) else None)
+            activation.register_forward_hook(lambda *_: calls.append(1))
         pairs = [[str(4 * pair), str(4 * pair + 2)] for pair in range(depth // 2)]
         rules = [{**RULE, "method": method, "targets": pair} for pair in pairs]
         sl.sparsify(model, {"prune": rules}, calibration=inputs(shape=(16, 8)))
-        return next(count)
+        return len(calls)
 
     assert products(32) < 5 * products(8)
 
@@ -276,7 +285,9 @@ def test_the_allocation_against_trying_everything(seed):
     layers = [Options(random.integers(20, size=5) * 1.0, random.random(5)) for _ in range(4)]
 
     def totals(picks):
-        return np.sum([(own.costs[at], own.errors[at]) for own, at in zip(layers, picks)], 0)
+        return np.sum(
+            [(own.costs[at], own.errors[at]) for own, at in zip(layers, picks, strict=True)], 0
+        )
 
     everything = np.array([totals(picks) for picks in itertools.product(range(5), repeat=4)])
     budget = random.uniform(everything[:, 0].min(), everything[:, 0].mean())

@@ -1,0 +1,166 @@
+"""Choose each layer's sparsity for a total or for a speed-up, and write the recipe."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import textwrap
+from pathlib import Path
+
+import torch
+import yaml
+
+from sparselayers.checkpoint.files import as_path, staging_folder
+from sparselayers.cli import options
+from sparselayers.cli.check import RecipeDumper
+from sparselayers.cli.console import CommandError, printable, require, say
+from sparselayers.cli.data import calibration
+from sparselayers.cli.plot import check_image_name, plot_errors
+from sparselayers.pruning.methods import METHODS
+from sparselayers.pruning.planning import DEFAULT_METHOD, Plan, check_goal, make_plan
+from sparselayers.pruning.recipe import Recipe, Rule
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # argparse would list the model last, where --plot takes it for the image.
+    parser.usage = "%(prog)s model (--sparsity S | --speedup X) --calibration PATH [options]"
+    parser.add_argument("model", help="a name on the Hugging Face Hub, or a local folder")
+    goal = parser.add_mutually_exclusive_group(required=True)
+    goal.add_argument("--sparsity", metavar="S", help="of all layers together, such as 0.7 or 70%%")
+    goal.add_argument(
+        "--speedup", type=_multiple, metavar="X", help="of inference on this machine, such as 2"
+    )
+    calibration.add_arguments(parser)
+    parser.add_argument(
+        "--out", type=as_path, metavar="FILE", help="where to write the recipe (default: print it)"
+    )
+    parser.add_argument(
+        "--plot",
+        nargs="?",
+        const="plan.png",
+        type=as_path,
+        metavar="IMAGE",
+        help="draw each layer's error against its sparsity (default: plan.png)",
+    )
+    parser.add_argument(
+        "--method",
+        type=str.lower,
+        choices=[name for name, method in METHODS.items() if not method.needs_training],
+        default=DEFAULT_METHOD,
+        help=f"the one that will prune (default: {DEFAULT_METHOD})",
+    )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="layers to leave as they are; may be given several times",
+    )
+    parser.add_argument("--device", default="cpu", help="where to measure (default: cpu)")
+    parser.add_argument(
+        "--dtype", choices=options.DTYPES, help="what to measure in (default: the model's)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Everything that can be checked without the model comes before its download.
+    goal = {"sparsity": arguments.sparsity, "speedup": arguments.speedup}
+    try:
+        check_goal(**goal)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if arguments.calibration is None:
+        raise CommandError(
+            "a plan needs sample inputs. Add --calibration with a text file or a folder of images."
+        )
+    make_batches = calibration.read(arguments)
+    _check_files(arguments)
+    require("transformers", extra="hf")
+    from sparselayers.cli import pretrained  # takes seconds, which the other commands need not
+
+    say(f"Loading {arguments.model}")
+    model = pretrained.load_model(arguments.model, arguments.device, arguments.dtype)
+    batches = make_batches(model, pretrained.load_processor(arguments.model))
+    try:
+        plan = make_plan(model, batches, **goal, method=arguments.method, ignore=arguments.ignore)
+    except (TypeError, ValueError) as error:
+        raise CommandError(str(error)) from None
+    summary = _summary(plan, arguments.device)
+    comments = textwrap.wrap(printable(f"For {arguments.model}. {summary}"), 98)
+    text = "".join(f"# {line}\n" for line in comments) + _as_yaml(plan.recipe)
+    if arguments.out is None:
+        print(text, end="")
+    else:
+        _write(text, arguments.out)
+        print(f"{printable(summary)}\nSaved {arguments.out}. Apply it with `sparselayers prune`.")
+    if arguments.plot is not None:
+        plot_errors(plan, arguments.plot)
+        say(f"Drew the errors into {arguments.plot}")
+    return 0
+
+
+def _multiple(text: str) -> float:
+    try:
+        return float(text.lower().rstrip("x×"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number like 2 or 1.5, got {text!r}") from None
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
+    if arguments.plot is not None:
+        require("matplotlib", extra="plot")
+        check_image_name(arguments.plot)
+    taken = {arguments.calibration.resolve(): "--calibration"}
+    for option, path in (("--out", arguments.out), ("--plot", arguments.plot)):
+        if path is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir():
+            raise CommandError(f"expected {option} to be a file in an existing folder, got {path}.")
+        if (other := taken.setdefault(path.resolve(), option)) != option:
+            raise CommandError(f"{option} {path} would overwrite {other}. Give another file.")
+        if _is_replaceable(path):
+            with staging_folder(path.resolve().parent):  # raises now if it cannot be written
+                pass
+
+
+def _is_replaceable(path: Path) -> bool:
+    """A pipe or a device, such as /dev/stdout, is written to instead."""
+    return path.is_file() or not path.exists()
+
+
+def _write(text: str, path: Path) -> None:
+    if not _is_replaceable(path):
+        path.write_text(text, encoding="utf-8")
+        return
+    target = path.resolve()
+    with staging_folder(target.parent) as stage:
+        (stage / target.name).write_text(text, encoding="utf-8")
+        os.replace(stage / target.name, target)
+
+
+def _summary(plan: Plan, device: str) -> str:
+    left = [layer.name for layer, sparsity in plan.sparsities.items() if not sparsity]
+    sentences = [f"The layers are {plan.sparsity:.1%} sparse in all."]
+    if plan.speedup is not None:
+        where = f"with threads: {torch.get_num_threads()}" if device == "cpu" else f"on {device}"
+        sentences.append(f"Inference measured {plan.speedup:.2f} times as fast ({where}).")
+    if left:
+        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+        sentences.append(f"No rule for {', '.join(left[:3])}{more}.")
+    return " ".join(sentences)
+
+
+def _as_yaml(recipe: Recipe) -> str:
+    """A line for each rule, without the keys that are at their default."""
+    (usual,) = Recipe(prune=(Rule(sparsity=0.0),)).to_dict()["prune"]
+    lines = [
+        yaml.dump(
+            {key: value for key, value in rule.items() if value != usual[key]},
+            Dumper=RecipeDumper,
+            default_flow_style=True,
+            sort_keys=False,
+            width=10_000,
+        )
+        for rule in recipe.to_dict()["prune"]
+    ]
+    return "prune:\n" + "".join(f"  - {line}" for line in lines)
