@@ -71,14 +71,14 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", ["wanda", "sparsegpt", "reconstruct_50"])
-def test_the_language_model_example_reports_the_saved_models_perplexity(name, run):
+@pytest.mark.parametrize("config_name", ["wanda", "sparsegpt", "reconstruct_50"])
+def test_the_language_model_example_reports_the_saved_models_perplexity(config_name, run):
     sizes = {"n_embd": 16, "n_head": 2, "n_layer": 2, "bos_token_id": 0, "eos_token_id": 0}
     config = hf.GPT2Config(vocab_size=len(VOCABULARY), initializer_range=0.3, **sizes)
     dense = hf.GPT2LMHeadModel(config)
     for name, count in (("valid.txt", 30), ("test.txt", 20)):
         Path(name).write_text("\n".join(text for text, _ in make_rows(count)))
-    recipe = shipped(f"distilgpt2_{name}", window=16, calibration_windows=4, test_windows=3)
+    recipe = shipped(f"distilgpt2_{config_name}", window=16, calibration_windows=4, test_windows=3)
     printed, sparse = run(LANGUAGE_MODEL, dense, recipe)
 
     windows = ids_of(Path("test.txt").read_text())[0, :48].view(3, 16)
