@@ -15,7 +15,7 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
 from sparselayers.functional.convolution import Geometry, convolution, patches
 from sparselayers.functional.operands import check_dense
-from sparselayers.nn.kinds import Kind, register_kind
+from sparselayers.nn.kinds import Kind, kind_of, register_kind
 from sparselayers.nn.layer import SparseLayer
 from sparselayers.nn.weight import Layout
 
@@ -188,7 +188,7 @@ class ConvKind(Kind):
         return Layout(stock_shape, shape, parts=module.groups, positions=max(positions, 1))
 
     def spared(self, model: nn.Module) -> dict[nn.Module, str]:
-        own: list[Any] = [module for module in model.modules() if self.takes(module)]
+        own: list[Any] = [module for module in model.modules() if kind_of(module) is self]
         narrow = (module for module in own if module.in_channels <= 4 * module.groups)
         return dict.fromkeys(
             narrow, "`all` spares convolutions with at most four inputs to a group"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -32,8 +33,7 @@ class Kind:
         """The stock class of this kind that `cls` is or extends."""
         return self.stock if self.stock and issubclass(cls, self.stock) else None
 
-    def takes(self, module: nn.Module) -> bool:
-        cls = vars(module).get(STOCK_CLASS, type(module))
+    def takes(self, cls: type) -> bool:
         return self.stock_base(cls) is not None or issubclass(cls, self.layer)
 
     def layer_for(self, stock: type) -> type[nn.Module]:
@@ -97,7 +97,12 @@ def register_kind(kind: _KindClass) -> _KindClass:
 
 
 def kind_of(module: nn.Module) -> Kind | None:
-    return next((kind for kind in KINDS if kind.takes(module)), None)
+    return _first_taking(vars(module).get(STOCK_CLASS, type(module)), tuple(KINDS))
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_taking(cls: type, kinds: tuple[Kind, ...]) -> Kind | None:
+    return next((kind for kind in kinds if kind.takes(cls)), None)
 
 
 def kinds_by_name() -> dict[str, Kind]:

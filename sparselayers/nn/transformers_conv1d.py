@@ -18,8 +18,8 @@ class Conv1DKind(LinearKind):
         own = (base for base in cls.__mro__ if base.__module__.startswith("transformers."))
         return next((base for base in own if base.__name__ == "Conv1D"), None)
 
-    def takes(self, module: nn.Module) -> bool:
-        return self.stock_base(vars(module).get(STOCK_CLASS, type(module))) is not None
+    def takes(self, cls: type) -> bool:
+        return self.stock_base(cls) is not None
 
     def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
         inputs, outputs = stock_shape

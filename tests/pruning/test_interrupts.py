@@ -19,12 +19,13 @@ INPUT = torch.randn(3, 6, generator=torch.Generator().manual_seed(0))
 
 def interrupted(action, call):
     """Raises in the `call`-th function that the package's code calls. False if there are fewer."""
-    calls = itertools.count()
+    calls, raised = itertools.count(), []
 
     def trace(frame, event, _):
         is_ours = frame.f_back and frame.f_back.f_code.co_filename.startswith(PACKAGE)
         is_function = not frame.f_code.co_name.endswith(("comp>", "expr>"))
         if is_ours and is_function and next(calls) == call:
+            raised.append(call)
             raise KeyboardInterrupt
 
     earlier = sys.gettrace()
@@ -33,11 +34,12 @@ def interrupted(action, call):
         try:
             sys.settrace(trace)
             action()
-        except KeyboardInterrupt:
-            return True
+        except BaseException:  # torch's C++ turns some interrupts into errors of its own
+            if not raised:
+                raise
         finally:
             sys.settrace(earlier)
-    return next(calls) > call  # Python drops what a finalizer raises
+    return bool(raised)
 
 
 def dense_model(layers=2):
