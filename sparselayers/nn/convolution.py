@@ -143,7 +143,10 @@ def _geometry(
     axes: int, kernel: Sizes, stride: Sizes, padding: str | Sizes, dilation: Sizes, groups: int
 ) -> Geometry:
     def spelled_out(name: str, sizes: Any) -> tuple[int, ...]:
-        each = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
+        given = sizes if isinstance(sizes, Iterable) else [sizes]
+        if any(isinstance(size, float) for size in given):
+            raise TypeError(f"expected integers for {name}, got {sizes}. Name `sparsity=`.")
+        each = tuple(map(operator.index, given))
         if len(each) not in (1, axes):
             raise RuntimeError(f"expected 1 or {axes} numbers for {name}, got {sizes}.")
         return each * (axes // len(each))

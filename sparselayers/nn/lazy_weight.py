@@ -168,7 +168,7 @@ def _has_weight(operands: Any) -> bool:
 def _refuse_write() -> NoReturn:
     raise RuntimeError(
         "a sparse layer's .weight is read-only: it is not stored, so the change would be lost. "
-        "Change layer.values instead."
+        "Change layer.values instead, or for a weight with another name, layer.NAME_values."
     )
 
 

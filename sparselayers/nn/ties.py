@@ -89,7 +89,7 @@ def _outside(model: nn.Module, slots: list[Slot]) -> dict[Slot, str]:
     def search() -> dict[Slot, str]:
         inside = set(map(id, model.modules()))
         return {
-            slot: f"the {key} of a {type(module).__name__} outside this model"
+            slot: f"the {key} of some {type(module).__name__} outside this model"
             for module in live_instances(nn.Module)
             if id(module) not in inside
             for key, tensor in _tensors_of(module)

@@ -53,7 +53,8 @@ class Matcher:
             modules = self._matching(pattern)
             if not any(map(_is_layer, modules)):
                 raise self._no_match(rule, "ignore entry", pattern, modules)
-            match.ignored.update(modules)
+            whole = [each for each in modules if each in match.taken and prunable_kind(each)]
+            match.ignored.update(modules, *(each.modules() for each in whole))
         match.taken -= match.ignored
         match.left = {each: why for each, why in match.left.items() if each not in match.ignored}
         return match
@@ -114,7 +115,7 @@ def why_not_asked(module: nn.Module, kind: Kind) -> str:
     weights = f"{first} and others" if others else first
     types = kind.rule_type if kind.is_table else ALL
     return (
-        f"only a rule with `types: {types}` or its name takes a {type(module).__name__}'s {weights}"
+        f"only a rule with `types: {types}` or its name takes {type(module).__name__}'s {weights}"
     )
 
 
@@ -133,6 +134,7 @@ def closest(pattern: str, layer_names: Iterable[str]) -> str:
         return "The model has no layer that can be pruned."
     if any(name.endswith(f".{pattern}") for name in names):
         return f"A pattern must match the whole name: write {'*.' + pattern!r}."
-    if pattern.removesuffix(".weight") in names:
-        return f"Name the module, not its weight: {pattern.removesuffix('.weight')!r}."
+    module, _, last = pattern.rpartition(".")
+    if module in names and ("weight" in last or last.endswith("_proj")):
+        return f"Name the module, not its weight: {module!r}."
     return f"Closest: {difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]!r}."

@@ -14,7 +14,7 @@ from sparselayers.nn.convert import SKIP_NOTE, check_is_module
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.targets import unwrapped
 
-_UNASKED = "no rule asked for it"
+_UNASKED, _NO_WEIGHT = "no rule asked for it", "no input is multiplied by it"
 
 
 @dataclass(frozen=True)

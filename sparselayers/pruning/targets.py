@@ -19,7 +19,7 @@ from sparselayers.nn.obstacles import obstacle, weight_like_names, why_no_kind
 from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.nn.ties import Tie, find_ties
 from sparselayers.nn.weight import sparse_weights
-from sparselayers.pruning.matching import Match, Matcher, prunable_kind, why_not_asked
+from sparselayers.pruning.matching import Match, Matcher, prunable_kind
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import Rule
 from sparselayers.pruning.recipe.schema import ALL
@@ -104,7 +104,7 @@ def select_by_rules(
             tie = ties.get(slot)
             reason = obstacle(slot) or (tie and _why_not_joined(slot, tie, rule, match))
             if reason := reason or why_not_divisible(slot.layout, *structure):
-                selection.skipped[module] = reason
+                selection.skipped[module] = reason.replace("its weight", f"its {slot.name}")
                 continue
             tied = tie.slots if tie else ()
             joined.update(tied)
@@ -116,6 +116,15 @@ def select_by_rules(
             _check_target(targets[-1], optimizers)
     for slot in joined:
         selection.skipped.pop(slot.module, None)
+    for index, (rule, targets) in enumerate(selection.groups):
+        won = (module for module in matches[index].taken if winners[module] == index)
+        slots = {slot for module in won for slot in slots_of(module)}
+        if not targets and slots and slots <= joined:
+            warnings.warn(
+                f"{rule.location}: this rule does nothing: its weights are tied to others, whose "
+                "rule decides for them.",
+                stacklevel=3,
+            )
     groups = [(rule, sorted(own, key=lambda each: each.number)) for rule, own in selection.groups]
     selection.groups = [(rule, targets) for rule, targets in groups if targets]
     unasked = [each for each in left if prunable_kind(each) and each not in matcher.spared]
@@ -125,10 +134,13 @@ def select_by_rules(
 
 def _why_not_joined(slot: Slot, tie: Tie, rule: Rule, match: Match) -> str | None:
     holders = {each.module for each in tie.slots}
-    if not holders or holders & match.ignored:
+    if not holders:
         return tie.reason
+    if holders & match.ignored:
+        return f"{tie.reason}, and the rule ignores one of the two"
     if any(map(_is_table, holders)):
-        return None if slot.kind.is_table else tie.reason
+        way_out = "`types: [all, Embedding]` prunes both"
+        return None if slot.kind.is_table else f"{tie.reason}; {way_out}"
     is_asked = ALL in rule.types or not slot.kind.is_default
     return None if is_asked and holders <= match.taken else tie.reason
 
@@ -188,7 +200,7 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
             elif slot.mask is not None and not is_mostly_zero(slot.mask):
                 skipped[module] = "its mask leaves less than half of it zero"
             elif not kind.is_default:
-                skipped[module] = why_not_asked(module, kind)
+                skipped[module] = f"only `masks=` or a rule takes {type(module).__name__}'s zeros"
             else:
                 _check_target(target, optimizers)
                 targets.append(target)

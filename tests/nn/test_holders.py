@@ -69,7 +69,8 @@ def test_a_head_that_is_passed_alone_leaves_its_table_whole(duplicate, tmp_path)
     optimizer = torch.optim.SGD(model.parameters())
     table = model.transformer.wte.weight.detach().clone()
     assert (
-        "of a Embedding outside" in sl.sparsify(model.lm_head, 0.9, optimizer=optimizer).skipped[""]
+        "of some Embedding outside"
+        in sl.sparsify(model.lm_head, 0.9, optimizer=optimizer).skipped[""]
     )
     sl.save(sl.SparseLinear(8, 12, bias=False), tmp_path / "head")
     with pytest.raises(sl.CheckpointError, match="tied"):

@@ -88,11 +88,12 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_an_interrupt_at_every_call_in_turn(case, tmp_path, monkeypatch):
     (recipe, action), other, saved = CASES[case], tmp_path / "other", tmp_path / "saved"
     monkeypatch.setattr("os.fsync", lambda _: None)
+    # pytest would keep each interrupt of a finalizer, and with its frames every optimizer.
+    monkeypatch.setattr("sys.unraisablehook", lambda _: None)
     # A second layer shows what lies between two weights, and takes four times as long.
     layers = 2 if case in ("gradual", "load into sparse") else 1
     recipe, source = recipe and as_recipe(recipe), dense_model(layers)
@@ -104,6 +105,7 @@ def test_an_interrupt_at_every_call_in_turn(case, tmp_path, monkeypatch):
     after = [picture(layer, optimizer) for layer in model]
     outcomes, checked, last = set(), set(), None
     for call in itertools.count():
+        assert call < 10_000
         # A model that is as it was serves again, which also shows that a retry works.
         if last is None or any(last):
             model, optimizer, pruner = trained(recipe, layers)

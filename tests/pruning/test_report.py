@@ -85,3 +85,21 @@ def test_one_warning_says_that_most_stays_dense_for_want_of_types(prune):
     assert "`types: all`" in message
     assert list(sl.summary(model).layers) == ["fc[b]"]
     assert "types: all" in sl.summary(model).skipped["body.0"]
+
+
+def test_ignoring_attention_spares_its_projection_too():
+    rule = {"types": "all", "sparsity": 0.5, "ignore": "self_attn"}
+    report = sl.sparsify(nn.TransformerEncoderLayer(8, 2, 8), rule)
+    assert list(report.layers) == ["linear1", "linear2"]
+
+
+def test_a_sparsity_of_zero_adopts_the_zeros_of_every_kind():
+    model = nn.ModuleList([nn.Conv1d(8, 8, 3), nn.GRU(8, 8)])
+    pruned = sl.sparsify(model, {"types": "all", "sparsity": 0.75}).layers
+    assert "`masks=` or a rule" in sl.sparsify(sl.densify(model)).skipped["1"]
+    assert sl.sparsify(model, {"types": "all", "sparsity": 0}).layers == pruned
+
+
+def test_a_class_in_types_is_answered_with_its_kind():
+    with pytest.raises(sl.RecipeError, match="LSTM is one of the layers that `Recurrent` takes"):
+        sl.sparsify(nn.LSTM(4, 4), {"types": "LSTM", "sparsity": 0.5})

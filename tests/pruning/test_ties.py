@@ -128,3 +128,9 @@ def test_a_language_model_keeps_its_tie_in_a_folder(tmp_path):
     sl.densify(loaded).save_pretrained(tmp_path / "dense")
     again = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "dense")
     assert_close(again(IDS).logits, model(IDS).logits)
+
+
+def test_a_rule_for_the_head_alone_is_told_that_the_tables_rule_decides():
+    rules = [{"targets": "0", "sparsity": 0.5}, {"targets": "2", "sparsity": 0.9}]
+    with pytest.warns(UserWarning, match="does nothing: its weights are tied"):
+        assert sl.sparsify(tied(), {"prune": rules}).sparsity == 0.5

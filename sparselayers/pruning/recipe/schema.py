@@ -12,7 +12,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.nn.kinds import rule_types
+from sparselayers.nn.kinds import KINDS, rule_types
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.recipe import sections, steps, values
 from sparselayers.pruning.recipe.frozen import FrozenDict, freeze
@@ -146,6 +146,11 @@ def _as_types(value: object) -> tuple[str, ...]:
 
     def as_type(item: object, index: int) -> str:
         name = re.sub(r"^(torch\.)?nn\.", "", item) if isinstance(item, str) else item
+        for kind in KINDS if isinstance(name, str) and name not in spellings else ():
+            if kind.stock and name.removeprefix("Sparse") == kind.stock.__name__:
+                raise FieldError(
+                    f"{name} is one of the layers that `{kind.rule_type}` takes. Write that."
+                )
         return spellings[as_choice(name, spellings)]
 
     return tuple(dict.fromkeys(as_tuple(value, as_type)))
