@@ -57,7 +57,7 @@ def measure_curves(
     if not jobs:
         return {}
     for job in jobs:
-        if not job.slot.parameter.isfinite().all():
+        if not job.slot.parameter.detach().isfinite().all():
             raise ValueError(f"expected finite weights, but {job.name!r} holds NaN or infinity.")
     counts = {job.slot: _counts_to_try(job) for job in jobs}
     with lasting_tensors(), torch.no_grad():

@@ -80,6 +80,10 @@ def _detached(model: nn.Module) -> Iterator[None]:
                     data = parameter.clone() if parameter.is_inference() else parameter.detach()
                     aliases[id(parameter)] = nn.Parameter(data, requires_grad=False)
                 module._parameters[key] = aliases[id(parameter)]
+            # What was made in inference mode cannot be saved for a backward pass.
+            fixed = {k: b for k, b in module._buffers.items() if b is not None and b.is_inference()}
+            stack.callback(module._buffers.update, fixed)
+            module._buffers.update({key: each.clone() for key, each in fixed.items()})
             if observers := vars(module).get("_observers"):  # RigL's must see training alone
                 stack.callback(vars(module).update, _observers=observers)
                 del vars(module)["_observers"]

@@ -185,6 +185,14 @@ def test_measuring_leaves_no_trace(mode):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        model = Branches()
+    found, wanted = (curves_of(each, "magnitude", inputs()) for each in (model, Branches()))
+    np.testing.assert_array_equal(found["quiet"].errors, wanted["quiet"].errors)
+    assert model.norm.running_var.is_inference()
+
+
 def train(model, optimizer, pruner, steps):
     for step in steps:
         optimizer.zero_grad()
