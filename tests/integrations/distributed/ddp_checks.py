@@ -290,8 +290,8 @@ def fitted_biases_and_norms_are_the_first_ranks(rank, **rule):
 
     model, alone = build(), build()
     wrapper = DDP(model)
-    sl.sparsify(wrapper, {"sparsity": 0.6, **rule}, calibration=batches(3, rank) + 1)
-    sl.sparsify(alone, {"sparsity": 0.6, **rule}, calibration=batches(3, 0) + 1)
+    sl.sparsify(wrapper, {"sparsity": 0.6, **rule}, calibration=list(batches(3, rank) + 1))
+    sl.sparsify(alone, {"sparsity": 0.6, **rule}, calibration=list(batches(3, 0) + 1))
     assert_ranks_agree(model)
     assert_close(model.state_dict(), alone.state_dict())
     step(wrapper, adamw(model), batches(1, rank)[0])
