@@ -38,6 +38,11 @@ def listening(slots: Sequence[Slot], listener: Listener) -> Iterator[None]:
         for module in dict.fromkeys(slot.module for slot in slots):
             stack.enter_context(module.register_forward_pre_hook(ear.enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(ear.leave))
+        for slot in slots:  # a dense weight's other holders are heard by the mode
+            for other in slot.holders()[1:]:
+                if other.name == "weight" and other.kind is slot.kind:
+                    hook = functools.partial(ear.enter_tied, slot)
+                    stack.enter_context(other.module.register_forward_pre_hook(hook))
         # A module's one `weight` gets the module's input. Only the layer knows what others get.
         for slot in slots:
             if slot.name != "weight":
@@ -61,6 +66,10 @@ class _Ear(TorchFunctionMode):
         if Slot(layer) in self._slots:
             self._running[layer] = product = Product(Slot(layer), (*args, *kwargs.values())[0])
             self._listener.before(product)
+
+    def enter_tied(self, slot: Slot, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and len(slot.layout.shape) == 2:
+            self._listener.before(Product(slot, args[0], is_read=True))
 
     def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if (product := self._running.pop(layer, None)) is not None:

@@ -6,7 +6,8 @@ A deep copy would double the weights, and many a model cannot be copied at all.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +21,8 @@ class Snapshot:
     """Shares the matrices' memory, which pruning lets go of but never writes to."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._states = {module: (type(module), _attributes_of(module)) for module in root.modules()}
+        frozen = functools.cache(_frozen)  # what is tied stays tied
+        self._states = {each: (type(each), _attributes_of(each, frozen)) for each in root.modules()}
 
     def parameters_of(self, module: nn.Module) -> dict[str, Any]:
         """What is put in here takes the place of the module's parameters."""
@@ -39,11 +41,11 @@ class Snapshot:
             finish(lambda: [become(*state) for state in present])  # type: ignore[func-returns-value]
 
 
-def _attributes_of(module: nn.Module) -> dict[str, Any]:
+def _attributes_of(module: nn.Module, frozen: Callable[..., Any]) -> dict[str, Any]:
     attributes = dict(vars(module))
     attributes.pop("_observers", None)  # RigL's must see the user's backward passes alone
     for store in ("_parameters", "_buffers"):
-        attributes[store] = {key: _frozen(each) for key, each in attributes[store].items()}
+        attributes[store] = {key: frozen(each) for key, each in attributes[store].items()}
     if weights := attributes.get("_sparse_weights"):
         attributes["_sparse_weights"] = {name: _twin(weight) for name, weight in weights.items()}
     return attributes

@@ -50,8 +50,8 @@ def prune_calibrated(
     has_teacher = bool(trainings) or any(job.method.fits_dense for job in jobs)
     if jobs or trainings:
         with surveyed(model, jobs, as_batches(batches), list(trainings)) as survey:
-            _warn_of_readers(survey, jobs)
             walk = _Walk(survey, apply, has_teacher)
+            _warn_of_readers(survey, [job for job in jobs if not walk.is_tied(job.slot)])
             if has_teacher:  # their errors are made up for too
                 prune_others()
             for block in track(survey.blocks, "Pruning blocks"):
@@ -82,6 +82,9 @@ class _Walk:
         self._offsets = Offsets(self._holders)
         self._blind: list[str] = []
         self._untrained: list[nn.Module] = []
+
+    def is_tied(self, slot: Slot) -> bool:
+        return self._holders[id(slot.parameter)] > 1
 
     def prune(self, block: Block) -> None:
         for jobs in self._stages(block.jobs):

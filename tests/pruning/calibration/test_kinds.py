@@ -115,6 +115,21 @@ def test_a_weight_that_is_multiplied_from_the_other_side():
     assert_close(model.layer.to_dense().t(), expected)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_weight_that_two_layers_share_is_calibrated_on_both(is_sparse):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).double(), batch(0)[..., :8]
+    model[1].weight = model[0].weight
+    if is_sparse:
+        sl.sparsify(model, {"types": "all", "sparsity": 0.1})
+    dense = Slot(model[0]).stock_tensor().detach().clone()
+    inputs = torch.cat([x, model[0](x).detach()]).flatten(0, 1)
+    fitted = copy.deepcopy(model)
+    prune(model, "sparsegpt", [x]), prune(fitted, "admm", [x])
+    assert_close(model[1].to_dense(), surgeon(dense, inputs, mask_of(model[1].pattern))[1])
+    assert fitted[0].values is fitted[1].values
+
+
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "vocab_size": 32}
 HEADS = {"num_attention_heads": 2, "intermediate_size": 16}
 AUDIO = {"conv_dim": (8, 8), "conv_stride": (2, 2), "conv_kernel": (3, 3)}
