@@ -104,10 +104,12 @@ def test_batch_norm_follows_the_data_unless_it_is_frozen(command):
     sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
     config = transformers.ResNetConfig(**sizes, id2label=dict(enumerate(tiny.CLASSES)))
     transformers.ResNetForImageClassification(config).save_pretrained("dense")
-    write_recipe(freeze="resnet.embedder", batch_size=13)  # which would leave one image alone
+    # Batches of 13 would leave one image alone.
+    write_recipe({"types": "all"}, freeze="resnet.embedder", batch_size=13)
     assert command(f"{FINETUNE} --out out").status == 0
     state = sl.hf.from_pretrained("out").state_dict()
     counts = [int(count) for key, count in state.items() if key.endswith("num_batches_tracked")]
+    assert any(key.endswith("convolution.values") for key in state)
     assert (counts[0], set(counts[1:])) == (0, {8})
 
 
@@ -135,6 +137,8 @@ def interrupt(monkeypatch):
     ("make", "rule", "train"),
     [
         (tiny.text_classifier, {"method": "sparsegpt"}, {"distill": {"dtype": "bfloat16"}}),
+        (tiny.language_model, {"method": "admm", "reconstruct": {"epochs": 1}}, {}),
+        (tiny.text_classifier, {"method": "movement"}, {}),
         (tiny.language_model, {"regrow": {"every": 2, "end": "90%"}}, {"distill": False}),
         (tiny.image_classifier, {"method": "random"}, {"accumulation": 3, "dropout": True}),
     ],
