@@ -1,3 +1,4 @@
+import re
 import resource
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def test_pruning_once_and_again(command, dense):
     status, out, _ = command("prune dense --recipe 50% --out half")
     assert status == 0
     assert "transformer.h.0.mlp.c_fc" in out
-    assert "Skipped lm_head" in out
+    assert re.search(r"Left dense: .*(lm_head|wte).*(tied|shared)", out), out
     sl.sparsify(dense, 0.5)
     assert_saved("half", dense)
     assert transformers.AutoTokenizer.from_pretrained("half")("w3 w7").input_ids == [3, 7]
