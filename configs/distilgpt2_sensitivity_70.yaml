@@ -1,0 +1,13 @@
+# For examples/prune_language_model.py: DistilGPT2's blocks at 70%, shared out by sensitivity.
+version: 1
+prune:
+  - targets: ["transformer.h.*"]
+    sparsity: 0.7
+    method: admm
+    distribution: sensitivity
+    reconstruct: {epochs: 3}
+train:
+  window: 256
+  calibration_windows: 32
+  test_windows: 16
+  batch_size: 1

@@ -1,0 +1,12 @@
+# For examples/prune_image_model.py: ResNet-50 at 70%, shared out by sensitivity and trained.
+version: 1
+prune:
+  - types: all
+    sparsity: 0.7
+    method: admm
+    distribution: sensitivity
+    reconstruct: {epochs: 3}
+train:
+  calibration_images: 128
+  batch_size: 4
+  test_every: 2
