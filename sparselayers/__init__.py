@@ -27,8 +27,9 @@ from sparselayers.nn import (
 from sparselayers.nn.convert import densify
 from sparselayers.ops.backends import use_backend
 from sparselayers.pruning.distillation import Distillation
+from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.planning import plan
-from sparselayers.pruning.pruner import Pruner, sparsify
+from sparselayers.pruning.pruner import Pruner
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.recipe.builder import build
 from sparselayers.pruning.report import summary

@@ -11,7 +11,7 @@ from sparselayers.cli import options
 from sparselayers.cli.console import CommandError, require, say
 from sparselayers.cli.data import calibration
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
-from sparselayers.pruning.pruner import sparsify
+from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.recipe import Recipe, as_recipe
 
 

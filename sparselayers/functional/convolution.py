@@ -33,9 +33,7 @@ def convolution(
     if is_any_autocast_enabled():
         input, values = autocast(input), autocast(values)
         bias = None if bias is None else autocast(bias)
-    # As in torch, a slice of such a tensor counts too, and one spatial dimension never does.
-    channels_last = bool(input.dim() > 3 and input.stride(1) == 1 and input.stride(-2) > 1)
-    whole = Convolution(geometry, tuple(input.shape[2:]), channels_last)
+    whole = Convolution(geometry, tuple(input.shape[2:]), _is_channels_last(input))
     return convolve(pattern, values, input, bias, whole, backend)
 
 
@@ -54,6 +52,17 @@ def patches(input: Tensor, geometry: Geometry) -> Iterator[Tensor]:
         positions = math.prod(windows.shape[: 1 + axes])
         columns = channels // groups * math.prod(geometry.kernel)
         yield windows.reshape(positions, groups, columns).transpose(0, 1)
+
+
+def _is_channels_last(input: Tensor) -> bool:
+    """By torch's rule, since callers `view` results: the strides rise in that order."""
+    if input.dim() < 4 or input.stride(1) != 1 or input.stride(-2) <= 1:
+        return False
+    order = (1, *range(input.dim() - 1, 1, -1), 0)
+    pairs = zip(order, order[1:], strict=False)  # noqa: RUF007
+    return all(
+        input.stride(outer) >= input.stride(inner) * input.shape[inner] for inner, outer in pairs
+    )
 
 
 def _check_batch(input: Tensor, geometry: Geometry) -> None:

@@ -20,8 +20,8 @@ from sparselayers.nn.layer import SparseLayer
 from sparselayers.nn.weight import Layout
 
 Sizes = int | Sequence[int]
-_SETTINGS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
-_SETTINGS += ("groups", "padding_mode")
+_SETTINGS = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
+_SETTINGS += ["groups", "padding_mode"]
 
 
 class SparseConv(SparseLayer):

@@ -6,6 +6,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,6 +24,17 @@ from sparselayers.nn.slot import Slot
 _CHUNK_ELEMENTS = 2**20
 _probes: weakref.WeakValueDictionary[int, GradientProbe] = weakref.WeakValueDictionary()
 _keys = itertools.count()
+# Which of a weight's holders made a product, since tied convolutions may differ, and its part.
+Source = tuple[int, int | None]
+
+
+@dataclass
+class _Tap:
+    probe: GradientProbe
+    holder: int
+
+    def __call__(self, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
+        return self.probe.watch(input, output, (self.holder, part))
 
 
 class GradientProbe:
@@ -34,20 +46,21 @@ class GradientProbe:
 
     def __init__(self, slot: Slot) -> None:
         self._slot, self._weight, self._shape = slot, slot.sparse, slot.layout.matrix_shape
-        self._records: list[tuple[Tensor, Tensor, int | None]] = []
+        self._records: list[tuple[Tensor, Tensor, Source]] = []
         self._folded: Tensor | None = None
         # By backward pass, while it runs. Without an input, the gradient is the dense matrix's.
-        self._pending: dict[int, list[tuple[Tensor | None, Tensor, int | None]]] = {}
+        self._pending: dict[int, list[tuple[Tensor | None, Tensor, Source]]] = {}
         self._hooks: list[RemovableHandle] = []
         self._is_in_grad = False  # not so where torch.autograd.grad hands the gradients out
         key = next(_keys)
         # As a tensor, so that one compiled graph serves every probe.
         self._key, _probes[key] = torch.tensor(key, device="cpu"), self
-        self._stops, self._is_open = [observe(holder, self) for holder in slot.holders()], True
+        self._holders, self._is_open = slot.holders(), True
+        self._stops = [observe(each, _Tap(self, at)) for at, each in enumerate(self._holders)]
 
     def close(self) -> None:
-        for stop in self._stops:
-            stop()
+        while self._stops:
+            self._stops.pop()()
         self._is_open = False
         while self._hooks:
             self._hooks.pop().remove()
@@ -72,9 +85,9 @@ class GradientProbe:
             chunk = values.new_zeros(stop - start, self._shape[1], dtype=dtype)
         else:
             chunk = self._folded[start:stop].clone()
-        kind, module = self._slot.kind, self._slot.module
         height = self._shape[0] // self._slot.layout.parts
-        for input, gradient, part in self._records:
+        for input, gradient, (holder, part) in self._records:
+            kind, module = self._holders[holder].kind, self._holders[holder].module
             slopes, done = kind.output_rows(module, gradient), 0
             offset = 0 if part is None else part * height  # the row of the first output
             if offset >= stop or offset + slopes.shape[1] <= start:
@@ -90,23 +103,23 @@ class GradientProbe:
                         chunk[first - start : last - start].addmm_(left, rows.to(dtype))
         return chunk
 
-    def __call__(self, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
+    def watch(self, input: Tensor | None, output: Tensor, source: Source) -> Tensor:
         if not output.requires_grad or 0 in self._shape:
             return output
         if are_transforms_active():  # their tensors cannot be kept
             return output
         input = None if input is None else input.detach()
         if torch.compiler.is_compiling():
-            watched: Tensor = _watch_compiled(self._key, input, output, part)
+            watched: Tensor = _watch_compiled(self._key, input, output, *source)
             return watched
-        output.register_hook(functools.partial(self._record, part, input))
+        output.register_hook(functools.partial(self._record, source, input))
         if input is not None and output.grad_fn is not None:
-            output.grad_fn.register_hook(functools.partial(self._watch_second_order, part))
+            output.grad_fn.register_hook(functools.partial(self._watch_second_order, source))
         return output
 
     def _watch_second_order(
         self,
-        part: int | None,
+        source: Source,
         results: tuple[Tensor | None, ...],
         gradients: tuple[Tensor | None, ...],
     ) -> None:
@@ -114,14 +127,14 @@ class GradientProbe:
 
         def record(slope: Tensor | None) -> None:
             if slope is not None:
-                self._record(part, slope, gradients[0])
+                self._record(source, slope, gradients[0])
 
         for result in results:
             # The other operands, values and bias, are vectors.
             if result is not None and result.dim() > 1 and result.requires_grad:
                 result.register_hook(record)
 
-    def _record(self, part: int | None, input: Tensor | None, gradient: Tensor | None) -> None:
+    def _record(self, source: Source, input: Tensor | None, gradient: Tensor | None) -> None:
         values = self._slot.parameter
         if gradient is None or not (self._is_watching() and values.requires_grad):
             return
@@ -137,7 +150,7 @@ class GradientProbe:
         if input is not None:
             # The copy lets the caller refill its input buffer for the next micro-batch.
             input = input.clone(memory_format=torch.contiguous_format)
-        self._pending[task].append((input, gradient, part))
+        self._pending[task].append((input, gradient, source))
 
     @torch.no_grad()
     def _keep_pending(self, _: Tensor) -> None:
@@ -151,11 +164,11 @@ class GradientProbe:
         if sum(kept.numel() for record in self._records for kept in record[:2]) > rows * cols:
             # Under long accumulation the gradient itself is the smaller thing to keep.
             self._folded, self._records = self._gradient_of_rows(0, rows), []
-        for input, gradient, part in self._pending.pop(current_backward_id(), []):
+        for input, gradient, source in self._pending.pop(current_backward_id(), []):
             if input is None:
                 self._folded, self._records = self._gradient_of_rows(0, rows).add_(gradient), []
             else:
-                self._records.append((input.detach(), gradient.detach(), part))
+                self._records.append((input.detach(), gradient.detach(), source))
 
     def _is_watching(self) -> bool:
         """Not so after sl.densify, which leaves the hooks on the Parameter."""
@@ -170,35 +183,35 @@ class GradientProbe:
 
 @torch.library.custom_op("sparselayers::_record_gradient", mutates_args=())
 def _record_compiled(
-    key: Tensor, input: Tensor | None, gradient: Tensor, part: int | None = None
+    key: Tensor, input: Tensor | None, gradient: Tensor, holder: int = 0, part: int | None = None
 ) -> Tensor:
     """Passes the gradient on, or the compiler would drop a call that has only a side effect."""
     if (probe := _probes.get(int(key))) is not None:
-        probe._record(part, input, gradient.clone())  # compiled code reuses its buffers
+        probe._record((holder, part), input, gradient.clone())  # compiled code reuses its buffers
     return gradient.clone()
 
 
 @torch.library.custom_op("sparselayers::_watch_gradient", mutates_args=())
 def _watch_compiled(
-    key: Tensor, input: Tensor | None, output: Tensor, part: int | None = None
+    key: Tensor, input: Tensor | None, output: Tensor, holder: int = 0, part: int | None = None
 ) -> Tensor:
     """In place of a tensor hook, which torch 2.11 does not compile reliably."""
     return output.clone()
 
 
 def _same_shape(
-    key: Tensor, input: Tensor | None, tensor: Tensor, part: int | None = None
+    key: Tensor, input: Tensor | None, tensor: Tensor, holder: int = 0, part: int | None = None
 ) -> Tensor:
     return torch.empty_like(tensor)
 
 
 def _save_key_and_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.part = inputs[3]
+    ctx.source = inputs[3:]
 
 
 def _record_in_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = None, None, _record_compiled(*ctx.saved_tensors, gradient, ctx.part), None
+    gradients = None, None, _record_compiled(*ctx.saved_tensors, gradient, *ctx.source), None, None
     return gradients[: len(ctx.needs_input_grad)]
 
 

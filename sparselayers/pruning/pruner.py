@@ -1,89 +1,44 @@
-"""Prune a model as a recipe says: at once, or step by step while it trains."""
+"""Prune a model step by step while it trains."""
 
 from __future__ import annotations
 
 import copy
-import numbers
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparselayers.core.collectives import meet
-from sparselayers.core.errors import CheckpointError, RecipeError
+from sparselayers.core.errors import CheckpointError
 from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import uncompiled
 from sparselayers.nn.change import check_can_change
 from sparselayers.nn.convert import adapt_parents, check_is_module
-from sparselayers.nn.entries import count_of, largest_in
+from sparselayers.nn.entries import count_of
 from sparselayers.nn.events import replica_group
 from sparselayers.nn.optimizer_state import as_optimizers, step_watchers
 from sparselayers.pruning import schedules
-from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.calibration.survey import survey
 from sparselayers.pruning.feeding import Feed
 from sparselayers.pruning.gradients import GradientProbe
 from sparselayers.pruning.masks import apply_masks, read_masks
 from sparselayers.pruning.methods import GROWTHS, METHODS
+from sparselayers.pruning.needs import batches_for, check_trains, seed_for
 from sparselayers.pruning.recipe import RecipeLike, Rule, as_recipe
 from sparselayers.pruning.recipe.schema import SENSITIVITY
 from sparselayers.pruning.recipe.steps import check_has_no_shares
-from sparselayers.pruning.report import Report, summary
 from sparselayers.pruning.sensitivity import check_batches
 from sparselayers.pruning.targets import (
-    Selection,
     Target,
     select_by_rules,
-    select_mostly_zero,
     unwrapped,
 )
 from sparselayers.pruning.updates import Update, job_for
 
 _STATE_VERSION = 1
-
-
-def sparsify(
-    model: nn.Module,
-    recipe: RecipeLike | None = None,
-    *,
-    calibration: Iterable[Any] | None = None,
-    optimizer: Optimizer | None = None,
-    masks: Mapping[str, Tensor] | None = None,
-) -> Report:
-    """Prune `model` in place, straight to the recipe's final sparsity.
-
-    Without a recipe, linear layers that are at least half zeros become sparse with just those
-    zeros. `calibration` holds model inputs, for Wanda and SparseGPT. `optimizer` goes on working.
-    `masks` are applied first, and keep the weights where they are True.
-    """
-    check_is_module(model)
-    model, optimizers = unwrapped(model), as_optimizers(optimizer)
-    own = {} if masks is None else read_masks(model, masks, optimizers)
-    if recipe is None and masks is not None:
-        selection = Selection()
-    elif recipe is None:
-        selection = select_mostly_zero(model, optimizers)
-    else:
-        selection = select_by_rules(model, as_recipe(recipe).prune, optimizers)
-    _check_trains(selection, has_steps=False)
-    batches = _batches_for(recipe, selection, calibration)
-    seed, group = _seed_for(selection), replica_group(model)
-    update = Update(model, optimizers, batches, seed, 0, group, selection.targets)
-    meet(update.group)
-    try:
-        apply_masks(own, update)
-        if recipe is None:
-            _adopt_zeros(selection.targets, update)
-        else:
-            update.prune([(rule, targets, rule.sparsity) for rule, targets in selection.groups])
-    finally:
-        finish(lambda: adapt_parents(model))
-    selection.leave_notes(own)
-    return summary(model)
 
 
 class Pruner:
@@ -114,11 +69,11 @@ class Pruner:
         given: Any = {} if recipe is None and masks is not None else recipe
         check_has_no_shares(rules := as_recipe(given).prune)
         self._selection = select_by_rules(self._model, rules, self._optimizers)
-        _check_trains(self._selection, has_steps=True)
-        self._batches = _batches_for(recipe, self._selection, calibration)
+        check_trains(self._selection, has_steps=True)
+        self._batches = batches_for(recipe, self._selection, calibration)
         self._warn_if_idle()
         self._process_group = process_group
-        self._seed, self._step = _seed_for(self._selection), 0
+        self._seed, self._step = seed_for(self._selection), 0
         self._loaded_nnz: dict[str, int] | None = None
         self._try_calibration()
         goals = [
@@ -306,15 +261,6 @@ class Pruner:
                 target.slot.sparse.state = {key: each.to(device) for key, each in saved.items()}
 
 
-def _check_trains(selection: Selection, *, has_steps: bool) -> None:
-    for rule, _ in selection.groups:
-        if METHODS[rule.method].needs_training and not (has_steps and rule.schedule):
-            raise RecipeError(
-                f"{rule.location}: {rule.method} learns its scores in training. Give the rule a "
-                "`schedule`, and follow it with sl.Pruner."
-            )
-
-
 def _close(probes: dict[Target, GradientProbe]) -> None:
     while probes:
         probes.popitem()[1].close()
@@ -333,44 +279,6 @@ def _sparsity_at(step: int, rule: Rule) -> float | None:
 def _regrowth_at(step: int, rule: Rule) -> float:
     plan = rule.regrow
     return 0.0 if plan is None else schedules.regrowth_at(step, plan.fraction, plan.every, plan.end)
-
-
-def _adopt_zeros(targets: Sequence[Target], update: Update) -> None:
-    def adopt() -> None:
-        for target in targets:
-            update.change(target.slot, *largest_in(target.slot, None))
-
-    update.decide(targets, adopt)
-
-
-def _batches_for(
-    recipe: RecipeLike | None, selection: Selection, calibration: Iterable[Any] | None
-) -> list[Any]:
-    for rule, _ in selection.groups:
-        if rule.needs_calibration:
-            if calibration is None:
-                raise RecipeError(
-                    f"{rule.location}: {rule.calibrated_by} needs sample inputs. Pass "
-                    "`calibration=`, an iterable of batches for the model."
-                )
-            return as_batches(calibration)
-    if calibration is not None and (recipe is None or isinstance(recipe, numbers.Real)):
-        warnings.warn(
-            "the calibration batches are not used, since the recipe names no method. Write "
-            '{"sparsity": ..., "method": "sparsegpt"}, or "wanda".',
-            stacklevel=3,
-        )
-    return []
-
-
-def _seed_for(selection: Selection) -> int:
-    """From torch's generator, which is left alone if the recipe leaves nothing to chance."""
-    for rule, _ in selection.groups:
-        if METHODS[rule.method].is_random or (
-            rule.regrow and GROWTHS[rule.regrow.method].is_random
-        ):
-            return int(torch.randint(2**53, (), device="cpu"))
-    return 0
 
 
 def _check_state(state: Any, nnz: Mapping[str, int]) -> None:

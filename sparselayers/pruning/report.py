@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from sparselayers.nn.convert import SKIP_NOTE, check_is_module
-from sparselayers.nn.slot import Slot, slots_of, sparse_slots
+from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.pruning.targets import unwrapped
 
-_UNASKED, _NO_WEIGHT = "no rule asked for it", "no input is multiplied by it"
+_UNASKED = "no rule asked for it"
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def summary(model: nn.Module) -> Report:
 
 def _dense_weights(model: nn.Module, skipped: Mapping[str, str]) -> tuple[DenseWeight, ...]:
     weights: dict[int, DenseWeight] = {}
-    layers = {path: {each.key for each in slots_of(s.module)} for path, s in sparse_slots(model)}
+    layers = {path for path, _ in sparse_slots(model)}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if is_lazy(parameter) or parameter.dim() < 2:
             continue
@@ -161,7 +161,7 @@ def _dense_weights(model: nn.Module, skipped: Mapping[str, str]) -> tuple[DenseW
         path = (owner.rpartition(".")[0] if owner == f".{name}" else owner)[1:]
         known = weights.get(id(parameter))
         if known is None or known.reason == _UNASKED:
-            is_bias = path in layers and name.rpartition(".")[2] not in layers[path]
+            is_bias = path in layers and "bias" in name.rpartition(".")[2]
             reason = "it is a bias of a sparse layer" if is_bias else skipped.get(path, _UNASKED)
             weights[id(parameter)] = DenseWeight(name, parameter.numel(), reason)
     return tuple(weights.values())

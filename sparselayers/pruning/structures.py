@@ -41,13 +41,13 @@ def select(scores: Tensor, nnz: int, structure: str, n: int, m: int) -> Tensor:
     return mask.view(shape)
 
 
-def by_position(entries: Entries, positions: int) -> tuple[Entries, Tensor | None]:
+def by_position(entries: Entries, positions: int) -> tuple[Entries, Tensor]:
     """A kernel's entries with the channels innermost, and where each of them came from.
 
     Groups and blocks run along the input channels, at each position of the kernel.
     """
     if positions == 1:
-        return entries, None
+        return entries, torch.arange(len(entries.values), device=entries.values.device)
     places, cols = entries.positions(), entries.shape[1]
     column = places % cols
     moved = places - column + column % positions * (cols // positions) + column // positions
@@ -61,7 +61,7 @@ def keep(scores: Entries, nnz: int, structure: str, n: int, m: int, positions: i
     if structure != "unstructured" and positions > 1:
         scores, order = by_position(scores, positions)
         kept = keep(scores, nnz, structure, n, m)
-        return torch.empty_like(kept).index_put_((order,), kept)  # type: ignore[arg-type]
+        return torch.empty_like(kept).index_copy_(0, order, kept)
     if structure == "n:m":
         # On the way to N:M the N best of a group are safe, so that the goal stays within reach.
         values = comparable(scores.values).clamp(max=torch.finfo(torch.float32).max)

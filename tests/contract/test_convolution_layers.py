@@ -134,3 +134,19 @@ def test_a_recipe_builds_them():
     layer = {"type": "SparseConv2d", "in_channels": 4, "out_channels": 5, "kernel_size": "(3, 3)"}
     model = sl.build({"model": [{**layer, "padding": "same", "sparsity": "80%"}]})
     assert (model(torch.ones(1, 4, 6, 6)).shape, model[0].nnz) == ((1, 5, 6, 6), 36)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x[0],
+        lambda x: x[0][None],
+        lambda x: x.mT,
+        lambda x: x[:, :, ::2],
+        lambda x: x[:, :, 1:, 1:],
+    ],
+)
+def test_a_result_is_contiguous_wherever_torchs_is(view):
+    stock, input = nn.Conv2d(8, 8, 3), view(torch.randn(2, 7, 7, 8).permute(0, 3, 1, 2))
+    assert sl.SparseConv2d.from_dense(stock)(input).is_contiguous() == stock(input).is_contiguous()

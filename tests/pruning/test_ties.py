@@ -97,21 +97,25 @@ def test_a_file_with_two_weights_does_not_fit_a_model_with_one(tmp_path):
     assert type(model[0]) is nn.Embedding
 
 
-def test_rigl_sums_the_gradients_of_tied_linear_layers():
-    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).double()
+@pytest.mark.parametrize("kind", ["Linear", "Conv"])
+def test_rigl_sums_the_gradients_of_tied_layers(kind):
+    layers = nn.Linear(8, 8), nn.Linear(8, 8)
+    if kind == "Conv":
+        layers = nn.Conv1d(8, 8, 3, padding=1), nn.Conv1d(8, 8, 3, stride=2, dilation=2)
+    model = nn.Sequential(layers[0], nn.Tanh(), layers[1]).double()
     model[2].weight = model[0].weight
-    assert not sl.sparsify(model, {"types": "Linear", "sparsity": 0.5}).layers
+    assert not sl.sparsify(copy.deepcopy(model), {"targets": "0", "sparsity": 0.5}).layers
     regrow = {"every": 1, "end": 10**9, "fraction": 0.25}
     pruner = sl.Pruner(model, {"types": "all", "sparsity": 0.75, "regrow": regrow}, None)
-    twin, input = sl.densify(copy.deepcopy(model)), torch.randn(5, 8).double()
+    twin, input = sl.densify(copy.deepcopy(model)), torch.randn(5, 8, 8).double()
     for each in (model, twin):
         each(input).sin().sum().backward()
     pruner.step()
-    weight = twin[0].weight
-    kept = weight.abs() >= weight.abs().flatten().topk(12).values[-1]
-    grown = (weight.grad.abs() * ~kept).flatten().topk(4).indices
+    weight, moved = twin[0].weight, model[0].nnz // 4
+    kept = weight.abs() >= weight.abs().flatten().topk(3 * moved).values[-1]
+    grown = (weight.grad.abs() * ~kept).flatten().topk(moved).indices
     expected = kept.flatten().index_fill(0, grown, True).nonzero()[:, 0]
-    assert model[2].col_indices.tolist() == (expected % 8).tolist()
+    assert model[2].col_indices.tolist() == (expected % weight[0].numel()).tolist()
 
 
 def test_a_language_model_keeps_its_tie_in_a_folder(tmp_path):

@@ -97,8 +97,8 @@ class Switchboard:
             for module in model.modules():
                 if module in known:
                     _override(undo, module, CALL_OVERRIDE, functools.partial(self._call, module))
-                elif _is_plain_chain(module) and known.issuperset(chain := list(module)):  # type: ignore[call-overload]
-                    _override(undo, module, "forward", functools.partial(self._run_chain, chain))
+                elif _is_plain_chain(module) and known.issuperset(module._modules.values()):
+                    _override(undo, module, "forward", functools.partial(self._run_chain, module))
             yield
 
     @contextlib.contextmanager
@@ -115,7 +115,10 @@ class Switchboard:
         with self.handled_by(None):
             return handler.step(unit, args, kwargs)
 
-    def _run_chain(self, chain: list[nn.Module], input: Any) -> Any:
+    def _run_chain(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:  # torch's own error, or its own reading of a keyword
+            return nn.Sequential.forward(module, *args, **kwargs)
+        (input,), chain = args, list(module)
         first = 0 if self._handler is None else self._handler.pass_over(len(chain))
         for index in range(first, len(chain)):
             input = chain[index](input)

@@ -17,7 +17,7 @@ from sparselayers.core.process import finish
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.kinds import kind_of
-from sparselayers.nn.slot import Slot, sparse_slots
+from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.calibration.batches import as_batches
 from sparselayers.pruning.calibration.gather import Inputs, gather
 from sparselayers.pruning.calibration.matrices import prune_matrix
@@ -159,7 +159,10 @@ def _warn_of_readers(survey: Survey, jobs: Sequence[Job]) -> None:
     """Other than modules of a kind, whose sparse layers call their children."""
     layers = [module for module in survey.model.modules() if kind_of(module)]
     called = {child for layer in layers for child in layer.children()}
-    read = [j.name for j in jobs if survey.uses[j.slot].is_read and j.slot.module not in called]
+    # To a tied layer, the calls of the other holders look like reads.
+    holders = Counter(id(slot.parameter) for layer in layers for slot in slots_of(layer))
+    alone = [job for job in jobs if holders[id(job.slot.parameter)] == 1]
+    read = [j.name for j in alone if survey.uses[j.slot].is_read and j.slot.module not in called]
     if read:
         warnings.warn(
             f"{_listed([repr(name) for name in read])}: a parent reads the weight instead of "

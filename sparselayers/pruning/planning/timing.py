@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import tree_leaves, tree_map_only
 from sparselayers.pruning.calibration.batches import call_model, evaluating
+from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.planning.layers import Layer
-from sparselayers.pruning.pruner import sparsify
 from sparselayers.pruning.recipe import Recipe, Rule
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
