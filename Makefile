@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := -m pip --disable-pip-version-check
+# A process for each core, with one thread each. The tests of threading set their own number.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 KERNEL_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*.*)
 
 .PHONY: demo test lint test-torch-sparse test-sanitizers test-neon test-install test-gpu \
@@ -12,7 +14,7 @@ demo: $(VENV)/package.stamp
 	$(BIN)/python examples/prune_finetune.py configs/digits.yaml
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check
@@ -22,7 +24,7 @@ lint: $(VENV)/dev.stamp
 
 test-torch-sparse: $(VENV)/dev.stamp
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/install_torch_sparse.py $(FROM_SOURCES)
-	$(BIN)/python -m pytest tests/contract --backends torch_sparse
+	$(PYTEST) tests/contract --backends torch_sparse
 
 test-install: $(VENV)/dev.stamp
 	$(BIN)/python scripts/check_install.py $(ARGS)

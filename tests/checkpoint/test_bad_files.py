@@ -101,7 +101,7 @@ def test_declared_sizes_are_not_believed(path, refused, shape):
     [
         (lambda t, m: m.update(version=2), "upgrade"),
         (lambda t, m: m.update(layers=[]), "layers and aliases"),
-        (lambda t, m: m["layers"]["1"].update(kind="conv"), "kinds linear.*got 'conv'"),
+        (lambda t, m: m["layers"]["1"].update(kind="conv"), "kinds .*linear.*got 'conv'"),
         (lambda t, m: m["layers"]["1"].update(kind="embedding"), "got a SparseEmbedding"),
         (lambda t, m: m["layers"]["1"].update(shape=[2**40, 3]), "crow_indices"),
         (lambda t, m: m["layers"]["1"].update(shape=[3, 2**40]), r"shape \(3, 3\), got"),
@@ -164,7 +164,7 @@ def test_ties_that_the_file_contradicts(refused):
     weights[2].weight = weights[1].weight
     biases[2].bias = biases[0].bias
     modules[2] = modules[1]
-    refused("cannot be here", [weights])
+    refused("1.values and 2.* are one tensor in the model", [weights])
     refused("0.bias and 2.bias are one tensor in the model", [biases])
     refused("one tensor in the model", [modules])
 

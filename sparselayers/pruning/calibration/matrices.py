@@ -82,9 +82,10 @@ def _prune_parts(
     if len(views) == 1:
         return prune_part(weight, present, views[0], job)
     weights, presences = weight.chunk(len(views)), present.chunk(len(views))
+    shares = _shares(presences, job)
     results = [
-        prune_part(*operands, replace(job, nnz=share))
-        for *operands, share in zip(weights, presences, views, _shares(presences, job), strict=True)
+        prune_part(part, presence, view, replace(job, nnz=share))
+        for part, presence, view, share in zip(weights, presences, views, shares, strict=True)
     ]
     return torch.cat([kept for kept, _ in results]), torch.cat([values for _, values in results])
 

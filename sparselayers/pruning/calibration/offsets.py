@@ -29,7 +29,7 @@ class Offsets:
         weights = (each.to(pruned).chunk(slot.layout.parts) for each in (dense, pruned))
         with full_precision(pruned.device):
             parts = [
-                _statistics(*operands, norm is not None)  # type: ignore[arg-type, call-arg]
+                _statistics(*operands, norm is not None)  # type: ignore[call-arg]
                 for operands in zip(*weights, inputs.moments, inputs.shortfalls, strict=True)
             ]
         old, new, ratio = torch.cat(parts, dim=1)

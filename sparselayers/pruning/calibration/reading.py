@@ -70,7 +70,7 @@ class Origins:
         def replay(index: int) -> Tensor:
             same_args, same_kwargs = tree_map_only(Tensor, numbered, (args, kwargs))
             if name == "view":  # the numbers need not lie in memory as the weight does
-                return same_args[0].reshape(shapes[index])  # type: ignore[no-any-return]
+                return same_args[0].reshape(shapes[index])
             return tensors_in(func(*same_args, **same_kwargs))[index]
 
         slots = frozenset().union(*(origin.slots for origin in origins.values()))

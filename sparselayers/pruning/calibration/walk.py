@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,9 @@ def prune_calibrated(
         prune_others()
 
 
-def measure(model: nn.Module, jobs: Sequence[Job], batches: Any) -> Iterator[tuple[Job, Inputs]]:
+def measure(
+    model: nn.Module, jobs: Sequence[Job], batches: Any
+) -> Generator[tuple[Job, Inputs], None, None]:
     """What each job's weight receives in the unchanged model, which is in eval mode meanwhile."""
     with surveyed(model, jobs, as_batches(batches)) as survey:
         stream = Stream(survey, can_skip(survey))

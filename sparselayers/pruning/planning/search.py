@@ -113,7 +113,7 @@ def check_goal(sparsity: Any, speedup: Any) -> float | None:
     if speedup is not None:
         if isinstance(speedup, bool) or not isinstance(speedup, numbers.Real):
             raise TypeError(f"expected a number for speedup, got {speedup!r}. Write speedup=2.")
-        if not 1 < speedup < math.inf:
+        if not 1 < float(speedup) < math.inf:
             raise ValueError(f"expected a speedup above 1, got {speedup}. 2 is twice as fast.")
         return None
     try:

@@ -83,7 +83,11 @@ class Timer:
             attention.set_fastpath_enabled(False)
             for layer in self._layers:
                 for module in layer.modules.values():
-                    key = (type(module), repr(module), *map(_form_of, module.parameters()))
+                    key: tuple[Any, ...] = (
+                        type(module),
+                        repr(module),
+                        *map(_form_of, module.parameters()),
+                    )
                     hook = functools.partial(record, layer, key)
                     stack.enter_context(
                         module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
@@ -146,7 +150,7 @@ def falling(seconds: Sequence[float]) -> np.ndarray:
     return mean
 
 
-def _form_of(value: Any) -> Hashable:
+def _form_of(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.is_contiguous(), value.dtype, value.device
     return value if isinstance(value, bool | int | str) else type(value)

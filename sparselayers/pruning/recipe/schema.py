@@ -147,7 +147,7 @@ def _as_types(value: object) -> tuple[str, ...]:
     def as_type(item: object, index: int) -> str:
         name = re.sub(r"^(torch\.)?nn\.", "", item) if isinstance(item, str) else item
         for kind in KINDS if isinstance(name, str) and name not in spellings else ():
-            if kind.stock and name.removeprefix("Sparse") == kind.stock.__name__:
+            if kind.stock and str(name).removeprefix("Sparse") == kind.stock.__name__:
                 raise FieldError(
                     f"{name} is one of the layers that `{kind.rule_type}` takes. Write that."
                 )
