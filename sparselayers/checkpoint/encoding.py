@@ -160,8 +160,8 @@ def _layer(
     kinds = kinds_by_name()
     if not isinstance(kind, str) or kind not in kinds:
         raise CheckpointError(
-            f"{label}: expected one of the kinds {', '.join(sorted(kinds))}, got {reprlib.repr(kind)}. "
-            "If a newer release wrote the file, upgrade sparselayers."
+            f"{label}: expected one of the kinds {', '.join(sorted(kinds))}, got "
+            f"{reprlib.repr(kind)}. If a newer release wrote the file, upgrade sparselayers."
         )
     rank = kinds[kind].weight_rank
     if not (

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import fnmatch
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +13,7 @@ from sparselayers.nn.kinds import KINDS, Kind, kind_of
 from sparselayers.nn.obstacles import weight_like_names, why_no_kind
 from sparselayers.pruning.recipe import Rule
 from sparselayers.pruning.recipe.schema import ALL
+from sparselayers.pruning.recipe.values import matches
 
 
 @dataclass
@@ -60,11 +59,10 @@ class Matcher:
         return match
 
     def _matching(self, pattern: str) -> list[nn.Module]:
-        is_regex = pattern.startswith("re:")
-        if not (is_regex or set(pattern) & set("*?[")):  # a recipe may have a rule for each layer
+        # A recipe may have a rule for each layer, so a plain name is looked up.
+        if not (pattern.startswith("re:") or set(pattern) & set("*?[")):
             return [self.by_name[pattern]] if pattern in self.by_name else []
-        regex = re.compile(pattern.removeprefix("re:") if is_regex else fnmatch.translate(pattern))
-        names = (name for name in self.by_name if name == pattern or regex.fullmatch(name))
+        names = (name for name in self.by_name if matches(pattern, name))
         return list(dict.fromkeys(self.by_name[name] for name in names))
 
     def _takes(self, rule: Rule, module: nn.Module, *, is_named: bool) -> bool:

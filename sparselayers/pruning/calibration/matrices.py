@@ -72,7 +72,7 @@ def _prune_transposed(
     if job.structure == "n:m":  # a group's weights share one input, so only their sizes differ
         present, job = _by_magnitude(weight, present, job), _unstructured(job)
     job = replace(job, n=job.m, m=job.n)
-    kept, weight = prune_part(weight.t().contiguous(), present.t().contiguous(), moments, job)
+    kept, weight = _prune_part(weight.t().contiguous(), present.t().contiguous(), moments, job)
     return kept.t(), weight.t()
 
 
@@ -80,17 +80,17 @@ def _prune_parts(
     weight: Tensor, present: Tensor, views: list[Moments | None], job: Job
 ) -> tuple[Tensor, Tensor]:
     if len(views) == 1:
-        return prune_part(weight, present, views[0], job)
+        return _prune_part(weight, present, views[0], job)
     weights, presences = weight.chunk(len(views)), present.chunk(len(views))
     shares = _shares(presences, job)
     results = [
-        prune_part(part, presence, view, replace(job, nnz=share))
+        _prune_part(part, presence, view, replace(job, nnz=share))
         for part, presence, view, share in zip(weights, presences, views, shares, strict=True)
     ]
     return torch.cat([kept for kept, _ in results]), torch.cat([values for _, values in results])
 
 
-def prune_part(
+def _prune_part(
     weight: Tensor, present: Tensor, moments: Moments | None, job: Job
 ) -> tuple[Tensor, Tensor]:
     """The mask and the adjusted weight of any number of rows that have one input."""
