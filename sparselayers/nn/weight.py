@@ -58,15 +58,15 @@ class SparseWeight:
     """
 
     pattern: SparsityPattern | None = None  # None while the buffers hold no checked indices
-    backend: str = AUTO  # sl.tune's choice
     holders: weakref.WeakSet[nn.Module] | None = None
 
     def __init__(self, name: str, layout: Layout) -> None:
         self.keys, self.layout = keys_of(name), layout
+        self.backend = AUTO  # sl.tune's choice
         self.state: dict[str, Tensor] = {}  # a pruning method's, which moves with the values
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"keys": self.keys, "layout": self.layout, "state": dict(self.state)}
+        return {"keys": self.keys, "layout": self.layout, "backend": AUTO, "state": {**self.state}}
 
     def values_in(self, module: nn.Module) -> Any:
         # Without the failed lookup that precedes each call of nn.Module's __getattr__.
