@@ -99,13 +99,17 @@ def check_can_change(
 
 def install(slot: Slot, pattern: SparsityPattern) -> None:
     """Put a pattern beside values that already belong to it."""
-    events.announce([])
-    weight = slot.sparse
-    weight.note_holder(slot.module)
+    slot.sparse.note_holder(slot.module)
     # The holders of one weight keep its indices once.
     others = (intact_pattern(other) for other in slot.holders()[1:])
     shareable = (other for other in others if other and other.device == pattern.device)
-    pattern = next((other for other in shareable if other == pattern), pattern)
+    _put(slot, next((other for other in shareable if other == pattern), pattern))
+
+
+def _put(slot: Slot, pattern: SparsityPattern) -> None:
+    events.announce([])
+    weight = slot.sparse
+    weight.note_holder(slot.module)
     if weight.pattern is not None and weight.pattern is not pattern:
         retire(weight.pattern, weight.refuse_former)
         weight.backend = weight.backend if pattern.nnz == weight.pattern.nnz else AUTO
@@ -222,12 +226,12 @@ def _holding(
         return [_reclassing(slot, parameter, None)]
     if not slot.is_sparse:
         weight = SparseWeight(slot.name, slot.layout)
-        return [_reclassing(slot, parameter, weight), lambda: install(slot, pattern)]
+        return [_reclassing(slot, parameter, weight), lambda: _put(slot, pattern)]
     state = optimizer_state.moved(slot.sparse.state, move)
     return [
         lambda: slot.module._parameters.update({slot.key: parameter}),
         lambda: slot.sparse.state.update(state),
-        lambda: install(slot, pattern),
+        lambda: _put(slot, pattern),
     ]
 
 

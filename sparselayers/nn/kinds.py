@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from sparselayers.nn.weight import Layout
@@ -97,12 +98,15 @@ def register_kind(kind: _KindClass) -> _KindClass:
 
 
 def kind_of(module: nn.Module) -> Kind | None:
-    return _first_taking(vars(module).get(STOCK_CLASS, type(module)), tuple(KINDS))
+    find = _first_taking if torch.compiler.is_compiling() else _remembered  # it warns of a cache
+    return find(vars(module).get(STOCK_CLASS, type(module)), tuple(KINDS))
 
 
-@functools.lru_cache(maxsize=1024)
 def _first_taking(cls: type, kinds: tuple[Kind, ...]) -> Kind | None:
     return next((kind for kind in kinds if kind.takes(cls)), None)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(_first_taking)
 
 
 def kinds_by_name() -> dict[str, Kind]:

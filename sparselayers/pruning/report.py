@@ -14,7 +14,7 @@ from sparselayers.nn.convert import SKIP_NOTE, check_is_module
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.pruning.targets import unwrapped
 
-_UNASKED = "no rule asked for it"
+_UNASKED = "no rule took it"
 
 
 @dataclass(frozen=True)

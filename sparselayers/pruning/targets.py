@@ -14,10 +14,10 @@ from sparselayers.core.errors import RecipeError
 from sparselayers.nn.change import check_can_change
 from sparselayers.nn.convert import SKIP_NOTE
 from sparselayers.nn.entries import is_mostly_zero
-from sparselayers.nn.kinds import kind_of
+from sparselayers.nn.kinds import Kind, kind_of
 from sparselayers.nn.obstacles import obstacle, weight_like_names, why_no_kind
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.nn.ties import Tie, find_ties
+from sparselayers.nn.ties import find_ties
 from sparselayers.nn.weight import sparse_weights
 from sparselayers.pruning.matching import Match, Matcher, prunable_kind
 from sparselayers.pruning.methods import GROWTHS, METHODS
@@ -89,7 +89,7 @@ def select_by_rules(
         each: why for each, why in left.items() if not (each in winners or sparse_weights(each))
     }
     selection = Selection([(rule, []) for rule in rules], dict(left))
-    ties, joined = find_ties(model), set[Slot]()
+    ties, joined, verdicts = find_ties(model), set[Slot](), dict[object, str | None]()
     places = {module: (path, number) for number, (path, module) in enumerate(model.named_modules())}
     # Tables come first, since the rule that takes a table decides for all that is tied to it.
     for module in sorted(winners, key=lambda each: (not _is_table(each), places[each][1])):
@@ -102,7 +102,12 @@ def select_by_rules(
             if slot in joined:
                 continue
             tie = ties.get(slot)
-            reason = obstacle(slot) or (tie and _why_not_joined(slot, tie, rule, match))
+            reason = obstacle(slot)
+            if tie and not reason:
+                case = (id(tie.slots), slot.kind, winners[module])  # many layers may share a tie
+                if case not in verdicts:
+                    verdicts[case] = _why_not_joined(tie.slots, slot.kind, rule, match)
+                reason = None if verdicts[case] is None else f"{tie.reason}{verdicts[case]}"
             if reason := reason or why_not_divisible(slot.layout, *structure):
                 selection.skipped[module] = reason.replace("its weight", f"its {slot.name}")
                 continue
@@ -132,17 +137,17 @@ def select_by_rules(
     return selection
 
 
-def _why_not_joined(slot: Slot, tie: Tie, rule: Rule, match: Match) -> str | None:
-    holders = {each.module for each in tie.slots}
+def _why_not_joined(tied: Sequence[Slot], kind: Kind, rule: Rule, match: Match) -> str | None:
+    """None if a rule that takes a holder of this kind prunes them all. Else a remark, if any."""
+    holders = {each.module for each in tied}
     if not holders:
-        return tie.reason
+        return ""
     if holders & match.ignored:
-        return f"{tie.reason}, and the rule ignores one of the two"
+        return ", and the rule ignores one of the two"
     if any(map(_is_table, holders)):
-        way_out = "`types: [all, Embedding]` prunes both"
-        return None if slot.kind.is_table else f"{tie.reason}; {way_out}"
-    is_asked = ALL in rule.types or not slot.kind.is_default
-    return None if is_asked and holders <= match.taken else tie.reason
+        return None if kind.is_table else "; `types: [all, Embedding]` prunes both"
+    is_asked = ALL in rule.types or not kind.is_default
+    return None if is_asked and holders <= match.taken else ""
 
 
 def _warn_if_mostly_unasked(model: nn.Module, modules: Sequence[nn.Module]) -> bool:

@@ -215,19 +215,20 @@ def test_deterministic_mode_changes_nothing(rule, tmp_path):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("storage", ["own", "flat", "tied"])
+@pytest.mark.parametrize("storage", ["own", "flat", "tied", "joined"])
 def test_the_work_grows_with_the_number_of_layers_and_no_faster(storage):
     def calls(count):
         model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(count)))
         if storage == "flat":
             flat = nn.utils.parameters_to_vector(model.parameters()).detach()
             nn.utils.vector_to_parameters(flat, model.parameters())
-        for layer in model if storage == "tied" else ():
+        for layer in model if storage in ("tied", "joined") else ():
             layer.weight = model[0].weight
         optimizer, counter = torch.optim.SGD(model.parameters()), itertools.count()
         sys.setprofile(lambda *_: next(counter))
         try:
-            sl.sparsify(model, 0.5, optimizer=optimizer)
+            types = "all" if storage == "joined" else "Linear"
+            sl.sparsify(model, {"sparsity": 0.5, "types": types}, optimizer=optimizer)
         finally:
             sys.setprofile(None)
         return next(counter)

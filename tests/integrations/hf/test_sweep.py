@@ -122,7 +122,7 @@ def prune_and_compare(model):
             masks[name] = order.argsort().view_as(weight) < row.nnz
             weight.data *= masks[name]
         elif weight.dim() > 1:
-            assert "no rule asked" not in reasons[name], name
+            assert "no rule took" not in reasons[name], name
     assert len(masks) == len(report.layers)
     sparse, actual, expected = copy.deepcopy(model), output_of(model), output_of(twin)
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)

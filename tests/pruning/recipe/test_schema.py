@@ -212,7 +212,7 @@ def test_as_recipe_errors(value, message):
         (Rule, {"sparsity": 0.5, "schedule": Schedule(end=9, initial=0.6)}, "above the final"),
         (Rule, {"sparsity": 0.5, "targets": []}, "is empty"),
         (Rule, {"sparsity": 0.5, "ignore": "re:*"}, "regular expression"),
-        (Rule, {"sparsity": 0.5, "types": "Conv2d"}, "Did you mean 'Conv'"),
+        (Rule, {"sparsity": 0.5, "types": "Conv2d"}, "layers that `Conv` takes"),
         (LayerSpec, {"type": torch.nn.ReLU}, "class name"),
         (Recipe, {"version": 2}, "Upgrade"),
         (Recipe, {"train": [1]}, "pairs"),
