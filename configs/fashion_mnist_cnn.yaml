@@ -1,5 +1,5 @@
 # python examples/prune_finetune.py configs/fashion_mnist_cnn.yaml --data DIR
-# An epoch is 469 steps. The model is small and fast from the third epoch on.
+# An epoch is 469 steps, so a third of the training is at the final sparsity.
 version: 1
 model:
   - {type: Unflatten, dim: 1, unflattened_size: [1, 28, 28]}
@@ -21,5 +21,5 @@ prune:
   - types: all  # which spares the first convolution, with its one input channel
     sparsity: 90%
     distribution: global
-    schedule: {type: cubic, start: 100, end: 1100, every: 50}
+    schedule: {type: cubic, start: 422, end: 1829, every: 50}
 train: {data: fashion-mnist, epochs: 6, batch_size: 128, lr: 3e-3, weight_decay: 0.05}

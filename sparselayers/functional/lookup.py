@@ -47,6 +47,10 @@ def _sum_entries(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tens
     check_range("ids", lookup.ids, table.shape[0])
     if kernels := _kernels_for(table, lookup):
         verify(table.pattern, thorough=False)
+        if not (table.values.requires_grad and torch.is_grad_enabled()):
+            lookup.ids, lookup.targets = lookup.ids.contiguous(), lookup.targets.contiguous()
+            lookup.weights = None if lookup.weights is None else lookup.weights.contiguous()
+            return kernels.sum_rows(table.pattern, table.values, lookup)
         return _KernelSum.apply(table.values, table.pattern, lookup, kernels, sparse_grad)
     return _sum_terms(table, lookup, sparse_grad)
 
@@ -69,8 +73,8 @@ class _KernelSum(torch.autograd.Function):
         values, ctx.pattern, lookup, ctx.kernels, ctx.sparse_grad = inputs
         ctx.set_materialize_grads(False)
         ctx.count, ctx.padding_id = lookup.count, lookup.padding_id
-        # Copies, since the caller may reuse these tensors before the backward pass.
-        ids, targets = lookup.ids.clone(), lookup.targets.clone()
+        # Copies of the caller's tensors, which it may reuse before the backward pass.
+        ids, targets = lookup.ids.clone(), lookup.targets.contiguous()
         weights = None if lookup.weights is None else lookup.weights.clone()
         # The values' version tells backward if the pattern has changed meanwhile.
         ctx.save_for_backward(values, ids, targets, weights)

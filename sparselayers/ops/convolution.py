@@ -16,7 +16,7 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends import AUTO, forced_backend, run_convolution
 from sparselayers.ops.backends.geometry import Convolution, Geometry
 from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T
-from sparselayers.ops.products import Layout, multiply, register
+from sparselayers.ops.products import Arrangement, multiply, register
 
 _OP_NAMES = {SPMM: "convolve", SPMM_T: "convolve_t", SDDMM: "sample_convolution"}
 
@@ -30,12 +30,12 @@ def convolve(
     backend: str = AUTO,
 ) -> Tensor:
     """The convolution of a batch with the weight whose `flatten(1)` is the matrix."""
-    layout = _Images(convolution)
-    return multiply(SPMM, pattern, values, input, bias, layout, forced_backend() or backend)
+    arrangement = _Images(convolution)
+    return multiply(SPMM, pattern, values, input, bias, arrangement, forced_backend() or backend)
 
 
 @dataclass
-class _Images(Layout):
+class _Images(Arrangement):
     convolution: Convolution
 
     # `padding` is before and after for each dimension in turn, and `size` that of the input.
@@ -46,7 +46,7 @@ class _Images(Layout):
     width_dim = 0
 
     @classmethod
-    def of(cls, *settings: Any) -> Layout:
+    def of(cls, *settings: Any) -> Arrangement:
         kernel, stride, dilation, padding, groups, size, channels_last = settings
         pairs = tuple(zip(padding[::2], padding[1::2], strict=True))
         geometry = Geometry(tuple(kernel), tuple(stride), tuple(dilation), pairs, groups)

@@ -14,7 +14,7 @@ from torch import Tensor
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T, result_shape, run
-from sparselayers.ops.products import Layout, multiply, register
+from sparselayers.ops.products import Arrangement, multiply, register
 
 
 def spmm(
@@ -27,8 +27,8 @@ def spmm(
     backend: str = AUTO,
 ) -> Tensor:
     """W @ dense, plus a bias for each row of W. `use_backend` overrides `backend`."""
-    layout = _BATCH_FIRST if batch_first else _FEATURE_FIRST
-    return multiply(SPMM, pattern, values, dense, bias, layout, forced_backend() or backend)
+    arrangement = _BATCH_FIRST if batch_first else _FEATURE_FIRST
+    return multiply(SPMM, pattern, values, dense, bias, arrangement, forced_backend() or backend)
 
 
 def spmm_t(
@@ -40,8 +40,8 @@ def spmm_t(
     backend: str = AUTO,
 ) -> Tensor:
     """Wᵀ @ dense."""
-    layout = _BATCH_FIRST if batch_first else _FEATURE_FIRST
-    return multiply(SPMM_T, pattern, values, dense, None, layout, forced_backend() or backend)
+    arrangement = _BATCH_FIRST if batch_first else _FEATURE_FIRST
+    return multiply(SPMM_T, pattern, values, dense, None, arrangement, forced_backend() or backend)
 
 
 def sddmm(
@@ -53,18 +53,18 @@ def sddmm(
     backend: str = AUTO,
 ) -> Tensor:
     """For each entry (r, c), the dot product of feature r of `left` and feature c of `right`."""
-    layout = _BATCH_FIRST if batch_first else _FEATURE_FIRST
-    return multiply(SDDMM, pattern, left, right, None, layout, forced_backend() or backend)
+    arrangement = _BATCH_FIRST if batch_first else _FEATURE_FIRST
+    return multiply(SDDMM, pattern, left, right, None, arrangement, forced_backend() or backend)
 
 
 @dataclass
-class _Matrices(Layout):
+class _Matrices(Arrangement):
     batch_first: bool
 
     schema = "bool batch_first"
 
     @classmethod
-    def of(cls, *settings: Any) -> Layout:
+    def of(cls, *settings: Any) -> Arrangement:
         return cls(*settings)
 
     def settings(self) -> tuple[Any, ...]:

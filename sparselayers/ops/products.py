@@ -25,14 +25,14 @@ from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T
 from sparselayers.ops.registration import define_op
 
 
-class Layout(ABC):
+class Arrangement(ABC):
     """How the products' dense operands and results are laid out: as matrices, or as images."""
 
     schema: ClassVar[str]  # of the settings, among an op's arguments
 
     @classmethod
     @abstractmethod
-    def of(cls, *settings: Any) -> Layout: ...
+    def of(cls, *settings: Any) -> Arrangement: ...
 
     @abstractmethod
     def settings(self) -> tuple[Any, ...]: ...
@@ -64,7 +64,7 @@ def multiply(
     first: Tensor,
     second: Tensor,
     bias: Tensor | None,
-    layout: Layout,
+    arrangement: Arrangement,
     backend: str,
 ) -> Tensor:
     """Take the shortest way that is right: the dispatcher costs as much as a small product."""
@@ -78,8 +78,8 @@ def multiply(
     if not (is_compiling or needs_graph or is_stand_in(pattern)) and is_plain_call(
         first, second, bias
     ):
-        return layout.run(product, pattern, (first, second, bias), backend)
-    call = _Call(product, pattern, layout, backend)
+        return arrangement.run(product, pattern, (first, second, bias), backend)
+    call = _Call(product, pattern, arrangement, backend)
     tensors = pattern.crow_indices, pattern.col_indices, first, second, bias
     if is_compiling and has_tangents:
         raise NotImplementedError("sparse products have no forward mode under compile.")
@@ -96,26 +96,30 @@ class _Call:
 
     product: str
     pattern: SparsityPattern
-    layout: Layout
+    arrangement: Arrangement
     backend: str
 
     def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
-        return multiply(self.product, self.pattern, first, second, bias, self.layout, self.backend)
+        return multiply(
+            self.product, self.pattern, first, second, bias, self.arrangement, self.backend
+        )
 
     def compute(
         self, crow: Tensor, col: Tensor, first: Tensor, second: Tensor, bias: Tensor | None
     ) -> Tensor:
         if is_plain_call(first, second, bias) and not is_stand_in(self.pattern):
-            return self.layout.run(self.product, self.pattern, (first, second, bias), self.backend)
+            return self.arrangement.run(
+                self.product, self.pattern, (first, second, bias), self.backend
+            )
         return self.dispatch(crow, col, first, second, bias)
 
     def dispatch(
         self, crow: Tensor, col: Tensor, first: Tensor, second: Tensor, bias: Tensor | None
     ) -> Tensor:
-        op = getattr(torch.ops.sparselayers, self.layout.op_name(self.product)).default
+        op = getattr(torch.ops.sparselayers, self.arrangement.op_name(self.product)).default
         operands = (first, second, bias) if self.product == SPMM else (first, second)
         result: Tensor = op(
-            crow, col, self.pattern.shape[1], *self.layout.settings(), self.backend, *operands
+            crow, col, self.pattern.shape[1], *self.arrangement.settings(), self.backend, *operands
         )
         return result
 
@@ -124,7 +128,7 @@ class _Call:
         if not is_stand_in(self.pattern):
             return self
         pattern = stand_in(crow, col, self.pattern.shape)
-        return _Call(self.product, pattern, self.layout, self.backend)
+        return _Call(self.product, pattern, self.arrangement, self.backend)
 
     def gradients(
         self, first: Tensor, second: Tensor, grad: Tensor, needed: tuple[bool, ...]
@@ -136,13 +140,13 @@ class _Call:
             SDDMM: ((SPMM, grad, second), (SPMM_T, grad, first)),
         }[self.product]
         grads = [
-            multiply(product, self.pattern, a, b, None, self.layout, self.backend)
+            multiply(product, self.pattern, a, b, None, self.arrangement, self.backend)
             if wanted
             else None
             for (product, a, b), wanted in zip(rules, needed, strict=False)
         ]
         has_bias = len(needed) > 2 and needed[2]
-        return *grads, self.layout.bias_gradient(grad) if has_bias else None
+        return *grads, self.arrangement.bias_gradient(grad) if has_bias else None
 
 
 class _Product(torch.autograd.Function):
@@ -212,7 +216,7 @@ def _mapped(
     crow, col, first, second, bias = tensors
     if call.product != SDDMM and all(dim is None for dim in (*in_dims[:3], in_dims[4])):
         # One matrix for the whole batch: the mapped dimension joins the width.
-        at = call.layout.width_dim
+        at = call.arrangement.width_dim
         second = second.movedim(in_dims[3], at)
         result = call.on(crow, col)(first, second.flatten(at, at + 1), bias)
         return result.unflatten(at, second.shape[at : at + 2]), at
@@ -226,7 +230,7 @@ def _mapped(
     return torch.stack(results), 0
 
 
-def register(kind: type[Layout], product: str, operand_schema: str) -> None:
+def register(kind: type[Arrangement], product: str, operand_schema: str) -> None:
     """Define an op of (crow_indices, col_indices, cols, *settings, backend, *operands)."""
     indices = "Tensor crow_indices, Tensor col_indices, SymInt cols"
     head = f"{indices}, {kind.schema}, str backend"
@@ -243,11 +247,11 @@ def register(kind: type[Layout], product: str, operand_schema: str) -> None:
     def compute(*inputs: Any) -> Tensor:
         call = call_of(inputs)
         pattern = pattern_of(inputs[0], inputs[1], call.pattern.shape)
-        return call.layout.run(product, pattern, operands_of(inputs), call.backend)
+        return call.arrangement.run(product, pattern, operands_of(inputs), call.backend)
 
     def fake(*inputs: Any) -> Tensor:
         call = call_of(inputs)
-        return call.layout.empty_result(product, call.pattern, operands_of(inputs))
+        return call.arrangement.empty_result(product, call.pattern, operands_of(inputs))
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.settings = inputs[2:start]

@@ -154,3 +154,13 @@ def test_bad_ids_raise(backend, device):
     ]:
         with pytest.raises(kind, match=message):
             call()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_one_bag_of_strided_ids_and_weights(backend, device, trains):
+    bag = sl.SparseEmbeddingBag(9, 6, mode="sum", sparsity=0.5, device=device).requires_grad_(
+        trains
+    )
+    ids, weights = (each.to(device)[None, ::2] for each in (torch.arange(8), torch.randn(8)))
+    expected = weights @ bag.to_dense()[ids[0]]
+    torch.testing.assert_close(bag(ids, per_sample_weights=weights), expected)

@@ -12,6 +12,8 @@ from torch import Tensor
 from sparselayers.core.pattern import SparsityPattern, derived, raise_changed
 from sparselayers.ops.backends.native.library import BAD_INDICES, DTYPE_CODES, check, library
 
+_KEY = ("native", torch.device("cpu"))
+
 
 class Handle:
     """Owns the plans of one pattern, which the kernels make as they first need them."""
@@ -39,7 +41,7 @@ class Handle:
 
     def addresses(self, pattern: SparsityPattern) -> tuple[int, int]:
         # The kernels notice new contents, but not a tensor that was resized or swapped in place.
-        crow, col = pattern.crow_indices, pattern.col_indices
+        crow, col = pattern._crow, pattern._col
         if (crow.shape, col.shape) != self._sizes or not (_is_plain(crow) and _is_plain(col)):
             raise_changed(pattern)
         return crow.data_ptr(), col.data_ptr()
@@ -56,4 +58,6 @@ def _is_plain(indices: Tensor) -> bool:
 
 
 def handle_of(pattern: SparsityPattern) -> Handle:
-    return derived(pattern, "native", lambda: Handle(pattern))
+    # Looked up directly first, since `derived` would take a twentieth of a small product's time.
+    known: Handle | None = pattern._derived.get(_KEY)
+    return known or derived(pattern, _KEY[0], lambda: Handle(pattern))
