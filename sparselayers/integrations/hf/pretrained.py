@@ -101,7 +101,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def exported_class(architectures: object) -> type[PreTrainedModel] | None:
     """The model class that a config names, if transformers itself exports it."""
     name = architectures[0] if isinstance(architectures, list) and architectures else None
-    is_exported = isinstance(name, str) and name in transformers.__all__
+    is_exported = isinstance(name, str) and name in vars(transformers)["__all__"]
     found = getattr(transformers, str(name)) if is_exported else None
     return found if _is_model_class(found) else None
 
