@@ -164,7 +164,7 @@ def test_ties_that_the_file_contradicts(refused):
     weights[2].weight = weights[1].weight
     biases[2].bias = biases[0].bias
     modules[2] = modules[1]
-    refused("1.values and 2.* are one tensor in the model", [weights])
+    refused("2.weight and 1.values are one tensor in the model", [weights])
     refused("0.bias and 2.bias are one tensor in the model", [biases])
     refused("one tensor in the model", [modules])
 
