@@ -13,9 +13,8 @@ from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of
 from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.change import check_can_change, intact_pattern
 from sparselayers.nn.kinds import kinds_by_name
-from sparselayers.nn.obstacles import obstacle
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.ties import Tie, find_ties
+from sparselayers.nn.ties import Tie, find_ties, why_not_with_ties
 
 _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."
 
@@ -61,9 +60,7 @@ def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, list[Slot]]:
 
 
 def _check_layer(name: str, slot: Slot, saved: SavedLayer, ties: Mapping[Slot, Tie]) -> None:
-    tie = ties.get(slot)
-    reason = obstacle(slot) or (tie.reason if tie and not tie.slots else None)
-    if reason and not slot.is_sparse:
+    if not slot.is_sparse and (reason := why_not_with_ties(slot, ties)):
         raise CheckpointError(
             f"layer {name!r} is sparse in the file, and cannot be here: {reason}."
         )

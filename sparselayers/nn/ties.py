@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,12 @@ def find_ties(model: nn.Module) -> dict[Slot, Tie]:
             if slot is not None:
                 ties[slot] = Tie(second if name == first else first, own if is_one else ())
     return {slot: Tie(other) for slot, other in outside.items()} | ties
+
+
+def why_not_with_ties(slot: Slot, ties: Mapping[Slot, Tie]) -> str | None:
+    """Why the weight cannot turn sparse, even together with all that is tied to it."""
+    tie = ties.get(slot)
+    return obstacle(slot) or (tie.reason if tie and not tie.slots else None)
 
 
 def _overlapping(model: nn.Module) -> Iterator[dict[str, tuple[nn.Module, str]]]:

@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 
 from sparselayers.core.positions import pattern_of_mask
 from sparselayers.nn.change import check_can_change
-from sparselayers.nn.obstacles import obstacle
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.nn.ties import find_ties
+from sparselayers.nn.ties import find_ties, why_not_with_ties
 from sparselayers.pruning.matching import closest, prunable_kind
 from sparselayers.pruning.targets import Target
 from sparselayers.pruning.updates import Update
@@ -35,7 +34,7 @@ def read_masks(model: nn.Module, masks: Any, optimizers: Sequence[Optimizer]) ->
         if name not in slots:
             raise ValueError(f"the mask {name!r} names no weight. {closest(str(name), slots)}")
         slot, tie = slots[name], ties.get(slots[name])
-        if reason := obstacle(slot) or (tie.reason if tie and not tie.slots else None):
+        if reason := why_not_with_ties(slot, ties):
             raise ValueError(f"{name!r} cannot take a mask: {reason}.")
         _check_mask(name, mask, slot)
         check_can_change(slot, optimizers)
