@@ -30,12 +30,12 @@ def convolve(
     backend: str = AUTO,
 ) -> Tensor:
     """The convolution of a batch with the weight whose `flatten(1)` is the matrix."""
-    arrangement = _Images(convolution)
+    arrangement = Images(convolution)
     return multiply(SPMM, pattern, values, input, bias, arrangement, forced_backend() or backend)
 
 
 @dataclass
-class _Images(Arrangement):
+class Images(Arrangement):
     convolution: Convolution
 
     # `padding` is before and after for each dimension in turn, and `size` that of the input.
@@ -46,7 +46,7 @@ class _Images(Arrangement):
     width_dim = 0
 
     @classmethod
-    def of(cls, *settings: Any) -> Arrangement:
+    def of(cls, *settings: Any) -> Images:
         kernel, stride, dilation, padding, groups, size, channels_last = settings
         pairs = tuple(zip(padding[::2], padding[1::2], strict=True))
         geometry = Geometry(tuple(kernel), tuple(stride), tuple(dilation), pairs, groups)
@@ -80,6 +80,6 @@ class _Images(Arrangement):
         return grad.sum([0, *range(2, grad.dim())])
 
 
-register(_Images, SPMM, "Tensor values, Tensor input, Tensor? bias")
-register(_Images, SPMM_T, "Tensor values, Tensor output")
-register(_Images, SDDMM, "Tensor output, Tensor input")
+register(Images, SPMM, "Tensor values, Tensor input, Tensor? bias")
+register(Images, SPMM_T, "Tensor values, Tensor output")
+register(Images, SDDMM, "Tensor output, Tensor input")
