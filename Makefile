@@ -89,6 +89,7 @@ benchmark:
 $(VENV)/peers.stamp: export PATH := $(abspath $(BIN)):$(PATH)
 $(VENV)/peers.stamp: $(VENV)/dev.stamp
 	-$(BIN)/python scripts/install_torch_sparse.py
+	-$(BIN)/python $(PIP) install --quiet onnx==1.24.0 onnxruntime==1.32.0
 	-$(BIN)/python $(PIP) install --quiet sparselab==0.2.2 pybind11==3.1.0
 	-$(BIN)/python $(PIP) install --quiet --no-build-isolation sparseprop==0.1.14
 	touch $@

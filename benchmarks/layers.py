@@ -1,4 +1,4 @@
-"""SparseLinear beside nn.Linear and the other sparse libraries: tables and a plot."""
+"""SparseLinear beside the fastest dense code and the other sparse libraries: tables and a plot."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchmarks.measure import Speeds, measure, pruned_linear
 from benchmarks.plot import plot
-from benchmarks.rivals import DENSE, OURS, PEERS, RIVALS
+from benchmarks.rivals import DENSE_INT8, OURS, PEERS, RIVALS
 from benchmarks.timing import processor
 from sparselayers.ops.backends import native
 
@@ -54,31 +54,32 @@ def counted(rows: int) -> str:
 
 def cases_of(section: str, dlmc: Path | None) -> Iterator[Case]:
     if section == "headline":
-        yield Case("90%, with 768→768", random_masks(0.9, (*FEED_FORWARD, (768, 768))))
+        for sparsity in (0.5, 0.7, 0.9):
+            yield Case(f"{sparsity:.0%}", random_masks(sparsity), rivals=DENSE_INT8)
     elif section == "sparsity":
-        for sparsity in (0, 0.2, 0.4, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98):
+        for sparsity in (0, 0.3, 0.5, 0.7, 0.9, 0.98):
             # Below 50% the peers take seconds for a call.
-            rivals = [name for name in RIVALS if sparsity >= 0.5 or name not in PEERS]
+            rivals = [*PEERS, "masked dense"] if sparsity >= 0.5 else []
             yield Case(f"{sparsity:.0%}", random_masks(sparsity), rivals=rivals)
     elif section == "rows":
-        for rows in (1, 4, 16, 64, 512, 4096):
-            yield Case(f"90%, {counted(rows)}", random_masks(0.9), rows, rivals=list(RIVALS))
+        for rows in (1, 4, 16, 64):
+            yield Case(f"90%, {counted(rows)}", random_masks(0.9), rows, rivals=PEERS)
     elif section == "threads":
         for rows in (1, 64, 512):
             label = f"90%, {counted(rows)}, 1 thread"
-            yield Case(label, random_masks(0.9), rows, threads=1, rivals=list(RIVALS))
+            yield Case(label, random_masks(0.9), rows, threads=1)
     elif section == "shapes":
         shapes = [(0.9, 1024, 1024), (0.9, 1000, 2999), (0.9, 4096, 4096), (0.999, 50_000, 512)]
         for sparsity, inputs, outputs in shapes:
             masks = random_masks(sparsity, [(inputs, outputs)])
             yield Case(f"{sparsity:.1%}, {inputs}→{outputs}", masks)
     elif section == "bfloat16":
-        for sparsity, rows in ((0.7, 512), (0.9, 512), (0.98, 512), (0.9, 1)):
+        for sparsity, rows in ((0.5, 512), (0.7, 512), (0.9, 512), (0.9, 1)):
             label = f"{sparsity:.0%}, {counted(rows)}, bfloat16"
             yield Case(label, random_masks(sparsity), rows, dtype=torch.bfloat16)
     elif dlmc is not None:
         for path in sorted(dlmc.glob("*.smtx")):
-            yield Case(path.stem, [read_smtx(path)], rivals=list(RIVALS))
+            yield Case(path.stem, [read_smtx(path)], rivals=PEERS)
 
 
 def run(case: Case, rounds: int, peers: bool, left_out: dict[str, str]) -> Speeds:
@@ -101,7 +102,7 @@ def run(case: Case, rounds: int, peers: bool, left_out: dict[str, str]) -> Speed
 
 def table(section: str, lines: dict[str, Speeds]) -> str:
     others = [name for name in RIVALS if any(name in speeds for speeds in lines.values())]
-    names = [OURS, *(name for name in others if name not in (OURS, DENSE))]
+    names = [OURS, *(name for name in others if name != OURS)]
 
     def cell(speeds: Speeds, name: str) -> str:
         shown = [f"{speed:.{1 if speed >= 2 else 2}f}" for speed in speeds.get(name, ()) if speed]
@@ -134,8 +135,9 @@ def main() -> None:
             print(text, end="\n\n", file=file, flush=True)
 
         say(
-            f"Multiples of {DENSE}, forward / forward plus backward, on {machine}. Unless a line "
-            "says otherwise: float32, 512 rows, 2 threads, geometric mean of 768→3072 and 3072→768."
+            "Multiples of the fastest dense code of the same dtype, forward / forward plus "
+            f"backward, on {machine}. Unless a line says otherwise: float32, 512 rows, 2 threads, "
+            "geometric mean of 768→3072 and 3072→768."
         )
         for section in options.sections:
             lines = {

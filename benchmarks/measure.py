@@ -9,12 +9,14 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from benchmarks.rivals import DENSE, OURS, RIVALS, Layer
+from benchmarks.rivals import DENSE, DENSE_FLOAT, DENSE_INT8, OURS, RIVALS, Layer
 from benchmarks.timing import interleaved
 
-# A rival's multiples of nn.Linear: forward, and forward plus backward if it can train.
+# A rival's multiples of the fastest dense code of the source's dtype: forward, and forward plus
+# backward if it can train.
 Speeds = dict[str, tuple[float, float | None]]
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+_INT8_TOLERANCE = 1e-1
 
 
 def pruned_linear(mask: Tensor, dtype: torch.dtype) -> nn.Linear:
@@ -34,11 +36,13 @@ def measure(
     upstream = torch.randn(rows, source.out_features, dtype=dtype)
     expected = _expected(source, x.detach().double(), upstream.double())
     layers, left_out = {}, {}
+    dense = DENSE_FLOAT if dtype == torch.float32 else (DENSE, "oneDNN")
     torch.set_num_threads(threads)
-    for name in (name for name in RIVALS if name in {*names, OURS, DENSE}):
+    for name in (name for name in RIVALS if name in {*names, OURS, *dense}):
         try:
             layer = RIVALS[name](source)
-            _check(layer, x, upstream, expected)
+            tolerance = _INT8_TOLERANCE if name in DENSE_INT8 else _TOLERANCES[dtype]
+            _check(layer, x, upstream, expected, tolerance)
             layers[name] = layer
         except Exception as error:
             if name in (OURS, DENSE):
@@ -54,8 +58,11 @@ def measure(
             calls = {name: functools.partial(f.forward, x.detach()) for name, f in layers.items()}
             forward = interleaved(calls, rounds)
         both = interleaved(steps, rounds)
+    best_forward, best_both = (
+        min(times[name] for name in dense if name in times) for times in (forward, both)
+    )
     speeds = {
-        name: (forward[DENSE] / seconds, both[DENSE] / both[name] if name in both else None)
+        name: (best_forward / seconds, best_both / both[name] if name in both else None)
         for name, seconds in forward.items()
     }
     return speeds, left_out
@@ -71,7 +78,9 @@ def _expected(source: nn.Linear, x: Tensor, upstream: Tensor) -> list[Tensor]:
     return [x @ weight.t() + bias, upstream @ weight, weight_gradient, upstream.sum(0)]
 
 
-def _check(layer: Layer, x: Tensor, upstream: Tensor, expected: list[Tensor]) -> None:
+def _check(
+    layer: Layer, x: Tensor, upstream: Tensor, expected: list[Tensor], tolerance: float
+) -> None:
     with torch.no_grad():
         results = [layer.forward(x.detach())]
     if layer.weights is not None:
@@ -79,5 +88,5 @@ def _check(layer: Layer, x: Tensor, upstream: Tensor, expected: list[Tensor]) ->
         results += [input_gradient, layer.stored(weight_gradient), bias_gradient]
     for result, right in zip(results, expected, strict=False):
         error = ((result - right).abs().max() / right.abs().max()).item()
-        if not error < _TOLERANCES[x.dtype]:
+        if not error < tolerance:
             raise ArithmeticError(f"wrong result, off by {error:.1e} of the largest entry")

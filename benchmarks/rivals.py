@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
+import os
+import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,10 +37,75 @@ def _dense(source: nn.Linear) -> Layer:
 
 
 def _onednn(source: nn.Linear) -> Layer:
-    """A second dense product, since MKL, behind nn.Linear, is not at its best on AMD."""
-    weight, bias = source.weight.detach(), source.bias.detach()
-    linear = torch.ops.mkldnn._linear_pointwise
-    return Layer(lambda x: linear(x, weight, bias, "none", [], ""), None, bias)
+    """MKL, behind nn.Linear, is not at its best on AMD. In inference the weight is prepacked."""
+    layer, mask = copy.deepcopy(source), source.weight != 0
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+    @functools.cache
+    def packed(rows: int) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, bias):
+            ctx.save_for_backward(x, weight)
+            return linear(x, weight, bias)
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            return linear(grad, weight.t()), linear(grad.t(), x.t()), grad.sum(0)
+
+    def forward(x: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return Product.apply(x, layer.weight, layer.bias)
+        return linear(x, packed(len(x)), layer.bias)
+
+    return Layer(forward, layer.weight, layer.bias, lambda gradient: gradient[mask])
+
+
+def onnx_session(model: bytes | Path, int8: bool = False) -> Any:
+    """ONNX Runtime on as many threads as torch has, after its dynamic quantisation if `int8`."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX2" and "ATEN_CPU_CAPABILITY" in os.environ:
+        raise RuntimeError("it cannot be held to AVX2")
+    runtime = importlib.import_module("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Or its idle threads would take the cores from the next rival.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if int8:
+        with tempfile.TemporaryDirectory() as folder:
+            source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+            if isinstance(model, bytes):
+                source.write_bytes(model)
+            quantize = importlib.import_module("onnxruntime.quantization").quantize_dynamic
+            quantize(source if isinstance(model, bytes) else model, result, per_channel=True)
+            model = result.read_bytes()
+    return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _onnx_runtime(source: nn.Linear, int8: bool = False) -> Layer:
+    onnx, bias = importlib.import_module("onnx"), source.bias.detach()
+    make, constant = onnx.helper, onnx.numpy_helper.from_array
+    graph = make.make_graph(
+        [make.make_node("MatMul", ["x", "w"], ["xw"]), make.make_node("Add", ["xw", "b"], ["y"])],
+        "linear",
+        [make.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["rows", source.in_features])],
+        [make.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["rows", source.out_features])],
+        [constant(source.weight.detach().t().numpy(), "w"), constant(bias.numpy(), "b")],
+    )
+    model = make.make_model_gen_version(graph, opset_imports=[make.make_opsetid("", 17)])
+    session = onnx_session(model.SerializeToString(), int8)
+    return Layer(lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), None, bias)
+
+
+def _torch_int8(source: nn.Linear) -> Layer:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it is deprecated, and still the usual way
+        model = torch.ao.quantization.quantize_dynamic(nn.Sequential(source), {nn.Linear})
+    return Layer(model[0], None, source.bias.detach())
 
 
 def _masked(source: nn.Linear) -> Layer:
@@ -109,8 +180,13 @@ RIVALS: dict[str, Callable[[nn.Linear], Layer]] = {
     "torch-sparse": _torch_sparse,
     "torch CSR": _torch_csr,
     "masked dense": _masked,
-    "oneDNN dense": _onednn,
+    "ONNX Runtime int8": functools.partial(_onnx_runtime, int8=True),
+    "ONNX Runtime": _onnx_runtime,
+    "torch int8": _torch_int8,
+    "oneDNN": _onednn,
     OURS: _ours,
     DENSE: _dense,
 }
 PEERS = ("sparselab", "sparseprop", "torch-sparse", "torch CSR")
+DENSE_FLOAT = (DENSE, "oneDNN", "ONNX Runtime")
+DENSE_INT8 = ("torch int8", "ONNX Runtime int8")
