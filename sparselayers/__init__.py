@@ -30,6 +30,7 @@ from sparselayers.pruning.distillation import Distillation
 from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.planning import plan
 from sparselayers.pruning.pruner import Pruner
+from sparselayers.pruning.quantization import quantize
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.recipe.builder import build
 from sparselayers.pruning.report import summary
@@ -60,6 +61,7 @@ __all__ = [
     "functional",
     "load",
     "plan",
+    "quantize",
     "save",
     "sparsify",
     "summary",

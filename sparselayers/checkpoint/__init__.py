@@ -13,13 +13,17 @@ from sparselayers.checkpoint.restore import restore
 __all__ = ["load", "save"]
 
 
-def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write the model's state. If that fails or is killed, a file already at `path` stays whole."""
-    write(capture(model), path)
+def save(model: nn.Module, path: str | os.PathLike[str], *, format: int | None = None) -> None:
+    """Write the model's state. If that fails or is killed, a file already at `path` stays whole.
+
+    A float model at 80% sparsity or more is written in format 1, which every release reads, and
+    any other in the smaller format 2. `format` asks for one of them.
+    """
+    write(capture(model, format=format), path, format)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
-    """Load a file from `save` into `model`, making sparse the layers that are sparse in the file.
+    """Load a file from `save` into `model`, making its layers sparse or int8 as the file's are.
 
     The model keeps its devices and dtypes; tensors on the meta device take the file's. A file that
     is damaged or does not fit raises `CheckpointError`, and the model stays as it was.

@@ -1,40 +1,47 @@
-"""Take a model's state as a Checkpoint, without copying it."""
+"""Take a model's state as a Checkpoint. Only int8 weights are copied, as they are unpacked."""
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparselayers.checkpoint.contents import Checkpoint, SavedLayer
+from sparselayers.checkpoint.contents import Checkpoint, SavedInt8, SavedLayer, key_of
+from sparselayers.checkpoint.encoding import check_format
+from sparselayers.checkpoint.masks import smallest_form
 from sparselayers.core.matrix import check_values
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.nn.slot import Slot, slots_of
+from sparselayers.nn.slot import Slot, int8_slots, slots_of
 from sparselayers.pruning.targets import unwrapped
 
 
-def capture(model: nn.Module, state_dict: Mapping[str, Any] | None = None) -> Checkpoint:
+def capture(
+    model: nn.Module, state_dict: Mapping[str, Any] | None = None, *, format: int | None = None
+) -> Checkpoint:
     """`state_dict`, if given, stands for the model's own, as when it was gathered from shards."""
     model = inner_model(model)
+    check_format(format, is_quantized=any(int8_slots(model)))
     live = model.state_dict(keep_vars=True)
     state: dict[str, Tensor] = {}
     seen: dict[Hashable, Tensor] = {}
     for key, tensor in (live if state_dict is None else state_dict).items():
         _check_savable(key, tensor)
         state[key] = seen.setdefault(_identity(tensor), tensor.detach())
-    layers = {}
-    for key, slot in slots_by_key(model, live).items():
+    layers, slots = {}, slots_by_key(model, live)
+    for key, slot in slots.items():
         if slot.is_sparse:
             path = key.rpartition(".")[0]
-            layer = SavedLayer(slot.kind.name, slot.layout.shape, slot.pattern, path, slot.name)
+            layer = SavedLayer(slot.kind.name, slot.layout.shape, path, slot.name, slot.pattern)
             _check_consistent(layer, state)
             layers[layer.label] = layer
-    paths = (key.rpartition(".")[0] for key in state)
-    return Checkpoint(state, layers).renamed({path: plain_path(path) for path in paths})
+    paths = {path: plain_path(path) for path in (key.rpartition(".")[0] for key in state)}
+    quantized = _take_int8(slots, state)
+    return Checkpoint(state, layers, quantized).renamed(paths)
 
 
 def plain_path(path: str) -> str:
@@ -61,6 +68,40 @@ def slots_by_key(model: nn.Module, live: Mapping[str, Any]) -> dict[str, Slot]:
             waiting[id(parameter), key].append(slots.get(key))
     queues = ((key, waiting[id(tensor), key.rpartition(".")[2]]) for key, tensor in live.items())
     return {key: slot for key, queue in queues if queue and (slot := queue.popleft())}
+
+
+def _take_int8(slots: Mapping[str, Slot], state: dict[str, Tensor]) -> dict[str, SavedInt8]:
+    """Move the int8 weights out of `state`, into a form that owes nothing to the kernels."""
+    paths = {slot: key.rpartition(".")[0] for key, slot in slots.items()}
+    quantized, made = {}, dict[Hashable, SavedInt8]()
+    held = dict(state)  # keeps the tensors, and so their ids, alive
+    for key, slot in slots.items():
+        if not slot.is_int8:
+            continue
+        path, source = key.rpartition(".")[0], slot.int8.source
+        keys = [key_of(path, each) for each in slot.keys]
+        if missing := [each for each in keys if state.pop(each, None) is None]:
+            raise ValueError(f"expected {missing[0]} in the state dict, got none.")
+        placeholder, *buffers = (held[each] for each in keys)
+        if (identity := (slot.layout, *map(id, buffers))) not in made:
+            made[identity] = _unpacked(slot, path, buffers, placeholder.dtype)
+        copy_of = key_of(paths[source], source.name) if source in paths else None
+        saved = replace(made[identity], path=path, weight=slot.name, copy_of=copy_of)
+        quantized[saved.label] = saved
+    return quantized
+
+
+def _unpacked(slot: Slot, path: str, buffers: list[Tensor], dtype: torch.dtype) -> SavedInt8:
+    try:
+        mask, integers, scales = slot.int8.unpacked(*buffers)
+    except ValueError as error:
+        label = slot.label(path)
+        raise ValueError(f"cannot save the inconsistent layer {label!r}: {error}") from None
+    assert mask is not None
+    # NumPy needs no index for each entry to do this.
+    values = torch.from_numpy(integers.cpu().numpy()[mask.cpu().numpy()])
+    place = slot.kind.name, slot.layout.shape, path, slot.name
+    return SavedInt8(*place, smallest_form(mask.view(place[1])), values, scales, dtype, None)
 
 
 def _check_consistent(layer: SavedLayer, state: Mapping[str, Tensor]) -> None:

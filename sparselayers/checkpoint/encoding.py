@@ -1,4 +1,4 @@
-"""Format 1: a Checkpoint as the named tensors of a safetensors file. See docs/file-format.md.
+"""A Checkpoint as the named tensors of a safetensors file. See docs/file-format.md.
 
 The tensors describe themselves, because loaders such as Trainer's drop a file's metadata.
 """
@@ -6,7 +6,8 @@ The tensors describe themselves, because loaders such as Trainer's drop a file's
 from __future__ import annotations
 
 import json
-import reprlib
+import math
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -14,30 +15,147 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of
-from sparselayers.core.errors import CheckpointError
-from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.validation import check_value_dtype
-from sparselayers.nn.kinds import kinds_by_name
-from sparselayers.nn.weight import keys_of
+from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, SavedWeight
+from sparselayers.checkpoint.masks import StoredMask, smallest_form
 
-VERSION = 1
+VERSIONS = (1, 2)
 MANIFEST = "__sparselayers_manifest__"
 CHECKSUM = "__sparselayers_crc32__"
-_MAX_MANIFEST_BYTES = 64 * 2**20
 _SHORT_COLUMNS = 2**16
+# 80%, less what a whole number of weights for each row or block may miss it by.
+_FORMAT_1_SPARSITY = 0.795
+# A sparser float layer keeps its indices, and spares the byte for each position that a mask takes.
+_MAX_POSITIONS_PER_ENTRY = 64
 
 
-def encode(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Contiguous CPU tensors, no two of which share memory."""
-    state = dict(checkpoint.state)
-    for layer in checkpoint.layers.values():
-        if layer.stock_key in state:
-            raise ValueError(f"expected no {layer.stock_key} beside a sparse layer's values.")
-        # A loader that skips unknown keys would leave a dense layer random. This makes it raise.
-        state[layer.stock_key] = torch.empty(0, dtype=torch.float32, device="cpu")
-    saved = checkpoint.layers.values()
-    short = {layer.keys[2] for layer in saved if layer.pattern.shape[1] <= _SHORT_COLUMNS}
+def check_format(format: object, *, is_quantized: bool = False) -> None:
+    if format is not None and (type(format) is not int or format not in VERSIONS):
+        raise ValueError(f"expected format to be 1, 2 or None for the choice, got {format!r}.")
+    if format == 1 and is_quantized:
+        raise ValueError(
+            "format 1 cannot hold a quantised model. Leave out `format`, or save the model "
+            "before sl.quantize."
+        )
+
+
+def encode(checkpoint: Checkpoint, format: int | None = None) -> tuple[dict[str, Tensor], int]:
+    """Contiguous CPU tensors, no two of which share memory, and the version of their format."""
+    check_format(format, is_quantized=bool(checkpoint.quantized))
+    may_compact = format == 2 or (format is None and not _suits_format_1(checkpoint))
+    masks = _smaller_masks(checkpoint) if may_compact else {}
+    if format == 1:
+        _warn_if_larger_than_dense(checkpoint)
+    state, entries, short = dict(checkpoint.state), {}, set()
+    for name, layer in checkpoint.layers.items():
+        entries[name] = _add_weight(state, layer, masks.get(name), torch.float32)
+        if name in masks:
+            del state[layer.keys[1]], state[layer.keys[2]]
+        elif layer.pattern.shape[1] <= _SHORT_COLUMNS:
+            short.add(layer.keys[2])
+    for name, saved in checkpoint.quantized.items():
+        entries[name] = _add_weight(state, saved, saved.mask, saved.dtype) | {"quantized": "int8"}
+        entries[name] |= {"copy_of": saved.copy_of} if saved.copy_of else {}
+        _add(state, saved.key("values"), saved.values)
+        _add(state, saved.key("scales"), saved.scales)
+    tensors, aliases = _stored_once(state, short)
+    version = format or (2 if masks or checkpoint.quantized else 1)
+    return sealed(tensors, {"version": version, "layers": entries, "aliases": aliases}), version
+
+
+def sealed(tensors: Mapping[str, Tensor], manifest: object) -> dict[str, Tensor]:
+    """The tensors with the manifest, and the checksum of both."""
+    text = json.dumps(manifest, separators=(",", ":")).encode()
+    whole = {**tensors, MANIFEST: torch.frombuffer(bytearray(text), dtype=torch.uint8)}
+    return {**whole, CHECKSUM: torch.tensor([checksum_of(whole)], device="cpu")}
+
+
+def checksum_of(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for key in sorted(tensors.keys() - {CHECKSUM}):
+        tensor = tensors[key]
+        dtype, shape = str(tensor.dtype).removeprefix("torch."), ",".join(map(str, tensor.shape))
+        checksum = zlib.crc32(f"{key}\0{dtype}\0{shape}\0".encode(), checksum)
+        if tensor.numel():
+            flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
+            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _distinct_layers(checkpoint: Checkpoint) -> list[SavedLayer]:
+    layers = checkpoint.layers.values()
+    return list({id(checkpoint.state[layer.keys[0]]): layer for layer in layers}.values())
+
+
+def _suits_format_1(checkpoint: Checkpoint) -> bool:
+    """Such a model gains little from format 2, which earlier releases cannot read."""
+    layers = _distinct_layers(checkpoint)
+    nnz = sum(len(checkpoint.state[layer.keys[0]]) for layer in layers)
+    numel = sum(math.prod(layer.shape) for layer in layers)
+    return not checkpoint.quantized and nnz - len(layers) <= (1 - _FORMAT_1_SPARSITY) * numel
+
+
+def _index_bytes(layer: SavedLayer, state: Mapping[str, Tensor]) -> int:
+    crow, col = (state[key] for key in layer.keys[1:])
+    return crow.nbytes + (2 * len(col) if layer.pattern.shape[1] <= _SHORT_COLUMNS else col.nbytes)
+
+
+def _smaller_masks(checkpoint: Checkpoint) -> dict[str, StoredMask]:
+    """By the names of the float layers whose indices take more bytes."""
+    masks, made = {}, dict[object, StoredMask]()
+    for name, layer in checkpoint.layers.items():
+        rows, cols = layer.pattern.shape
+        crow, col = (checkpoint.state[key] for key in layer.keys[1:])
+        # A reader takes the values for proof of the row count.
+        if not (0 < rows <= len(col) and rows * cols <= _MAX_POSITIONS_PER_ENTRY * len(col)):
+            continue
+        if (case := (id(crow), id(col), layer.shape)) not in made:
+            starts = torch.arange(rows, device="cpu") * cols
+            positions = starts.repeat_interleave(crow.cpu().diff().long()).add_(col.cpu())
+            kept = torch.zeros(rows * cols, dtype=torch.bool, device="cpu")
+            made[case] = smallest_form(kept.index_fill_(0, positions, True).view(layer.shape))
+        is_free = layer.key(made[case].encoding) not in checkpoint.state
+        if is_free and made[case].data.nbytes < _index_bytes(layer, checkpoint.state):
+            masks[name] = made[case]
+    return masks
+
+
+def _warn_if_larger_than_dense(checkpoint: Checkpoint) -> None:
+    stored = dense = 0
+    for layer in _distinct_layers(checkpoint):
+        values = checkpoint.state[layer.keys[0]]
+        stored += values.nbytes + _index_bytes(layer, checkpoint.state)
+        dense += math.prod(layer.shape) * values.element_size()
+    if stored > dense:
+        warnings.warn(
+            f"in format 1 the sparse layers take {stored:,} bytes, more than the {dense:,} of "
+            "dense ones. Leave out `format`, which stores a bitmask in place of the indices.",
+            stacklevel=2,
+        )
+
+
+def _add_weight(
+    state: dict[str, Tensor], saved: SavedWeight, mask: StoredMask | None, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Add its placeholder and its mask, and give its entry in the manifest."""
+    # A loader that skips unknown keys would leave a dense layer random. This makes it raise.
+    _add(state, saved.stock_key, torch.empty(0, dtype=dtype, device="cpu"))
+    entry: dict[str, Any] = {"kind": saved.kind, "shape": list(saved.shape)}
+    entry |= {} if saved.weight == "weight" else {"weight": saved.weight}
+    if mask is not None:
+        _add(state, saved.key(mask.encoding), mask.data)
+        entry |= {"positions": mask.encoding, "block": list(mask.block)}
+    return entry
+
+
+def _add(state: dict[str, Tensor], key: str, tensor: Tensor) -> None:
+    if state.setdefault(key, tensor) is not tensor:
+        raise ValueError(f"expected no {key} in the model's state: the file needs that name.")
+
+
+def _stored_once(
+    state: Mapping[str, Tensor], short: set[str]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors to store, with those named in `short` as uint16, and the aliases."""
     tensors: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
     first_keys: dict[int, str] = {}
@@ -53,147 +171,4 @@ def encode(checkpoint: Checkpoint) -> dict[str, Tensor]:
             tensor = tensor.clone()  # safetensors refuses views of a shared buffer
         storages.add(tensor.untyped_storage().data_ptr())
         tensors[key] = tensor
-    layers = {
-        name: {"kind": layer.kind, "shape": list(layer.shape)}
-        | ({} if layer.weight == "weight" else {"weight": layer.weight})
-        for name, layer in checkpoint.layers.items()
-    }
-    return sealed(tensors, {"version": VERSION, "layers": layers, "aliases": aliases})
-
-
-def sealed(tensors: Mapping[str, Tensor], manifest: object) -> dict[str, Tensor]:
-    """The tensors with the manifest, and the checksum of both."""
-    text = json.dumps(manifest, separators=(",", ":")).encode()
-    whole = {**tensors, MANIFEST: torch.frombuffer(bytearray(text), dtype=torch.uint8)}
-    return {**whole, CHECKSUM: torch.tensor([_checksum(whole)], device="cpu")}
-
-
-def decode(tensors: Mapping[str, Tensor], source: str) -> Checkpoint:
-    """Check everything that needs no model. Memory stays in proportion to the tensors given."""
-    try:
-        manifest = _manifest(tensors)
-        state = {key: value for key, value in tensors.items() if key not in (MANIFEST, CHECKSUM)}
-        state |= _aliased(state, manifest["aliases"])
-        layers = {}
-        patterns: dict[int, SparsityPattern] = {}
-        for name, entry in manifest["layers"].items():
-            layers[name] = _layer(name, entry, state, patterns)
-    except CheckpointError as error:
-        raise CheckpointError(f"{source}: {error}") from None
-    for layer in layers.values():
-        state.pop(layer.stock_key, None)
-        state[layer.keys[1]] = layer.pattern.crow_indices
-        state[layer.keys[2]] = layer.pattern.col_indices
-    return Checkpoint(state, layers, source)
-
-
-def why_unreadable_version(version: object) -> str | None:
-    if version == str(VERSION) or (type(version) is int and version == VERSION):
-        return None
-    return (
-        f"expected format version {VERSION}, got {reprlib.repr(version)}. "
-        "If a newer release wrote the file, upgrade sparselayers."
-    )
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    checksum = 0
-    for key in sorted(tensors.keys() - {CHECKSUM}):
-        tensor = tensors[key]
-        dtype, shape = str(tensor.dtype).removeprefix("torch."), ",".join(map(str, tensor.shape))
-        checksum = zlib.crc32(f"{key}\0{dtype}\0{shape}\0".encode(), checksum)
-        if tensor.numel():
-            flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
-            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
-    return checksum
-
-
-def _manifest(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    text, checksum = tensors.get(MANIFEST), tensors.get(CHECKSUM)
-    if text is None or text.dtype != torch.uint8 or text.dim() != 1:
-        raise CheckpointError(f"the file is damaged: expected the bytes {MANIFEST}, got none.")
-    if text.numel() > _MAX_MANIFEST_BYTES:
-        raise CheckpointError(
-            f"expected a manifest of at most {_MAX_MANIFEST_BYTES} bytes, got {text.numel()}."
-        )
-    if checksum is None or checksum.dtype != torch.int64 or checksum.shape != (1,):
-        raise CheckpointError(f"the file is damaged: expected one int64 {CHECKSUM}, got none.")
-    try:
-        manifest = json.loads(text.cpu().numpy().tobytes().decode())
-    except (ValueError, RecursionError):
-        manifest = None
-    # A later version may well compute its checksum in another way.
-    if isinstance(manifest, dict) and (reason := why_unreadable_version(manifest.get("version"))):
-        raise CheckpointError(reason)
-    if (actual := _checksum(tensors)) != int(checksum):
-        raise CheckpointError(
-            f"the file was damaged or edited after saving: expected the checksum "
-            f"{int(checksum):08x}, got {actual:08x}. Copy or save it again."
-        )
-    if not isinstance(manifest, dict) or not all(
-        isinstance(manifest.get(key), dict) for key in ("layers", "aliases")
-    ):
-        raise CheckpointError(
-            f"expected a manifest with layers and aliases, got {reprlib.repr(manifest)}."
-        )
-    return manifest
-
-
-def _aliased(stored: Mapping[str, Tensor], aliases: Mapping[str, Any]) -> dict[str, Tensor]:
-    for alias, target in aliases.items():
-        if alias in stored or not isinstance(target, str) or target not in stored:
-            raise CheckpointError(
-                f"expected the alias {reprlib.repr(alias)} to be a new name for a stored tensor, "
-                f"got {reprlib.repr(target)}."
-            )
-    return {alias: stored[target] for alias, target in aliases.items()}
-
-
-def _layer(
-    name: str,
-    entry: Any,
-    state: Mapping[str, Tensor],
-    patterns: dict[int, SparsityPattern],
-) -> SavedLayer:
-    label = f"layer {name[:200]!r}"
-    kind, shape = (entry.get("kind"), entry.get("shape")) if isinstance(entry, dict) else (0, 0)
-    kinds = kinds_by_name()
-    if not isinstance(kind, str) or kind not in kinds:
-        raise CheckpointError(
-            f"{label}: expected one of the kinds {', '.join(sorted(kinds))}, got "
-            f"{reprlib.repr(kind)}. If a newer release wrote the file, upgrade sparselayers."
-        )
-    rank = kinds[kind].weight_rank
-    if not (
-        isinstance(shape, list)
-        and len(shape) == rank
-        and all(type(size) is int and 0 <= size < 2**63 for size in shape)
-    ):
-        raise CheckpointError(f"{label}: expected {rank} sizes, got {reprlib.repr(shape)}.")
-    weight = entry.get("weight", "weight")
-    path, _, last = (name, "", weight) if weight == "weight" else name.rpartition(".")
-    if weight != last:
-        raise CheckpointError(f"{label}: expected its weight's name, got {reprlib.repr(weight)}.")
-    keys = [key_of(path, part) for part in (*keys_of(weight), weight)]
-    if missing := [key for key in keys if key not in state]:
-        raise CheckpointError(f"{label}: expected the tensor {missing[0][-200:]!r}, got none.")
-    values, crow, col, placeholder = (state[key] for key in keys)
-    if placeholder.numel():
-        raise CheckpointError(f"{label}: expected an empty weight, got {placeholder.numel()}.")
-    matrix_shape = kinds[kind].matrix_shape(shape)
-    try:
-        check_value_dtype("values", values.dtype)
-        # An alias takes a few bytes of the file, so it must not cost a copy of the indices.
-        if id(crow) not in patterns and id(col) not in patterns:
-            wide = col.int() if col.dtype == torch.uint16 else col
-            patterns[id(crow)] = patterns[id(col)] = SparsityPattern(crow, wide, matrix_shape)
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"{label}: {error}") from None
-    pattern = patterns.get(id(crow))
-    if pattern is None or pattern is not patterns.get(id(col)) or pattern.shape != matrix_shape:
-        raise CheckpointError(f"{label}: expected it to share all of a pattern or none, got part.")
-    if values.shape != (pattern.nnz,):
-        raise CheckpointError(
-            f"{label}: expected values of shape ({pattern.nnz},), got {tuple(values.shape)}."
-        )
-    return SavedLayer(kind, tuple(shape), pattern, path, weight)
+    return tensors, aliases

@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from sparselayers.checkpoint.contents import Checkpoint
-from sparselayers.checkpoint.encoding import VERSION, decode, encode, why_unreadable_version
+from sparselayers.checkpoint.decoding import decode, why_unreadable_version
+from sparselayers.checkpoint.encoding import encode
 from sparselayers.core.errors import CheckpointError
 
 VERSION_KEY = "sparselayers_format_version"
@@ -25,7 +26,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # Path.expanduser raises for a name like "~draft"
 
 
-def write(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
+def write(checkpoint: Checkpoint, path: str | os.PathLike[str], format: int | None) -> None:
     target = as_path(path).resolve()
     if os.fsdecode(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"expected the path of a file, got the folder {os.fspath(path)}.")
@@ -33,19 +34,19 @@ def write(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
         kind = IsADirectoryError if target.is_dir() else OSError
         raise kind(f"expected the path of an ordinary file, got {os.fspath(path)}.")
     with staging_folder(target.parent) as stage:
-        write_new(checkpoint, stage / target.name)
+        write_new(checkpoint, stage / target.name, format)
         _make_ready(stage / target.name, target)
         os.replace(stage / target.name, target)
         _sync_folder(target.parent)
 
 
-def write_new(checkpoint: Checkpoint, path: Path) -> None:
+def write_new(checkpoint: Checkpoint, path: Path, format: int | None) -> None:
     """Write straight to `path`, which should be in a staging folder."""
-    tensors = encode(checkpoint)
+    tensors, version = encode(checkpoint, format)
     path.touch()
     mode = path.stat().st_mode  # safetensors would ignore the umask
     try:
-        save_file(tensors, path, metadata={"format": "pt", VERSION_KEY: str(VERSION)})
+        save_file(tensors, path, metadata={"format": "pt", VERSION_KEY: str(version)})
     except SafetensorError as error:
         raise OSError(f"cannot write {path.name}: {error}. Nothing was replaced.") from error
     except KeyError as error:

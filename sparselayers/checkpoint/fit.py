@@ -3,48 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.checkpoint.capture import slots_by_key
-from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of
+from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, SavedWeight, key_of
 from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.change import check_can_change, intact_pattern
+from sparselayers.nn.int8_change import why_not_int8
 from sparselayers.nn.kinds import kinds_by_name
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.ties import Tie, find_ties, why_not_with_ties
+from sparselayers.nn.weight import keys_of
 
 _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."
 
 
-def check_fit(model: nn.Module, checkpoint: Checkpoint) -> dict[str, list[Slot]]:
-    """Raise CheckpointError, or give each saved sparse weight's slot, and any tied to it."""
+class Fit(NamedTuple):
+    """Where the saved weights go, by their names."""
+
+    sparse: dict[str, list[Slot]]  # each one's slot, and any tied to it
+    quantized: dict[str, Slot]
+    sources: dict[str, Slot]  # of the int8 weights that are copies
+    ties: dict[Slot, Tie]
+
+
+def check_fit(model: nn.Module, checkpoint: Checkpoint) -> Fit:
+    """Raise CheckpointError, or say where the weights go."""
     try:
         return _match(model, checkpoint)
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.source} does not fit the model: {error}") from None
 
 
-def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, list[Slot]]:
+def _match(model: nn.Module, checkpoint: Checkpoint) -> Fit:
     ties = find_ties(model)
     receivers = dict(model.state_dict(keep_vars=True))  # each key's tensor, or its forerunner
     by_key, slots = slots_by_key(model, receivers), {}
     for key, slot in by_key.items():
         path = key.rpartition(".")[0]
-        if slot.is_sparse and key_of(path, slot.name) in checkpoint.state:
+        is_dense = key_of(path, slot.name) in checkpoint.state
+        is_float = is_dense or key_of(path, keys_of(slot.name)[0]) in checkpoint.state
+        if (slot.is_sparse and is_dense) or (slot.is_int8 and is_float):
+            forms = (
+                "dense in the file and sparse" if slot.is_sparse else "float in the file and int8"
+            )
             raise CheckpointError(
-                f"layer {slot.label(path)!r} is dense in the file and sparse in the model. "
+                f"layer {slot.label(path)!r} is {forms} in the model. "
                 "Load into a freshly built dense model, or call sl.densify(model) first."
             )
+    by_stock_key = {key_of(key.rpartition(".")[0], s.name): s for key, s in by_key.items()}
+    quantized, sources = _match_int8(by_stock_key, checkpoint)
+    for name, slot in quantized.items():
+        for key in slot.keys:
+            receivers.pop(key_of(checkpoint.quantized[name].path, key), None)
     for name, saved in checkpoint.layers.items():
-        found = by_key.get(saved.keys[0]) or by_key.get(saved.stock_key)
-        if found is None:
-            raise CheckpointError(
-                f"it has no layer {name[:200]!r} with a weight that can be sparse. {_OTHER_MODEL}"
-            )
-        slots[name] = found
+        slots[name] = found = _found(name, by_key.get(saved.keys[0]) or by_key.get(saved.stock_key))
         _check_layer(name, found, saved, ties)
         if not found.is_sparse:
             receivers |= dict.fromkeys(saved.keys) | {saved.keys[0]: receivers.pop(saved.stock_key)}
@@ -54,9 +70,68 @@ def _match(model: nn.Module, checkpoint: Checkpoint) -> dict[str, list[Slot]]:
         if own is not None:
             _check_tensor(key, own, checkpoint.state[key], resizable=key in resizable)
     _check_ties(receivers, slots, checkpoint)
-    return {
-        name: [slot, *(ties[slot].slots if slot in ties else ())] for name, slot in slots.items()
+    leaving = set(quantized.values())
+    sparse = {
+        name: [slot, *(s for s in (ties[slot].slots if slot in ties else ()) if s not in leaving)]
+        for name, slot in slots.items()
     }
+    return Fit(sparse, quantized, sources, ties)
+
+
+def _found(name: str, slot: Slot | None) -> Slot:
+    if slot is None:
+        raise CheckpointError(
+            f"it has no layer {name[:200]!r} with a weight that can be sparse. {_OTHER_MODEL}"
+        )
+    return slot
+
+
+def _match_int8(
+    by_stock_key: Mapping[str, Slot], checkpoint: Checkpoint
+) -> tuple[dict[str, Slot], dict[str, Slot]]:
+    slots, sources, contents = {}, {}, dict[Slot, tuple[int, ...]]()
+    for name, saved in checkpoint.quantized.items():
+        slots[name] = slot = _found(name, by_stock_key.get(saved.stock_key))
+        if reason := why_not_int8(slot):
+            raise CheckpointError(
+                f"layer {name!r} is int8 in the file, and cannot be here: {reason}."
+            )
+        _check_kind(name, slot, saved)
+        own = (id(saved.mask), id(saved.values), id(saved.scales))
+        if contents.setdefault(slot, own) != own:
+            raise CheckpointError(f"layer {name!r} has another name, and differs under that one.")
+    # A module turns int8 with all its weights, and under all its names.
+    modules = {slot.module for slot in contents}
+    keys = {saved.stock_key for saved in checkpoint.quantized.values()}
+    for key, slot in by_stock_key.items():
+        if slot.module in modules and key not in keys:
+            raise CheckpointError(f"expected all or none of the module of {key} in int8, got part.")
+    for name, saved in checkpoint.quantized.items():
+        if saved.copy_of is None:
+            continue
+        source, shape = by_stock_key.get(saved.copy_of), slots[name].layout.stock_shape
+        if source is None or source in contents or _stock_shape(source) != shape:
+            raise CheckpointError(
+                f"expected a float weight {saved.copy_of[:200]!r} of shape {shape}, of which "
+                f"layer {name!r} is a copy. {_OTHER_MODEL}"
+            )
+        sources[name] = source
+    return slots, sources
+
+
+def _stock_shape(slot: Slot) -> tuple[int, ...]:
+    if slot.converted:
+        return slot.layout.stock_shape
+    return () if nn.parameter.is_lazy(slot.parameter) else tuple(slot.parameter.shape)
+
+
+def _check_kind(name: str, slot: Slot, saved: SavedWeight) -> None:
+    if (slot.kind.name, slot.layout.shape) != (saved.kind, saved.shape):
+        raise CheckpointError(
+            f"expected layer {name!r} to fit the model's {type(slot.module).__name__} of shape "
+            f"{slot.layout.shape}, got a {kinds_by_name()[saved.kind].layer.__name__} of shape "
+            f"{saved.shape}. {_OTHER_MODEL}"
+        )
 
 
 def _check_layer(name: str, slot: Slot, saved: SavedLayer, ties: Mapping[Slot, Tie]) -> None:
@@ -64,12 +139,7 @@ def _check_layer(name: str, slot: Slot, saved: SavedLayer, ties: Mapping[Slot, T
         raise CheckpointError(
             f"layer {name!r} is sparse in the file, and cannot be here: {reason}."
         )
-    if (slot.kind.name, slot.layout.shape) != (saved.kind, saved.shape):
-        raise CheckpointError(
-            f"expected layer {name!r} to fit the model's {type(slot.module).__name__} of shape "
-            f"{slot.layout.shape}, got a {kinds_by_name()[saved.kind].layer.__name__} of shape "
-            f"{saved.shape}. {_OTHER_MODEL}"
-        )
+    _check_kind(name, slot, saved)
     try:
         if slot.is_sharded or intact_pattern(slot) != saved.pattern:
             check_can_change(slot, to=saved.pattern)

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.checkpoint.capture import inner_model, plain_path
-from sparselayers.checkpoint.contents import Checkpoint
-from sparselayers.checkpoint.fit import check_fit, holds_already
+from sparselayers.checkpoint.contents import Checkpoint, SavedInt8
+from sparselayers.checkpoint.fit import Fit, check_fit, holds_already
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import trusted_pattern
 from sparselayers.core.process import finish
-from sparselayers.nn.change import change
+from sparselayers.nn.change import Step, change
 from sparselayers.nn.convert import adapt_parents
+from sparselayers.nn.int8_change import freezing, steps_to_int8
+from sparselayers.nn.int8_weight import Rounded
 from sparselayers.nn.slot import Slot
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     model = inner_model(model)
     checkpoint = checkpoint.renamed(_compiled_paths(model))
-    slots = check_fit(model, checkpoint)
+    fit = check_fit(model, checkpoint)
     if any(_has_own_loading_code(module) for module in model.modules()):
         _rehearse(model, checkpoint)
-    finish(lambda: _apply(model, slots, checkpoint))
+    finish(*_steps(model, fit, checkpoint))
 
 
 def _compiled_paths(model: nn.Module) -> dict[str, str]:
@@ -54,14 +56,39 @@ def _rehearse(model: nn.Module, checkpoint: Checkpoint) -> None:
     except (TypeError, RuntimeError):
         return  # such a model has no way back, and refusing it would help nobody
     try:
-        _apply(understudy, check_fit(understudy, checkpoint), checkpoint)
+        for step in _steps(understudy, check_fit(understudy, checkpoint), checkpoint):
+            step()
     except Exception as error:
         raise CheckpointError(f"{checkpoint.source} does not fit the model: {error}") from error
 
 
-def _apply(model: nn.Module, slots: Mapping[str, list[Slot]], checkpoint: Checkpoint) -> None:
+def _steps(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> list[Step]:
+    """The int8 weights are packed now, while a failure still leaves the model as it was."""
+    holders: dict[object, dict[Slot, str]] = defaultdict(dict)
+    for name, slot in fit.quantized.items():
+        saved = checkpoint.quantized[name]
+        parts = (slot.parameter, saved.mask, saved.values, saved.scales)
+        holders[(slot.layout, *map(id, parts))][slot] = name
+    weights = []
+    for names in holders.values():
+        slot, name = next(iter(names.items()))
+        saved, source = checkpoint.quantized[name], fit.sources.get(name)
+        matrix = _rounded(saved, slot.layout.matrix_shape)
+        weights.append(freezing(list(names), matrix, fit.ties, source, saved.dtype))
+    return [*steps_to_int8(weights), lambda: _apply(model, fit, checkpoint)]
+
+
+def _rounded(saved: SavedInt8, shape: tuple[int, int]) -> Rounded:
+    values, scales = saved.values.cpu(), saved.scales.cpu()
+    if len(values) == shape[0] * shape[1]:
+        return Rounded(None, values.view(shape), scales)
+    mask = saved.mask.to_mask().reshape(shape)
+    return Rounded(mask, values.new_zeros(shape).masked_scatter_(mask, values), scales)
+
+
+def _apply(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> None:
     taken: set[int] = set()
-    for name, (slot, *tied) in slots.items():
+    for name, (slot, *tied) in fit.sparse.items():
         if slot.is_sparse and not slot.parameter.is_meta:
             continue
         saved = checkpoint.layers[name]

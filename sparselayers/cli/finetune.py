@@ -49,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     # Everything that can be checked without the model comes before its download.
     recipe = as_recipe(arguments.recipe)
     options.check_has_rules(recipe)
+    options.prepare_quantizing(arguments)
     settings = settings_of(recipe)
     if arguments.teacher is not None and settings.distill is None:
         raise CommandError("--teacher is given, but the recipe has `distill: false`. Remove one.")

@@ -1,4 +1,4 @@
-"""Show the sparse layers of a saved model."""
+"""Show the sparse and int8 layers of a saved model."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.box import SIMPLE_HEAD
 from rich.table import Table
+from torch import Tensor
 
 from sparselayers.checkpoint.contents import Checkpoint
-from sparselayers.checkpoint.encoding import VERSION
 from sparselayers.checkpoint.files import as_path, read
 from sparselayers.cli.console import print_table, printable, require
 from sparselayers.cli.plot import plot_patterns
+from sparselayers.core.pattern import SparsityPattern
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
 from sparselayers.nn.kinds import kinds_by_name
 
@@ -43,49 +47,70 @@ def run(arguments: argparse.Namespace) -> int:
         require("matplotlib", extra="plot")
     file = arguments.file / WEIGHTS_NAME if arguments.file.is_dir() else arguments.file
     checkpoint = read(file)
-    facts = {"file_bytes": file.stat().st_size, **_facts(checkpoint)}
+    layers = _distinct_layers(checkpoint)
+    facts = {"file_bytes": file.stat().st_size, **_facts(checkpoint, layers)}
     if arguments.json:
         print(json.dumps(facts, indent=2))
     else:
         _print(facts)
     if arguments.plot is not None:
-        plot_patterns(_distinct_layers(checkpoint), arguments.plot)
+        sparse = {name: layer.make_pattern for name, layer in layers.items() if layer.is_sparse}
+        plot_patterns(sparse, arguments.plot)
         print(f"Drew the patterns into {arguments.plot}", file=sys.stderr)
     return 0
 
 
-def _distinct_layers(checkpoint: Checkpoint) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Layer:
+    layer_class: Any
+    shape: tuple[int, ...]
+    values: Tensor
+    make_pattern: Callable[[], SparsityPattern]
+
+    @property
+    def is_sparse(self) -> bool:
+        """All are but the dense layers in int8."""
+        return self.values.is_floating_point() or len(self.values) < math.prod(self.shape)
+
+
+def _distinct_layers(checkpoint: Checkpoint) -> dict[str, _Layer]:
     """A module that a model holds under two names counts once."""
-    first_names: dict[int, str] = {}
+    kinds, layers = kinds_by_name(), dict[int, tuple[str, _Layer]]()
+    for name, sparse in checkpoint.layers.items():
+        values, make = checkpoint.state[sparse.keys[0]], partial(getattr, sparse, "pattern")
+        layer = _Layer(kinds[sparse.kind].layer, sparse.shape, values, make)
+        layers.setdefault(id(sparse.pattern), (name, layer))
+    for name, saved in checkpoint.quantized.items():
+        layer = _Layer(kinds[saved.kind].int8_layer, saved.shape, saved.values, saved.make_pattern)
+        layers.setdefault(id(saved.values), (name, layer))
+    return dict(layers.values())
+
+
+def _facts(checkpoint: Checkpoint, layers: Mapping[str, _Layer]) -> dict[str, Any]:
+    keys = {key for layer in checkpoint.layers.values() for key in layer.keys}
+    others = {id(tensor): tensor for key, tensor in checkpoint.state.items() if key not in keys}
+    dense = [*others.values(), *(each.values for each in layers.values() if not each.is_sparse)]
+    sparse = [layer for layer in layers.values() if layer.is_sparse]
     return {
-        name: layer
-        for name, layer in checkpoint.layers.items()
-        if first_names.setdefault(id(layer.pattern), name) == name
+        "format_version": checkpoint.version,
+        **_counts(sparse),
+        "dense_elements": sum(tensor.numel() for tensor in dense),
+        "layers": {
+            name: {
+                "type": layer.layer_class.__name__,
+                "shape": list(layer.shape),
+                "dtype": str(layer.values.dtype).removeprefix("torch."),
+                **_counts([layer]),
+            }
+            for name, layer in layers.items()
+        },
     }
 
 
-def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
-    layers: dict[str, Any] = {
-        name: {
-            "type": kinds_by_name()[layer.kind].layer.__name__,
-            "shape": list(layer.shape),
-            "dtype": str(checkpoint.state[layer.keys[0]].dtype).removeprefix("torch."),
-            "nnz": layer.pattern.nnz,
-            "sparsity": layer.pattern.sparsity,
-        }
-        for name, layer in _distinct_layers(checkpoint).items()
-    }
-    sparse = {key for layer in checkpoint.layers.values() for key in layer.keys}
-    others = {id(tensor): tensor for key, tensor in checkpoint.state.items() if key not in sparse}
-    nnz = sum(layer["nnz"] for layer in layers.values())
-    positions = sum(math.prod(layer["shape"]) for layer in layers.values())
-    return {
-        "format_version": VERSION,
-        "nnz": nnz,
-        "sparsity": 1 - nnz / positions if positions else 0.0,
-        "dense_elements": sum(tensor.numel() for tensor in others.values()),
-        "layers": layers,
-    }
+def _counts(layers: Sequence[_Layer]) -> dict[str, Any]:
+    nnz = sum(len(layer.values) for layer in layers)
+    positions = sum(math.prod(layer.shape) for layer in layers)
+    return {"nnz": nnz, "sparsity": 1 - nnz / positions if positions else 0.0}
 
 
 def _print(facts: dict[str, Any]) -> None:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
 
+from torch import nn
+
+from sparselayers.checkpoint.encoding import VERSIONS
 from sparselayers.checkpoint.files import as_path, staging_folder
-from sparselayers.cli.console import CommandError
+from sparselayers.cli.console import CommandError, say
+from sparselayers.pruning.quantization import quantize
 from sparselayers.pruning.recipe import Recipe
+from sparselayers.pruning.sizes import LargerThanDense
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -18,6 +24,41 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--recipe", required=True, help="a YAML file, or just a sparsity such as 0.5 or 2:4"
     )
     parser.add_argument("--out", required=True, type=as_path, metavar="DIR", help="where to save")
+    parser.add_argument(
+        "--quantize", action="store_true", help="save the sparse layers in int8, for inference"
+    )
+    parser.add_argument(
+        "--quantize-dense",
+        action="store_true",
+        help="like --quantize, and the other linear layers too, such as a tied head",
+    )
+    parser.add_argument(
+        "--format",
+        type=int,
+        choices=VERSIONS,
+        help="of the file; every release reads 1 (default: 1 for a float model at 80%% or more)",
+    )
+
+
+def is_quantizing(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.quantize or arguments.quantize_dense)
+
+
+def prepare_quantizing(arguments: argparse.Namespace) -> None:
+    """Call before the work, and where changes to the warnings' filters are undone afterwards."""
+    if is_quantizing(arguments):
+        if arguments.format == 1:
+            raise CommandError("format 1 cannot hold a quantised model. Leave out --format 1.")
+        warnings.simplefilter("ignore", LargerThanDense)
+
+
+def quantize_if_asked(model: nn.Module, arguments: argparse.Namespace) -> None:
+    if is_quantizing(arguments):
+        say("Quantising")
+        try:
+            quantize(model, dense=arguments.quantize_dense)
+        except ValueError as error:
+            raise CommandError(str(error)) from None
 
 
 def count(text: str) -> int:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from sparselayers.checkpoint.contents import SavedLayer
 from sparselayers.cli.console import CommandError, printable
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import row_indices
@@ -66,7 +65,8 @@ def plot_errors(plan: Plan, path: Path) -> None:
     figure.savefig(path, dpi=130, bbox_inches="tight")
 
 
-def plot_patterns(layers: Mapping[str, SavedLayer], path: Path) -> None:
+def plot_patterns(layers: Mapping[str, Callable[[], SparsityPattern]], path: Path) -> None:
+    """Each pattern is asked for in its turn, since those of int8 layers have yet to be made."""
     from matplotlib.figure import Figure  # optional, and needs no display
 
     if not layers:
@@ -76,18 +76,19 @@ def plot_patterns(layers: Mapping[str, SavedLayer], path: Path) -> None:
     panel = min(_PANEL_INCHES, _MAX_FIGURE_INCHES / across)
     figure = Figure(figsize=(across * panel, down * panel))
     check_image_name(path)
-    for number, (name, layer) in enumerate(track(layers.items(), "Drawing", len(layers)), 1):
-        rows, cols = (max(size, 1) for size in layer.pattern.shape)
+    for number, (name, make) in enumerate(track(layers.items(), "Drawing", len(layers)), 1):
+        pattern = make()
+        rows, cols = (max(size, 1) for size in pattern.shape)
         axes = figure.add_subplot(down, across, number)
         axes.imshow(
-            density(layer.pattern),
+            density(pattern),
             cmap="Greys",
             vmin=0,
             extent=(0, cols, rows, 0),
             aspect="auto",
             interpolation="nearest",
         )
-        title = f"{printable(name)[-48:]}\n{layer.pattern.sparsity:.1%} sparse"
+        title = f"{printable(name)[-48:]}\n{pattern.sparsity:.1%} sparse"
         axes.set_title(title, fontsize=8, parse_math=False)
         axes.tick_params(labelsize=7)
     figure.tight_layout()

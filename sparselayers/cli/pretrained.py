@@ -121,7 +121,7 @@ def _would_overwrite(out: Path, file: Path) -> CommandError:
     )
 
 
-def save(model: Any, processor: Any, out: Path) -> None:
+def save(model: Any, processor: Any, out: Path, format: int | None = None) -> None:
     """Replace the model in `out`, with its tokenizer or processor, and touch nothing else."""
     # What lies behind a link to another folder is not ours to remove.
     home = out.resolve()
@@ -141,7 +141,7 @@ def save(model: Any, processor: Any, out: Path) -> None:
             if target.is_file() and target not in old:
                 raise _would_overwrite(out, target)
 
-    write_folder(model, out, write_more=write_processor, obsolete=old)
+    write_folder(model, out, format=format, write_more=write_processor, obsolete=old)
 
 
 def _first_line(error: Exception) -> str:

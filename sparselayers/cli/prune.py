@@ -13,6 +13,7 @@ from sparselayers.cli.data import calibration
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
 from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.recipe import Recipe, as_recipe
+from sparselayers.pruning.report import summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     recipe, out = as_recipe(arguments.recipe), arguments.out
     _check_recipe(recipe, has_samples=arguments.calibration is not None)
     make_batches = calibration.read(arguments) if _is_calibrated(recipe) else None
+    options.prepare_quantizing(arguments)
     options.check_out(out, as_path(arguments.model))
     require("transformers", extra="hf")
     from sparselayers.cli import pretrained  # takes seconds, which the other commands need not
@@ -43,10 +45,12 @@ def run(arguments: argparse.Namespace) -> int:
         report = sparsify(model, recipe, calibration=batches)
     except (TypeError, ValueError) as error:
         raise CommandError(str(error)) from None
-    print(report)
+    if report.layers:
+        options.quantize_if_asked(model, arguments)
+    print(summary(model))
     if not report.layers:
         raise CommandError("no layer could be pruned, so nothing was saved.")
-    pretrained.save(model, processor, out)
+    pretrained.save(model, processor, out, arguments.format)
     size = filesize.decimal((out / WEIGHTS_NAME).stat().st_size)
     print(f"Saved {size}. Load it with sl.hf.from_pretrained({str(out)!r}).")
     return 0

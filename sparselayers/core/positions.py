@@ -42,6 +42,13 @@ def pattern_of_mask(mask: Tensor) -> SparsityPattern:
     return pattern_at(mask.reshape(-1).nonzero().squeeze(1), (rows, cols))
 
 
+def mask_of(pattern: SparsityPattern) -> Tensor:
+    """The reverse of `pattern_of_mask`. Unlike the rest, it takes a byte for each position."""
+    mask = torch.zeros(pattern.shape, dtype=torch.bool, device=pattern.device)
+    mask.view(-1).index_fill_(0, positions_of(pattern), True)
+    return mask
+
+
 def sources_between(old: SparsityPattern, new: SparsityPattern) -> Tensor:
     """For each entry of `new`, the entry of `old` at the same position, or -1."""
     before, after = positions_of(old), positions_of(new)

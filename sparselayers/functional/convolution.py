@@ -15,7 +15,7 @@ from sparselayers.ops.backends.geometry import Convolution, Geometry
 from sparselayers.ops.backends.unfolded import chunks
 from sparselayers.ops.convolution import convolve
 
-__all__ = ["Geometry", "convolution", "patches"]
+__all__ = ["Geometry", "convolution", "convolution_of", "patches"]
 
 
 def convolution(
@@ -27,14 +27,18 @@ def convolution(
     backend: str = AUTO,
 ) -> Tensor:
     """`input` is a batch. The result is a new tensor, and channels-last if the input is."""
-    _check_batch(input, geometry)
+    whole = convolution_of(input, geometry)
     if bias is not None:
         check_dense("the bias", bias)
     if is_any_autocast_enabled():
         input, values = autocast(input), autocast(values)
         bias = None if bias is None else autocast(bias)
-    whole = Convolution(geometry, tuple(input.shape[2:]), _is_channels_last(input))
     return convolve(pattern, values, input, bias, whole, backend)
+
+
+def convolution_of(input: Tensor, geometry: Geometry) -> Convolution:
+    _check_batch(input, geometry)
+    return Convolution(geometry, tuple(input.shape[2:]), _is_channels_last(input))
 
 
 def patches(input: Tensor, geometry: Geometry) -> Iterator[Tensor]:

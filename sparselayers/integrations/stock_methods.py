@@ -11,14 +11,16 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from sparselayers.checkpoint.encoding import MANIFEST, decode
+from sparselayers.checkpoint.contents import key_of
+from sparselayers.checkpoint.decoding import decode
+from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.checkpoint.restore import restore
 from sparselayers.core.torch_compat import IncompatibleKeys
 from sparselayers.integrations.transformers_folder import write_folder
-from sparselayers.nn.weight import sparse_weights
+from sparselayers.nn.slot import Slot, is_converted, slots_of
 
 _UNSUPPORTED_OPTIONS = {
     "push_to_hub": "Call model.push_to_hub(), or upload the saved folder.",
@@ -37,20 +39,23 @@ def wrap_stock_methods() -> None:
         base.load_state_dict = _loading_sparse(base.load_state_dict)
         if hasattr(base, "get_parameter_or_buffer"):
             base.get_parameter_or_buffer = _finding_sparse(base.get_parameter_or_buffer)
+        if hasattr(base, "get_expanded_tied_weights_keys"):
+            base.get_expanded_tied_weights_keys = _naming_stock(base.get_expanded_tied_weights_keys)
 
 
 def _saving_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        if saves_only_adapters or not any(map(sparse_weights, self.modules())):
+        if saves_only_adapters or not any(map(is_converted, self.modules())):
             return stock(self, *args, **kwargs)
         given = {**inspect.signature(stock).bind(self, *args, **kwargs).arguments, **kwargs}
         for option, advice in _UNSUPPORTED_OPTIONS.items():
             if given.get(option):
                 raise ValueError(f"a sparse model cannot be saved with {option}. {advice}")
         if given.get("is_main_process", True):
-            write_folder(self, given["save_directory"], given.get("state_dict"))
+            folder, state = given["save_directory"], given.get("state_dict")
+            write_folder(self, folder, state, format=given.get("format"))
         return None
 
     return save_pretrained
@@ -74,8 +79,41 @@ def _finding_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
         # With this `tie_weights` finds a sparse table, and leaves its tie as it is.
         path, _, name = target.rpartition(".")
         with contextlib.suppress(AttributeError):
-            if name in sparse_weights(module := self.get_submodule(path)):
+            if Slot(module := self.get_submodule(path), name).converted:
                 return getattr(module, name)
         return stock(self, target)
 
     return get_parameter_or_buffer
+
+
+def _naming_stock(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def get_expanded_tied_weights_keys(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # `tie_weights` raises unless its patterns match the names of parameters, as BERT's must.
+        is_stock = not any(map(is_converted, self.modules()))
+        return stock(self if is_stock else _UnderStockNames(self), *args, **kwargs)
+
+    return get_expanded_tied_weights_keys
+
+
+class _UnderStockNames:
+    """A model that lists each sparse or int8 weight as the one parameter that it once was."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._new_keys = model, dict[str, str | None]()
+        for path, module in model.named_modules(remove_duplicate=False):
+            for slot in (slot for slot in slots_of(module) if slot.converted):
+                self._new_keys |= {key_of(path, key): None for key in slot.keys}
+                self._new_keys[key_of(path, slot.key)] = key_of(path, slot.name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> list[tuple[str, Any]]:
+        return self._renamed(self._model.named_parameters(*args, **kwargs))
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> list[tuple[str, Any]]:
+        return self._renamed(self._model.named_buffers(*args, **kwargs))
+
+    def _renamed(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        return [(new, each) for key, each in tensors if (new := self._new_keys.get(key, key))]

@@ -29,6 +29,7 @@ def write_folder(
     folder: str | os.PathLike[str],
     state_dict: Mapping[str, Any] | None = None,
     *,
+    format: int | None = None,
     write_more: Callable[[Path], None] = lambda stage: None,
     obsolete: Iterable[Path] = (),
 ) -> None:
@@ -37,18 +38,20 @@ def write_folder(
     `write_more` adds files to the same save, by writing into the folder that it is given.
     """
     if getattr(model, "hf_quantizer", None) is not None:
-        raise ValueError("expected a model that is not quantized. Call model.dequantize() first.")
+        raise ValueError(
+            "expected a model that transformers has not quantized. Call model.dequantize() first."
+        )
     folder = as_path(folder)
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"expected a folder to save into, got the file {folder}.")
-    checkpoint = capture(model, state_dict)
+    checkpoint = capture(model, state_dict, format=format)
     with staging_folder(folder) as stage:
         write_more(stage)
         _write_config(model, stage)
         if model.can_generate() and getattr(model, "generation_config", None) is not None:
             # Its save_pretrained rejects settings that many published models come with.
             model.generation_config.to_json_file(stage / GENERATION_CONFIG_NAME, use_diff=True)
-        write_new(checkpoint, stage / WEIGHTS_NAME)
+        write_new(checkpoint, stage / WEIGHTS_NAME, format)
         publish_folder(stage, folder, [*model_files(folder), *obsolete], WEIGHTS_NAME)
     # As after the stock method, a later model.config.save_pretrained(folder) keeps the class.
     model.config.architectures = _architectures(model)

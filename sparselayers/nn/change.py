@@ -78,6 +78,11 @@ def check_can_change(
     slot: Slot, optimizers: Iterable[Optimizer] = (), to: SparsityPattern | None = None
 ) -> None:
     """Raise what `change` would, so that a caller can ask before it changes anything."""
+    if slot.is_int8:
+        raise ValueError(
+            "a quantised layer cannot be pruned. Prune before sl.quantize, or make its weights "
+            "float again with sl.densify(model), which keeps the zeros."
+        )
     if slot.is_sharded:
         raise RuntimeError(
             "a weight that is sharded by FSDP2 or tensor parallelism cannot change its pattern. "
@@ -140,6 +145,19 @@ def opened(module: nn.Module) -> Iterator[None]:
 def become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
     object.__setattr__(module, "__dict__", attributes)
     object.__setattr__(module, "__class__", cls)
+
+
+def mask_hooks(slot: Slot) -> list[int]:
+    """The numbers of the forward pre-hooks by which torch.nn.utils.prune masks the weight."""
+    hooks = slot.module._forward_pre_hooks.items()
+    masks = ((number, hook) for number, hook in hooks if isinstance(hook, BasePruningMethod))
+    return [number for number, hook in masks if hook._tensor_name == slot.name]
+
+
+def has_stock_class(slot: Slot) -> bool:
+    """Whether a sparse layer can take another class, and lose nothing that a subclass adds."""
+    stock = vars(slot.module).get(STOCK_CLASS, slot.kind.stock)
+    return stock is not None and type(slot.module) is slot.kind.layer_for(stock)
 
 
 def intact_pattern(slot: Slot) -> SparsityPattern | None:
@@ -242,7 +260,7 @@ def _reclassing(slot: Slot, parameter: nn.Parameter, weight: SparseWeight | None
     weights = {key: each for key, each in sparse_weights(module).items() if key != name}
     weights |= {name: weight} if weight else {}
     attributes["_sparse_weights"] = weights
-    dropped = slot.sparse.keys if slot.is_sparse else () if slot.mask is None else (f"{name}_mask",)
+    dropped = slot.keys
     attributes.pop(name, None)  # where torch.nn.utils.prune keeps the masked weight
     attributes["_buffers"] = {k: each for k, each in module._buffers.items() if k not in dropped}
     # A saved optimizer knows parameters only by their order, in which `weight` leads.
@@ -259,9 +277,7 @@ def _reclassing(slot: Slot, parameter: nn.Parameter, weight: SparseWeight | None
         for key in ("_sparse_weights", "_observers"):
             attributes.pop(key, None)
     device_hooks.rebind(module, cls, attributes)
-    hooks: dict[int, Any] = module._forward_pre_hooks
-    masks = [n for n, hook in hooks.items() if isinstance(hook, BasePruningMethod)]
-    masks = [number for number in masks if hooks[number]._tensor_name == name]
+    hooks, masks = module._forward_pre_hooks, mask_hooks(slot)
 
     def reclass() -> None:
         become(module, cls, attributes)

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sparselayers.core.process import finish
-from sparselayers.nn.change import change, check_can_change
+from sparselayers.nn.change import change, check_can_change, has_stock_class
 from sparselayers.nn.entries import largest_in
+from sparselayers.nn.int8_change import steps_to_stock, why_not_int8
 from sparselayers.nn.kinds import KINDS, STOCK_CLASS, kind_of
 from sparselayers.nn.optimizer_state import as_optimizers
-from sparselayers.nn.slot import Slot, slots_of, sparse_slots
-from sparselayers.nn.weight import sparse_weights
+from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of, sparse_slots
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # The attribute in which a skipped module keeps the reason, for sl.summary.
@@ -23,18 +23,23 @@ SKIP_NOTE = "_why_not_sparse"
 
 
 def densify(model: _Model, *, optimizer: Optimizer | None = None) -> _Model:
-    """Turn every sparse layer back into its stock module, in place, and return `model`.
+    """Turn every sparse or int8 layer back into its stock module, in place, and return `model`.
 
     Optimizers follow by themselves.
     """
     check_is_module(model)
     optimizers, slots, left = as_optimizers(optimizer), [], []
     for path, slot in sparse_slots(model):
-        if all(_has_stock_class(holder) for holder in slot.holders()):
+        if all(has_stock_class(holder) for holder in slot.holders()):
             check_can_change(slot, optimizers)
             slots.append(slot)
         else:
             left.append(repr(slot.label(path)))
+    quantized = []
+    for path, slot in int8_slots(model):
+        if reason := why_not_int8(slot):
+            raise RuntimeError(f"cannot densify {slot.label(path)!r}: {reason}.")
+        quantized.append(slot.module)
     if left:
         warnings.warn(
             f"no stock module does what {', '.join(left)} does, so it stays sparse.", stacklevel=2
@@ -43,6 +48,7 @@ def densify(model: _Model, *, optimizer: Optimizer | None = None) -> _Model:
         for slot in slots:
             if slot.is_sparse:  # it may have followed another holder
                 change(slot, None, optimizers=optimizers)
+        finish(*steps_to_stock(quantized))
         for module in model.modules():
             vars(module).pop(SKIP_NOTE, None)
     finally:
@@ -53,7 +59,7 @@ def densify(model: _Model, *, optimizer: Optimizer | None = None) -> _Model:
 def sparse_copy(cls: type[_Model], source: nn.Module, sparsity: float | None) -> _Model:
     kinds = [kind for kind in KINDS if issubclass(cls, kind.layer)]
     kind = kind_of(source) if isinstance(source, nn.Module) else None
-    if kind is None or kind not in kinds or sparse_weights(source):
+    if kind is None or kind not in kinds or is_converted(source):
         wanted = " or ".join(each.stock.__name__ for each in kinds if each.stock)
         raise TypeError(f"expected an nn.{wanted}, got {type(source).__name__}.")
     if reason := kind.why_not(source):
@@ -87,15 +93,12 @@ def _blank_copy(source: nn.Module, *, with_weights: bool) -> nn.Module:
     for path, module in blank.named_modules():
         weights = [] if with_weights else [slot.name for slot in slots_of(module)]
         for key, _ in list(module.named_parameters(recurse=False)):
-            tensor = Slot(source.get_submodule(path), key).stock_tensor()
+            slot = Slot(source.get_submodule(path), key)
+            tensor = slot.stock_tensor()
+            is_trained = (slot.parameter if slot.is_int8 else tensor).requires_grad
             data = tensor.detach().to("meta" if key in weights else tensor.device, copy=True)
-            setattr(module, key, nn.Parameter(data.contiguous(), tensor.requires_grad))
+            setattr(module, key, nn.Parameter(data.contiguous(), is_trained))
     return blank.train(source.training)
-
-
-def _has_stock_class(slot: Slot) -> bool:
-    stock = vars(slot.module).get(STOCK_CLASS, slot.kind.stock)
-    return stock is not None and type(slot.module) is slot.kind.layer_for(stock)
 
 
 def adapt_parents(model: nn.Module) -> None:
@@ -104,7 +107,7 @@ def adapt_parents(model: nn.Module) -> None:
         if not isinstance(module, nn.TransformerEncoder):
             continue
         # The encoder looks only at its first layer before it hands nested tensors to them all.
-        if any(map(sparse_weights, module.modules())):
+        if any(map(is_converted, module.modules())):
             vars(module).setdefault("_used_nested_tensor", module.use_nested_tensor)
             module.use_nested_tensor = False
         elif "_used_nested_tensor" in vars(module):

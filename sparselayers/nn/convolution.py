@@ -13,23 +13,22 @@ from torch.nn import functional as F
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
-from sparselayers.functional.convolution import Geometry, convolution, patches
+from sparselayers.functional.convolution import Geometry, convolution, convolution_of, patches
 from sparselayers.functional.operands import check_dense
+from sparselayers.nn.int8_module import Int8Module
 from sparselayers.nn.kinds import Kind, kind_of, register_kind
 from sparselayers.nn.layer import SparseLayer
 from sparselayers.nn.weight import Layout
+from sparselayers.ops import int8
 
 Sizes = int | Sequence[int]
 _SETTINGS = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
 _SETTINGS += ["groups", "padding_mode"]
+_FUNCTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
-class SparseConv(SparseLayer):
-    """What the three convolutions share.
-
-    The pattern is `pattern`, of shape (out_channels, in_channels / groups × the kernel's
-    positions), or else random at `sparsity`.
-    """
+class _Conv(nn.Module):
+    """What a convolution does whatever form its weight has."""
 
     bias: nn.Parameter | None
     in_channels: int
@@ -40,8 +39,53 @@ class SparseConv(SparseLayer):
     dilation: tuple[int, ...]
     groups: int
     padding_mode: str
-    _stock: ClassVar[type[nn.Module]]
     _axes: ClassVar[int]
+    _product: Callable[..., Tensor]  # of the weight's name, a batch and the bias
+    _convolve: Callable[..., Tensor]  # of a batch, a bias and any geometry
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_dense("the input", input)
+        if input.dim() == self._axes + 1:
+            return self._product("weight", input.unsqueeze(0), self.bias).squeeze(0)
+        if input.dim() != self._axes + 2:
+            raise RuntimeError(
+                f"expected a {self._axes + 1}-D (unbatched) or {self._axes + 2}-D (batched) input "
+                f"to {type(self).__name__}, got shape {tuple(input.shape)}."
+            )
+        return self._product("weight", input, self.bias)
+
+    def _as_stock_function(
+        self,
+        input: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: str | Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        if input.dim() == self._axes + 1:
+            return self._as_stock_function(input[None], bias, stride, padding, dilation, groups)[0]
+        geometry = _geometry(self._axes, self.kernel_size, stride, padding, dilation, groups)
+        return self._convolve(input, bias, geometry)
+
+    def extra_repr(self) -> str:
+        defaults = (None, (1,) * self._axes, (0,) * self._axes, (1,) * self._axes, 1, "zeros")
+        settings = [(name, getattr(self, name)) for name in _SETTINGS[2:]]
+        shown = [
+            f"{k}={v!r}" for (k, v), usual in zip(settings, defaults, strict=True) if v != usual
+        ]
+        shown += ["bias=False"] * (self.bias is None)
+        return ", ".join([f"{self.in_channels}, {self.out_channels}", *shown, super().extra_repr()])
+
+
+class SparseConv(_Conv, SparseLayer):
+    """What the three convolutions share.
+
+    The pattern is `pattern`, of shape (out_channels, in_channels / groups × the kernel's
+    positions), or else random at `sparsity`.
+    """
+
+    _stock: ClassVar[type[nn.Module]]
 
     def __init__(
         self,
@@ -72,17 +116,6 @@ class SparseConv(SparseLayer):
         self.register_parameter("bias", own_bias)
         self.reset_parameters()
 
-    def forward(self, input: Tensor) -> Tensor:
-        check_dense("the input", input)
-        if input.dim() == self._axes + 1:
-            return self._product("weight", input.unsqueeze(0), self.bias).squeeze(0)
-        if input.dim() != self._axes + 2:
-            raise RuntimeError(
-                f"expected a {self._axes + 1}-D (unbatched) or {self._axes + 2}-D (batched) input "
-                f"to {type(self).__name__}, got shape {tuple(input.shape)}."
-            )
-        return self._product("weight", input, self.bias)
-
     def _product(
         self, name: str, input: Tensor, bias: Tensor | None = None, part: int | None = None
     ) -> Tensor:
@@ -92,33 +125,13 @@ class SparseConv(SparseLayer):
         output = convolution(padded, pattern, values, bias, geometry, weight.backend)
         return self._observed(name, input, output)
 
-    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
-        is_own = function is (F.conv1d, F.conv2d, F.conv3d)[self._axes - 1]
-        # Observers take every product for one with this layer's own stride and padding.
-        return self._as_stock_function if is_own and not self._observers else None
-
-    def _as_stock_function(
-        self,
-        input: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: str | Sizes = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
-    ) -> Tensor:
-        if input.dim() == self._axes + 1:
-            return self._as_stock_function(input[None], bias, stride, padding, dilation, groups)[0]
-        geometry = _geometry(self._axes, self.kernel_size, stride, padding, dilation, groups)
+    def _convolve(self, input: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
         return convolution(input, self.pattern, self.values, bias, geometry)
 
-    def extra_repr(self) -> str:
-        defaults = (None, (1,) * self._axes, (0,) * self._axes, (1,) * self._axes, 1, "zeros")
-        settings = [(name, getattr(self, name)) for name in _SETTINGS[2:]]
-        shown = [
-            f"{k}={v!r}" for (k, v), usual in zip(settings, defaults, strict=True) if v != usual
-        ]
-        shown += ["bias=False"] * (self.bias is None)
-        return ", ".join([f"{self.in_channels}, {self.out_channels}", *shown, super().extra_repr()])
+    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
+        is_own = function is _FUNCTIONS[self._axes - 1]
+        # Observers take every product for one with this layer's own stride and padding.
+        return self._as_stock_function if is_own and not self._observers else None
 
 
 class SparseConv1d(SparseConv):
@@ -137,6 +150,35 @@ class SparseConv3d(SparseConv):
     """nn.Conv3d that stores, multiplies and trains only the weights in its pattern."""
 
     _stock, _axes = nn.Conv3d, 3
+
+
+class Int8Conv(_Conv, Int8Module):
+    """What sl.quantize makes of a sparse convolution."""
+
+    def _product(self, name: str, input: Tensor, bias: Tensor | None) -> Tensor:
+        padded, geometry = _padded(self, input)
+        return self._convolve(padded, bias, geometry)
+
+    def _convolve(self, input: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+        input, bias = self._operands("weight", input, bias)
+        buffers: dict[str, Any] = self._buffers
+        whole = convolution_of(input, geometry)
+        return int8.convolve(input, buffers["packed"], buffers["scales"], bias, whole)
+
+    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
+        return self._as_stock_function if function is _FUNCTIONS[self._axes - 1] else None
+
+
+class Int8Conv1d(Int8Conv):
+    _axes = 1
+
+
+class Int8Conv2d(Int8Conv):
+    _axes = 2
+
+
+class Int8Conv3d(Int8Conv):
+    _axes = 3
 
 
 def _geometry(
@@ -212,13 +254,16 @@ class ConvKind(Kind):
 @register_kind
 class Conv1dKind(ConvKind):
     name, layer, stock, weight_rank = "conv1d", SparseConv1d, nn.Conv1d, 3
+    int8_layer = Int8Conv1d
 
 
 @register_kind
 class Conv2dKind(ConvKind):
     name, layer, stock, weight_rank = "conv2d", SparseConv2d, nn.Conv2d, 4
+    int8_layer = Int8Conv2d
 
 
 @register_kind
 class Conv3dKind(ConvKind):
     name, layer, stock, weight_rank = "conv3d", SparseConv3d, nn.Conv3d, 5
+    int8_layer = Int8Conv3d

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,9 +17,11 @@ from sparselayers.functional.linear import linear_of
 from sparselayers.functional.operands import autocast
 from sparselayers.nn.composite import CompositeLayer
 from sparselayers.nn.convert import densify
+from sparselayers.nn.int8_module import Int8Module
 from sparselayers.nn.kinds import STOCK_CLASS, Kind, kind_of, register_kind
 from sparselayers.nn.slot import slots_of
 from sparselayers.nn.weight import Layout
+from sparselayers.ops import int8
 from sparselayers.ops.grouped import Span, grouped_spmm, parts_of, runs_of
 
 # Known by name, since importing transformers takes seconds.
@@ -27,11 +29,14 @@ _INTERFACE = "transformers.integrations.moe"
 _ROUTER_NAME = re.compile(r"router|gating|^gate$", re.IGNORECASE)
 
 
-class SparseExperts(CompositeLayer):
-    """Computes what transformers' experts interface defines, with a sparse matrix for each expert.
+class _Experts(nn.Module):
+    """Computes what transformers' experts interface defines, with a matrix for each expert.
 
     A converted module extends its stock class too, whose gate and norm it goes on using.
     """
+
+    _layout_of: Callable[..., Layout]
+    _products: Callable[..., Tensor]  # of a weight's name, sorted rows and each expert's bounds
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         """Sum for each token its chosen experts' outputs, times their weights.
@@ -60,21 +65,26 @@ class SparseExperts(CompositeLayer):
 
     def _projected(self, name: str, rows: Tensor, ids: Tensor, bounds: Tensor) -> Tensor:
         """Rows that are sorted by their experts `ids`, each times its expert's matrix."""
-        weight = self._sparse_weights.get(name)
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
-        if weight and (is_traced or is_stand_in(weight.pattern_in(self))):
-            output = self._traced_product(name, rows, bounds)
-        elif torch.jit.is_tracing():
-            raise RuntimeError(f"torch.jit.trace would fix the routing, since {name} is dense.")
-        elif is_traced:
-            pairs = zip(_split(rows, bounds), self._dense_matrices(name), strict=False)
-            products = [nn.functional.linear(*pair) for pair in pairs]
-            output = _padded(torch.cat(products), rows.shape[0])
-        else:
-            output = self._eager_product(name, rows, bounds.tolist())
+        output = self._products(name, rows, bounds)
         if not getattr(self, "has_bias", False):
             return output
         return output + getattr(self, f"{name}_bias").index_select(0, ids).to(output.dtype)
+
+    def to_module(self) -> nn.Module:
+        return densify(copy.deepcopy(self, {id(self.config): self.config}))
+
+
+class SparseExperts(_Experts, CompositeLayer):
+    def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
+        weight, is_traced = self._sparse_weights.get(name), _is_traced()
+        if weight and (is_traced or is_stand_in(weight.pattern_in(self))):
+            return self._traced_product(name, rows, bounds)
+        if torch.jit.is_tracing():
+            raise RuntimeError(f"torch.jit.trace would fix the routing, since {name} is dense.")
+        if not is_traced:
+            return self._eager_product(name, rows, bounds.tolist())
+        pairs = zip(_split(rows, bounds), self._dense_matrices(name), strict=False)
+        return _padded(torch.cat([nn.functional.linear(*pair) for pair in pairs]), rows.shape[0])
 
     def _eager_product(self, name: str, rows: Tensor, bounds: list[int]) -> Tensor:
         # With no token at all, an empty product still makes the gradient that DDP waits for.
@@ -116,14 +126,43 @@ class SparseExperts(CompositeLayer):
     def from_dense(cls, source: nn.Module, sparsity: float | None = None) -> NoReturn:
         raise TypeError("experts are converted in place: call sl.sparsify with `types: Experts`.")
 
-    def to_module(self) -> nn.Module:
-        return densify(copy.deepcopy(self, {id(self.config): self.config}))
-
     def extra_repr(self) -> str:
         return f"nnz={self.nnz}, sparsity={self.sparsity:.4g}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _unfilled, (vars(self)[STOCK_CLASS],), self.__getstate__()
+
+
+class Int8Experts(_Experts, Int8Module):
+    """What sl.quantize makes of experts."""
+
+    def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
+        if torch.jit.is_tracing():
+            raise RuntimeError("torch.jit.trace would fix the routing of int8 experts.")
+        weight, (rows, _) = self._int8_weights[name], self._operands(name, rows, None)
+        scales = getattr(self, weight.keys[1]).view(weight.layout.parts, -1)
+        if rows.is_meta:
+            return rows.new_empty(rows.shape[0], scales.shape[1])
+        if _is_traced():
+            inputs = dict(enumerate(_split(rows, bounds)[:-1]))
+        else:
+            runs = runs_of(bounds.tolist()) or {0: (0, 0)}
+            inputs = dict(zip(runs, _pieces(rows, runs.values()), strict=True))
+        outputs = [
+            int8.linear(input, getattr(self, weight.keys[2 + part]), scales[part])
+            for part, input in inputs.items()
+        ]
+        return _padded(torch.cat(outputs), rows.shape[0])
+
+    def _layout_of(self, name: str) -> Layout:
+        return self._int8_weights[name].layout
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _unfilled, (vars(self)[STOCK_CLASS], Int8Experts), self.__getstate__()
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
 
 
 def _routing(hidden_states: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -177,18 +216,20 @@ def _layout(module: nn.Module, stock_shape: tuple[int, ...]) -> Layout:
 
 
 @functools.cache
-def _layer_for(stock: type) -> type[nn.Module]:
-    return type(f"Sparse{stock.__name__}", (SparseExperts, stock), {"__module__": __name__})
+def _layer_for(stock: type, layer: type) -> type[nn.Module]:
+    name = layer.__name__.removesuffix("Experts") + stock.__name__
+    return type(name, (layer, stock), {"__module__": __name__})
 
 
-def _unfilled(stock: type) -> nn.Module:
+def _unfilled(stock: type, layer: type = SparseExperts) -> nn.Module:
     """Pickles name this function, since they cannot name a class that is made on demand."""
-    return object.__new__(_layer_for(stock))
+    return object.__new__(_layer_for(stock, layer))
 
 
 @register_kind
 class ExpertsKind(Kind):
     name, rule_type, layer, weight_rank = "experts", "Experts", SparseExperts, 3
+    int8_layer, gains_from_dense_int8, packs_each_part = Int8Experts, True, True
 
     def stock_base(self, cls: type) -> type[nn.Module] | None:
         """The class whose forward `use_experts_implementation` has wrapped."""
@@ -198,7 +239,10 @@ class ExpertsKind(Kind):
         return None
 
     def layer_for(self, stock: type) -> type[nn.Module]:
-        return _layer_for(stock)
+        return _layer_for(stock, SparseExperts)
+
+    def int8_layer_for(self, stock: type) -> Any:
+        return _layer_for(stock, Int8Experts)
 
     def why_not(self, module: Any) -> str | None:
         if getattr(module, "_is_expert_parallel", False):

@@ -27,6 +27,9 @@ class Kind:
     rule_type: ClassVar[str | None] = None  # in a rule's `types`; None if it cannot be pruned
     is_default: ClassVar[bool] = False  # whether a rule without `types` takes it
     is_table: ClassVar[bool] = False  # its rows are looked up, so it has no input to go by
+    int8_layer: ClassVar[type[nn.Module] | None] = None  # what sl.quantize makes of it
+    gains_from_dense_int8: ClassVar[bool] = False  # whether dense=True takes it unpruned
+    packs_each_part: ClassVar[bool] = False  # in int8, where each part has a product of its own
     weight_rank: ClassVar[int] = 2
     reserved: ClassVar[Sequence[str]] = ("pattern", "nnz", "sparsity")  # by the sparse layer
 
@@ -40,6 +43,10 @@ class Kind:
     def layer_for(self, stock: type) -> type[nn.Module]:
         """The class that a module of class `stock` takes: `layer`, or a subclass of it."""
         return self.layer
+
+    def int8_layer_for(self, stock: type) -> Any:
+        """Likewise for `int8_layer`."""
+        return self.int8_layer
 
     def has_stock_forward(self, module: nn.Module) -> bool:
         """Whether a subclass's own forward is known to compute what the stock one does."""

@@ -1,4 +1,4 @@
-"""The `.weight` of a sparse layer, for parents that read it rather than call the layer."""
+"""The `.weight` of a sparse or int8 layer, for parents that read it rather than call the layer."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from sparselayers.core.torch_compat import (
     tree_map_only,
 )
 from sparselayers.functional.attention import multi_head_attention_forward
+from sparselayers.nn.int8_change import FROZEN
 from sparselayers.nn.slot import Slot
 
 
@@ -33,6 +34,10 @@ _FACTORIES = _names("new new_empty new_full new_ones new_tensor new_zeros")
 _CASTS = _names("to type_as float double half bfloat16 cpu cuda contiguous")
 _OPERATORS_IN_PLACE = frozenset(
     f"__i{name}__" for name in _names("add sub mul div truediv floordiv mod pow and or xor")
+)
+_READ_ONLY = (
+    "a sparse layer's .weight is read-only: it is not stored, so the change would be lost. "
+    "Change layer.values instead, or for a weight with another name, layer.NAME_values."
 )
 
 
@@ -51,7 +56,7 @@ class LazyWeight(Tensor):
     def __new__(
         cls: Any, slot: Slot, dense: Tensor | None = None, is_detached: bool = False
     ) -> LazyWeight:
-        like = slot.sparse.values_in(slot.module) if dense is None else dense
+        like = slot.converted.values_in(slot.module) if dense is None else dense
         shape = slot.layout.stock_shape if dense is None else dense.shape
         weight: LazyWeight = make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
         weight._slot, weight._dense, weight._is_detached = slot, dense, is_detached
@@ -78,9 +83,9 @@ class LazyWeight(Tensor):
             with subclass_functions_off():
                 return func(*args, **kwargs)
         if name == "grad":
-            raise RuntimeError("a sparse layer's gradient is in layer.values.grad.")
-        if _writes_to_weight(name, args, kwargs):
-            _refuse_write()
+            _refuse(args[0], "a sparse layer's gradient is in layer.values.grad.")
+        if (written := _written_weight(name, args, kwargs)) is not None:
+            _refuse(written, _READ_ONLY)
         if func is F.multi_head_attention_forward:
             return multi_head_attention_forward(*args, **kwargs)
         if (answer := _without_reading(name, func, args, kwargs)) is not None:
@@ -104,7 +109,7 @@ class LazyWeight(Tensor):
         module, name = self._slot
         warnings.warn(
             f"reading the .{name} of a {type(module).__name__} builds the dense matrix. "
-            "Call the layer, or use .values or .to_dense().",
+            f"Call the layer, or use {'.values or ' * self._slot.is_sparse}.to_dense().",
             stacklevel=2,
         )
         dense = module._stock_weight(name)
@@ -123,10 +128,9 @@ def _without_reading(name: str, func: Any, args: Any, kwargs: dict[str, Any]) ->
     if not isinstance(weight, LazyWeight) or weight._dense is not None:
         return None
     if name == "requires_grad":
-        return (
-            weight._slot.sparse.values_in(weight._slot.module).requires_grad
-            and not weight._is_detached
-        )
+        slot = weight._slot
+        is_trained = slot.is_sparse and slot.sparse.values_in(slot.module).requires_grad
+        return is_trained and not weight._is_detached
     return LazyWeight(weight._slot, is_detached=True) if name in ("data", "detach") else None
 
 
@@ -149,7 +153,7 @@ def _sparse_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
     return product(*operands, **options) if product else None
 
 
-def _writes_to_weight(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def _written_weight(name: str, args: Any, kwargs: dict[str, Any]) -> LazyWeight | None:
     in_place = (
         name in ("__set__", "__setitem__", "register_hook")
         or name in _OPERATORS_IN_PLACE
@@ -158,18 +162,15 @@ def _writes_to_weight(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     )
     # torch.nn.init passes its tensor by keyword.
     target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
-    return _has_weight(target)
+    return next((leaf for leaf in tree_leaves(target) if isinstance(leaf, LazyWeight)), None)
 
 
 def _has_weight(operands: Any) -> bool:
     return any(isinstance(leaf, LazyWeight) for leaf in tree_leaves(operands))
 
 
-def _refuse_write() -> NoReturn:
-    raise RuntimeError(
-        "a sparse layer's .weight is read-only: it is not stored, so the change would be lost. "
-        "Change layer.values instead, or for a weight with another name, layer.NAME_values."
-    )
+def _refuse(weight: LazyWeight, if_sparse: str) -> NoReturn:
+    raise RuntimeError(FROZEN if weight._slot.is_int8 else if_sparse)
 
 
 def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

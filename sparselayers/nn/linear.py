@@ -1,7 +1,8 @@
-"""SparseLinear."""
+"""SparseLinear, and its int8 form."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
+from sparselayers.nn.int8_module import Int8Module
 from sparselayers.nn.kinds import Kind, register_kind
 from sparselayers.nn.layer import SparseLayer
 from sparselayers.nn.plain_forward import has_plain_forward
 from sparselayers.nn.slot import Slot
+from sparselayers.ops import int8
 
 
 class SparseLinear(SparseLayer):
@@ -80,16 +83,44 @@ class SparseLinear(SparseLayer):
         return layer
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, {super().extra_repr()}"
-        )
+        return f"{_sizes_of(self)}, {super().extra_repr()}"
+
+
+class Int8Linear(Int8Module):
+    """What sl.quantize makes of a linear layer."""
+
+    bias: nn.Parameter | None
+    in_features: int
+    out_features: int
+
+    def forward(self, input: Tensor, outputs: Any = None) -> Tensor:
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        output = self._product(input, bias)
+        return output if outputs is None else output[..., outputs]
+
+    def _product(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        input, bias = self._operands("weight", input, bias)
+        buffers: dict[str, Any] = self._buffers
+        return int8.linear(input, buffers["packed"], buffers["scales"], bias)
+
+    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
+        is_transposed = self._int8_weights[name].layout.is_transposed
+        return self._product if function is nn.functional.linear and not is_transposed else None
+
+    def extra_repr(self) -> str:
+        return f"{_sizes_of(self)}, {super().extra_repr()}"
+
+
+def _sizes_of(layer: SparseLinear | Int8Linear) -> str:
+    sizes = f"in_features={layer.in_features}, out_features={layer.out_features}"
+    return f"{sizes}, bias={layer.bias is not None}"
 
 
 @register_kind
 class LinearKind(Kind):
     name, rule_type, is_default = "linear", "Linear", True
     layer, stock = SparseLinear, nn.Linear
+    int8_layer, gains_from_dense_int8 = Int8Linear, True
 
     def has_stock_forward(self, module: nn.Module) -> bool:
         return has_plain_forward(module)

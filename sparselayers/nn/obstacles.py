@@ -20,7 +20,7 @@ def obstacle(slot: Slot) -> str | None:
         return "its weight is computed by a parametrization or a hook"
     if is_offloaded(slot.module):
         return OFFLOADED
-    if slot.is_sparse:
+    if slot.converted:
         return None
     if nn.parameter.is_lazy(weight):
         return "it is a lazy module that has not run yet"

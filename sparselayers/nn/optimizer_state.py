@@ -120,6 +120,12 @@ def references() -> Counter[int]:
     return Counter(id(parameter) for store in stores.values() for parameter in store)
 
 
+def forget(parameter: Tensor) -> None:
+    """Let every optimizer start afresh on this parameter."""
+    for optimizer in list(_known):
+        optimizer.state.pop(parameter, None)
+
+
 def note_moved(parameter: Tensor) -> None:
     setattr(parameter, _MOVED, True)
 

@@ -1,4 +1,4 @@
-"""One weight of one module, seen alike whether it is dense, masked or sparse."""
+"""One weight of one module, seen alike whether it is dense, masked, sparse or int8."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.nn.int8_weight import Int8Weight, int8_weights
 from sparselayers.nn.kinds import Kind, kind_of
 from sparselayers.nn.weight import Layout, SparseWeight, sparse_weights
 
@@ -33,6 +34,22 @@ class Slot(NamedTuple):
         return sparse_weights(self.module)[self.name]
 
     @property
+    def is_int8(self) -> bool:
+        """An int8 weight has no pattern and no values, and does not count as `is_sparse`."""
+        return self.name in int8_weights(self.module)
+
+    @property
+    def int8(self) -> Int8Weight:
+        return int8_weights(self.module)[self.name]
+
+    @property
+    def converted(self) -> Any:
+        """`sparse` or `int8`, or None for a weight that is neither."""
+        return sparse_weights(self.module).get(self.name) or int8_weights(self.module).get(
+            self.name
+        )
+
+    @property
     def pattern(self) -> SparsityPattern:
         return self.sparse.pattern_in(self.module)
 
@@ -45,9 +62,14 @@ class Slot(NamedTuple):
     @property
     def key(self) -> str:
         """What the module calls the Parameter behind the weight."""
-        if self.is_sparse:
-            return self.sparse.keys[0]
-        return self.name if self.mask is None else f"{self.name}_orig"
+        return self.keys[0]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """`key`, and those of the buffers that go with it."""
+        if weight := self.converted:
+            return weight.keys
+        return (self.name,) if self.mask is None else (f"{self.name}_orig", f"{self.name}_mask")
 
     @property
     def parameter(self) -> Any:
@@ -57,8 +79,8 @@ class Slot(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        if self.is_sparse:
-            return self.sparse.layout
+        if weight := self.converted:
+            return weight.layout
         return self.kind.layout(self.module, self.name, tuple(getattr(self.module, self.key).shape))
 
     @property
@@ -71,6 +93,8 @@ class Slot(NamedTuple):
         with torch.enable_grad():
             if self.is_sparse:
                 return self.layout.as_stock(SparseMatrix(self.pattern, self.parameter).to_dense())
+            if self.is_int8:
+                return self.layout.as_stock(self.int8.dequantized_in(self.module))
             # torch.nn.utils.prune refreshes the attribute only when the module is called.
             mask = self.mask
             return getattr(self.module, self.name) if mask is None else self.parameter * mask
@@ -93,6 +117,17 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 def slots_of(module: nn.Module) -> list[Slot]:
     kind = kind_of(module)
     return [Slot(module, name) for name in kind.weight_names(module)] if kind else []
+
+
+def is_converted(module: nn.Module) -> bool:
+    """Whether it has sparse or int8 weights, which a stock loader would not find."""
+    return bool(sparse_weights(module) or int8_weights(module))
+
+
+def int8_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:
+    """Each int8 weight, with the name of its module."""
+    for path, module in model.named_modules():
+        yield from ((path, Slot(module, name)) for name in int8_weights(module))
 
 
 def sparse_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:

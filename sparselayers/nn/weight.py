@@ -44,9 +44,14 @@ class Layout:
         return matrix.view(self.shape).mT if self.is_transposed else matrix.view(self.shape)
 
 
+def prefix_of(name: str) -> str:
+    """What starts the keys of the tensors that make up the weight `name`."""
+    return "" if name == "weight" else f"{name}_"
+
+
 def keys_of(name: str) -> tuple[str, str, str]:
     """What a module calls the values, row offsets and columns of its sparse weight `name`."""
-    prefix = "" if name == "weight" else f"{name}_"
+    prefix = prefix_of(name)
     return f"{prefix}values", f"{prefix}crow_indices", f"{prefix}col_indices"
 
 

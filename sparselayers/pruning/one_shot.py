@@ -18,6 +18,7 @@ from sparselayers.pruning.masks import apply_masks, read_masks
 from sparselayers.pruning.needs import batches_for, check_trains, seed_for
 from sparselayers.pruning.recipe import RecipeLike, as_recipe
 from sparselayers.pruning.report import Report, summary
+from sparselayers.pruning.sizes import warn_if_larger
 from sparselayers.pruning.targets import (
     Selection,
     Target,
@@ -65,6 +66,7 @@ def sparsify(
     finally:
         finish(lambda: adapt_parents(model))
     selection.leave_notes(own)
+    warn_if_larger(model)
     return summary(model)
 
 

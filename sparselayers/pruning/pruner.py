@@ -31,6 +31,7 @@ from sparselayers.pruning.recipe import RecipeLike, Rule, as_recipe
 from sparselayers.pruning.recipe.schema import SENSITIVITY
 from sparselayers.pruning.recipe.steps import check_has_no_shares
 from sparselayers.pruning.sensitivity import check_batches
+from sparselayers.pruning.sizes import warn_if_larger
 from sparselayers.pruning.targets import (
     Target,
     select_by_rules,
@@ -89,6 +90,8 @@ class Pruner:
         self._selection.leave_notes(own)
         self._take_method_states({})
         self._start_watching()
+        groups = self._selection.groups
+        warn_if_larger(self._model, {t.slot: rule.sparsity for rule, own in groups for t in own})
 
     @uncompiled  # a compiled training step would leave traced patterns in the layers
     def step(self) -> None:
@@ -235,7 +238,7 @@ class Pruner:
             )
 
     def _check_can_update(self, target: Target) -> None:
-        if not target.slot.is_sparse:
+        if not target.slot.converted:
             raise RuntimeError(
                 f"expected {target.name!r} to be a sparse layer still, got a "
                 f"{type(target.module).__name__}. After sl.densify, make a new Pruner."

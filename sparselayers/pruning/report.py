@@ -7,11 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparselayers.nn.convert import SKIP_NOTE, check_is_module
-from sparselayers.nn.slot import Slot, sparse_slots
+from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of, sparse_slots
 from sparselayers.pruning.targets import unwrapped
 
 _UNASKED = "no rule took it"
@@ -26,6 +26,7 @@ class LayerReport:
     nnz: int
     numel: int
     tied: tuple[str, ...] = ()  # the other layers that hold this weight
+    is_quantized: bool = False
 
     @property
     def sparsity(self) -> float:
@@ -47,7 +48,8 @@ class Report:
 
     `nnz`, `numel` and `sparsity` are over the sparse layers. `parameters` counts every parameter
     that the model stores, and `dense_parameters` those of its dense form. `bytes` and
-    `dense_bytes` are the memory of their parameters and buffers.
+    `dense_bytes` are the memory of their parameters and buffers. A head's int8 copy of its table
+    adds to `bytes` alone.
     """
 
     layers: Mapping[str, LayerReport]
@@ -133,27 +135,64 @@ class Report:
 def summary(model: nn.Module) -> Report:
     """Describe the model's sparse layers, and the modules that pruning has skipped."""
     check_is_module(model)
-    model, holders = unwrapped(model), dict[int, dict[str, Slot]]()
-    for path, slot in sparse_slots(model):
-        holders.setdefault(id(slot.parameter), {})[slot.label(path)] = slot
-    tensors = [each for each in (*model.parameters(), *model.buffers()) if not is_lazy(each)]
-    size = dense_size = sum(each.numel() * each.element_size() for each in tensors)
-    layers = {}
-    for (name, slot), *others in (own.items() for own in holders.values()):
-        values, crow, col = (getattr(slot.module, key) for key in slot.sparse.keys)
-        shape, tied = slot.layout.shape, tuple(label for label, _ in others)
-        row = LayerReport(type(slot.module).__name__, shape, len(col), math.prod(shape), tied)
-        dense_size += (row.numel - row.nnz) * values.element_size() - crow.nbytes - col.nbytes
-        layers[name] = row
+    model = unwrapped(model)
+    parameters = {id(each): each for each in model.parameters() if not is_lazy(each)}
+    holders, copies = _converted_weights(model, parameters)
     notes = {name: vars(module).get(SKIP_NOTE) for name, module in model.named_modules()}
-    skipped = {name: note for name, note in notes.items() if note}
-    stored = sum(each.numel() for each in model.parameters() if not is_lazy(each))
-    return Report(layers, skipped, stored, _dense_weights(model, skipped), size, dense_size)
+    quantized = {path for path, _ in int8_slots(model)}
+    skipped = {name: note for name, note in notes.items() if note and name not in quantized}
+    stored = sum(each.numel() for each in parameters.values())
+    layers, unpruned = {}, []
+    for key, own in holders.items():
+        (name, slot), *others = own.items()
+        tied = (*(label for label, _ in others), *copies.get(key, ()))
+        shape, nnz = slot.layout.shape, slot.int8.nnz if slot.is_int8 else slot.parameter.numel()
+        stored += nnz * slot.is_int8
+        if slot.is_int8 and not slot.int8.is_pruned:
+            unpruned.append(DenseWeight(_shown(name), nnz, "it is in int8, and not pruned"))
+        else:
+            cls = type(slot.module).__name__
+            layers[name] = LayerReport(cls, shape, nnz, math.prod(shape), tied, slot.is_int8)
+    dense = (*_dense_weights(model, skipped, copies), *unpruned)
+    return Report(layers, skipped, stored, dense, *memory_of(model))
 
 
-def _dense_weights(model: nn.Module, skipped: Mapping[str, str]) -> tuple[DenseWeight, ...]:
+def memory_of(model: nn.Module) -> tuple[int, int]:
+    """The bytes of the model's parameters and buffers, and those of its dense float form."""
+    tensors = {id(t): t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)}
+    sizes = {key: each.numel() * each.element_size() for key, each in tensors.items()}
+    dense_sizes = dict(sizes)
+    for _, slot in (*sparse_slots(model), *int8_slots(model)):
+        own, *buffers = (getattr(slot.module, key) for key in slot.keys)
+        dense_sizes |= dict.fromkeys(map(id, buffers), 0)
+        if not _is_copy(slot, tensors):
+            dense_sizes[id(own)] = math.prod(slot.layout.shape) * own.element_size()
+    return sum(sizes.values()), sum(dense_sizes.values())
+
+
+def _is_copy(slot: Slot, tensors: Mapping[int, Tensor]) -> bool:
+    return bool(slot.is_int8 and slot.int8.source and id(slot.int8.source.parameter) in tensors)
+
+
+def _converted_weights(
+    model: nn.Module, parameters: Mapping[int, Tensor]
+) -> tuple[dict[int, dict[str, Slot]], dict[int, list[str]]]:
+    """By a Parameter's id, its sparse or int8 holders, and the names of its int8 copies."""
+    holders, copies = dict[int, dict[str, Slot]](), dict[int, list[str]]()
+    for path, module in model.named_modules():
+        for slot in (slot for slot in slots_of(module) if slot.converted):
+            if _is_copy(slot, parameters):
+                copies.setdefault(id(slot.int8.source.parameter), []).append(slot.label(path))
+            else:
+                holders.setdefault(id(slot.parameter), {})[slot.label(path)] = slot
+    return holders, copies
+
+
+def _dense_weights(
+    model: nn.Module, skipped: Mapping[str, str], copies: Mapping[int, list[str]]
+) -> tuple[DenseWeight, ...]:
     weights: dict[int, DenseWeight] = {}
-    layers = {path for path, _ in sparse_slots(model)}
+    layers = {path for path, module in model.named_modules() if is_converted(module)}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if is_lazy(parameter) or parameter.dim() < 2:
             continue
@@ -163,6 +202,8 @@ def _dense_weights(model: nn.Module, skipped: Mapping[str, str]) -> tuple[DenseW
         if known is None or known.reason == _UNASKED:
             is_bias = path in layers and "bias" in name.rpartition(".")[2]
             reason = "it is a bias of a sparse layer" if is_bias else skipped.get(path, _UNASKED)
+            if id(parameter) in copies:
+                reason = f"it stays in float, and {copies[id(parameter)][0]} has an int8 copy"
             weights[id(parameter)] = DenseWeight(name, parameter.numel(), reason)
     return tuple(weights.values())
 

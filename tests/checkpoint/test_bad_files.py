@@ -28,7 +28,7 @@ def pruned():
 
 @pytest.fixture
 def refused(path, unchanged):
-    sl.save(pruned(), path)
+    sl.save(pruned(), path, format=1)
 
     def check(message, models=None):
         for model in models or (dense(), pruned()):
@@ -73,8 +73,8 @@ def test_nothing_is_unpickled(path, refused):
 
 def test_other_files(path, refused):
     tensors = load_file(path)
-    save_file({k: v.clone() for k, v in tensors.items()}, path, {next(iter(METADATA)): "2"})
-    refused("expected format version 1, got '2'.*upgrade")
+    save_file({k: v.clone() for k, v in tensors.items()}, path, {next(iter(METADATA)): "3"})
+    refused("expected format version 1 or 2, got '3'.*upgrade")
     save_file(dense().state_dict(), path)
     refused("expected a file from sl.save")
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
@@ -99,7 +99,7 @@ def test_declared_sizes_are_not_believed(path, refused, shape):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda t, m: m.update(version=2), "upgrade"),
+        (lambda t, m: m.update(version=3), "upgrade"),
         (lambda t, m: m.update(layers=[]), "layers and aliases"),
         (lambda t, m: m["layers"]["1"].update(kind="conv"), "kinds .*linear.*got 'conv'"),
         (lambda t, m: m["layers"]["1"].update(kind="embedding"), "got a SparseEmbedding"),

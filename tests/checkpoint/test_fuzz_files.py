@@ -9,7 +9,9 @@ import json
 import os
 import random
 
+import pytest
 import torch
+from int8_oracle import assert_near
 from safetensors.torch import load_file, save
 from torch import nn
 
@@ -20,8 +22,9 @@ CASES = int(os.environ.get("SPARSELAYERS_FUZZ_CASES", 500))
 NUMBERS = [-1, 0, 1, 2, 3, 5, 255, 2**16, 2**31 - 1, 2**31, 2**40, 2**62, 2**63, 2**64, 10**400]
 JSON_VALUES = [*NUMBERS, None, True, 0.5, float("nan"), "", "bmm", "embedding", "\ud800", "F4"]
 JSON_VALUES += ["linear.values", "linear.col_indices", "bag.crow_indices", "BOOL", "I32", "F8_E5M2"]
+JSON_VALUES += ["bitmask", "gaps", "int8", "table.weight", "head.weight", [1, 2], [2, 1], [4, 40]]
 JSON_VALUES += [[], {}, [[]], [0, 2**62, 2**62], [2**40, 0], [4, 5], [1, 1, 1], {"kind": []}]
-DTYPES = [torch.bool, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32]
+DTYPES = [torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32]
 DTYPES += [torch.int64, torch.uint64, torch.float16, torch.float64, torch.float8_e4m3fn]
 
 
@@ -33,6 +36,8 @@ def build():
             "bmm": sl.SparseBmm(2, 2, 5, sparsity=0.5),
             "table": nn.Embedding(3, 2),
             "head": nn.Linear(2, 3),
+            "wide": nn.Linear(40, 4),
+            "conv": nn.Conv1d(4, 2, 3),
         }
     )
     model.head.weight = model.table.weight
@@ -84,7 +89,7 @@ def damage_header(rng, raw):
     return len(text).to_bytes(8, "little") + text + raw[end:]
 
 
-def damage_contents(rng, clean):
+def damage_contents(rng, clean, format):
     tensors = {key: value.clone() for key, value in clean.items() if key != CHECKSUM}
     manifest = json.loads(bytes(tensors.pop(MANIFEST).tolist()))
     key, other = rng.choice(list(tensors)), rng.choice(list(tensors))
@@ -99,13 +104,13 @@ def damage_contents(rng, clean):
         del tensors[key]
         manifest["aliases"][key] = other
     elif action < 6:
-        key = rng.choice([key for key in tensors if key.endswith("indices")])
+        key = rng.choice([key for key in tensors if key.endswith(("indices", "bitmask", "gaps"))])
         indices = tensors[key].long()
         indices[rng.randrange(len(indices))] = rng.choice(NUMBERS[:12])
         tensors[key] = indices.to(rng.choice([torch.int64, tensors[key].dtype]))
     else:
         damage_json(rng, manifest, list(tensors))
-    return save(sealed(tensors, manifest), {"sparselayers_format_version": "1"})
+    return save(sealed(tensors, manifest), {"sparselayers_format_version": str(format)})
 
 
 def fingerprint(model):
@@ -118,20 +123,30 @@ def check_products(model):
     torch.testing.assert_close(model.linear(x), expected)
     torch.testing.assert_close(model.bmm(x), (model.bmm.to_dense() @ x[..., None])[..., 0])
     torch.testing.assert_close(model.bag(torch.arange(4)[:, None]), model.bag.to_dense())
+    for layer, input in ((model.wide, torch.randn(2, 40)), (model.conv, torch.randn(2, 4, 5))):
+        input = input.to(layer.weight.dtype)
+        assert_near(layer(input), sl.densify(copy.deepcopy(layer))(input))
 
 
-def test_only_checkpoint_errors_come_out(path):
+@pytest.mark.filterwarnings("ignore:sl.quantize leaves", "ignore:in format 1")
+@pytest.mark.parametrize("format", [1, 2])
+def test_only_checkpoint_errors_come_out(path, format):
     saved = build()
+    if format == 2:  # gaps, blocks and a dense copy in int8, beside bitmasks in float
+        blocks = torch.tensor([[1, 0, 1], [0, 1, 1]]).bool()[:, None].expand(2, 4, 3)
+        sl.sparsify(saved, {"targets": "wide", "sparsity": 0.95}, masks={"conv": blocks})
+        linear = saved.pop("linear")
+        sl.quantize(saved, dense=True).linear = linear
     saved.linear = sl.SparseLinear.from_dense(saved.linear, 0.5)
     saved.bag = sl.SparseEmbeddingBag.from_dense(saved.bag, 0.5)
-    sl.save(saved, path)
+    sl.save(saved, path, format=format)
     raw, clean = path.read_bytes(), {k: v.clone() for k, v in load_file(path).items()}
     model, refused = build(), 0
     for seed in range(CASES):
         rng = random.Random(seed)
         resealed = seed % 2
         damage = damage_bytes if seed % 4 else damage_header
-        path.write_bytes(damage_contents(rng, clean) if resealed else damage(rng, raw))
+        path.write_bytes(damage_contents(rng, clean, format) if resealed else damage(rng, raw))
         before = fingerprint(model)
         try:
             sl.load(model, path)
@@ -144,5 +159,5 @@ def test_only_checkpoint_errors_come_out(path):
         assert resealed or fingerprint(model) == fingerprint(saved), f"case {seed} was misread"
         check_products(model)
         model = build() if rng.random() < 0.5 else model
-    print(f"checkpoints: {refused} of {CASES} refused")
+    print(f"format {format}: {refused} of {CASES} refused")
     assert refused > CASES * 0.8

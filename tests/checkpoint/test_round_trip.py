@@ -277,7 +277,7 @@ def test_format_1_stays_readable():
 
 @pytest.mark.parametrize("fresh", [False, True])
 def test_the_checksum_is_the_documented_one(path, fresh):
-    sl.save(pruned_zoo(), path)
+    sl.save(pruned_zoo(), path, format=1)
     raw = (path if fresh else FORMAT_1).read_bytes()
     data_start = 8 + int.from_bytes(raw[:8], "little")
     header, data = json.loads(raw[8:data_start]), raw[data_start:]

@@ -301,3 +301,15 @@ def test_two_processes_take_the_steps_of_one_that_accumulates(command):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("time per batch") == result.stderr.count("Step 8 of 8") == 1
     torch.testing.assert_close(*(sl.hf.from_pretrained(out).state_dict() for out in ("one", "two")))
+
+
+def test_the_figures_of_a_quantised_model_are_its_own(command):
+    tiny.language_model()
+    write_recipe(distill=False)
+    status, _, err = command(f"{FINETUNE} --out out --quantize-dense")
+    assert status == 0, err
+    model, results = sl.hf.from_pretrained("out"), Path("out/finetune_results.json").read_text()
+    dense, sparse = (json.loads(results)[side] for side in ("dense", "sparse"))
+    assert type(model.lm_head).__name__ == "Int8Linear"
+    assert [*sparse["scores"].values()] == pytest.approx([perplexity(model)], rel=1e-2)
+    assert dense["parameters"] - sparse["parameters"] == 0.75 * sl.summary(model).numel

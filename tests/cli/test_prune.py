@@ -1,3 +1,4 @@
+import json
 import re
 import resource
 from pathlib import Path
@@ -184,3 +185,26 @@ def test_mistakes_give_one_message_and_no_output(command, dense, line, message):
     assert err.splitlines()[-1].startswith("error: ")
     assert message in err.splitlines()[-1]
     assert not Path("out").exists()
+
+
+def test_quantising_and_the_format(command, dense):
+    line = "prune dense --recipe 25% --out out"
+    assert "larger than the dense one" in command(f"{line} --format 1").err
+    assert "format 1," in command("inspect out").out
+    status, out, err = command(f"{line} --quantize")
+    assert (status, "Int8Linear" in out, "larger" in err) == (0, True, False)
+    with pytest.warns(match="larger"):
+        sl.sparsify(dense, 0.25)
+    assert_saved("out", sl.quantize(dense))
+    assert command(f"{line} --quantize-dense").status == 0
+    assert_saved("out", sl.quantize(dense, dense=True))
+    facts = json.loads(command("inspect out --json --plot").out)
+    assert (facts["format_version"], facts["sparsity"]) == (2, 0.25)
+    head = {"type": "Int8Linear", "shape": [20, 8], "dtype": "int8", "nnz": 160, "sparsity": 0}
+    assert facts["layers"]["lm_head"] == head
+    for line, message in (
+        ("prune nowhere --recipe 0.5 --out x --quantize --format 1", "format 1 cannot hold"),
+        ("prune out --recipe 0.9 --out x", "quantised layer cannot be pruned"),
+    ):
+        status, _, err = command(line)
+        assert (status, message in err, Path("x").exists()) == (1, True, False)

@@ -1,5 +1,6 @@
 """Calls that are allowed, but are unlikely to do what their author meant."""
 
+import re
 import warnings
 
 import pytest
@@ -52,3 +53,25 @@ def test_their_sound_neighbours_are_quiet():
         sl.sparsify(mlp(), {**GENERAL, "method": "magnitude"}, calibration=[])
         sl.Pruner(mlp(), {"train": {"epochs": 1}}, None)
         sl.Pruner(head, {**GENERAL, "schedule": {"start": 5, "end": 10}}, None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sparsity", "message"),
+    [
+        (torch.bfloat16, 0.5, r"5\d.\d% larger than the dense one in memory \(.*\)\. .*above 67%"),
+        (torch.float32, 0.4, "above 50% sparsity.*sl.quantize"),
+        (torch.float32, 0.01, "on file too"),
+        (torch.float32, 0.5, None),
+        (torch.bfloat16, 0.7, None),
+    ],
+)
+@pytest.mark.parametrize("is_gradual", [False, True])
+def test_a_model_that_ends_up_larger(dtype, sparsity, message, is_gradual, recwarn):
+    layer = nn.Linear(127, 63, dtype=dtype)
+    if is_gradual:  # it starts at no sparsity at all, and is judged by its end
+        sl.Pruner(layer, {"sparsity": sparsity, "schedule": {"end": 10}}, None)
+    else:
+        report = sl.sparsify(layer, sparsity)
+        assert (report.bytes > 1.01 * report.dense_bytes) == bool(message)
+    assert len(recwarn) == bool(message)
+    assert all(re.search(message, str(w.message)) and w.filename == __file__ for w in recwarn)

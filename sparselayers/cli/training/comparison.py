@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparselayers.cli.training.batches import Batches, without_labels
 from sparselayers.core.progress import track
+from sparselayers.pruning.report import summary
 
 _TIMED_BATCHES, _ROUNDS = 4, 5
 
@@ -45,7 +46,7 @@ def compare(
     return [
         Figures(
             {name: score(model, batches) for name, batches in scoring.items()},
-            sum(parameter.numel() for parameter in model.parameters()),
+            summary(model).parameters,
             size,
             seconds,
         )

@@ -15,7 +15,7 @@ import datasets
 import torch
 from torch import distributed
 
-from sparselayers.cli import pretrained
+from sparselayers.cli import options, pretrained
 from sparselayers.cli.console import CommandError, print_table, say
 from sparselayers.cli.data.folders import find_splits
 from sparselayers.cli.training import comparison, resuming
@@ -82,9 +82,17 @@ def _train_and_save(
                 say(f"Saved step {checkpoints.stopped_at}. {resuming.advice(command.restart)}")
                 raise KeyboardInterrupt
             if arguments.should_save:
-                pretrained.save(model.to(getattr(torch, command.dtype)), processor, command.out)
+                _save(model, processor, command)
                 checkpoints.discard()
     return scoring
+
+
+def _save(model: Any, processor: Any, command: argparse.Namespace) -> None:
+    try:
+        options.quantize_if_asked(model, command)
+    except CommandError as error:  # the training must not be lost for it
+        warnings.warn(f"the model is saved in float: {error}", stacklevel=2)
+    pretrained.save(model.to(getattr(torch, command.dtype)), processor, command.out, command.format)
 
 
 def _read_data(command: argparse.Namespace, task: Task) -> tuple[Batches, dict[str, Batches]]:

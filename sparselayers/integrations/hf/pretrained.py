@@ -26,14 +26,19 @@ from sparselayers.integrations.transformers_folder import (
 )
 
 
-def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write the config, generation config and weights, for `from_pretrained` of this module."""
+def save_pretrained(
+    model: nn.Module, folder: str | os.PathLike[str], *, format: int | None = None
+) -> None:
+    """Write the config, generation config and weights, for `from_pretrained` of this module.
+
+    `format` is as in `sl.save`.
+    """
     model = inner_model(model)
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"expected a transformers model, got {type(model).__name__}. sl.save takes any module."
         )
-    write_folder(model, folder)
+    write_folder(model, folder, format=format)
 
 
 def from_pretrained(

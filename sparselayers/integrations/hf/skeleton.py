@@ -87,6 +87,7 @@ def _tie_as_saved(model: Any, checkpoint: Checkpoint) -> None:
     """A config may say that weights are tied which its user has untied, or the reverse."""
     parameters: dict[int, nn.Parameter] = {}
     sparse = {each.stock_key: checkpoint.state[each.keys[0]] for each in checkpoint.layers.values()}
+    sparse |= {each.stock_key: each.values for each in checkpoint.quantized.values()}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, own in module._parameters.items():
             if own is not None:

@@ -115,7 +115,7 @@ def test_a_weight_that_is_multiplied_from_the_other_side():
     assert_close(model.layer.to_dense().t(), expected)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:pruning leaves the model")
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_a_weight_that_two_layers_share_is_calibrated_on_both(is_sparse):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).double(), batch(0)[..., :8]

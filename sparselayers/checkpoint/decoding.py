@@ -1,0 +1,225 @@
+"""Check the named tensors of a file, of any format, and make a Checkpoint of them."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparselayers.checkpoint.contents import Checkpoint, SavedInt8, SavedLayer, SavedWeight
+from sparselayers.checkpoint.encoding import CHECKSUM, MANIFEST, VERSIONS, checksum_of
+from sparselayers.checkpoint.masks import ENCODINGS, StoredMask, read_form
+from sparselayers.core.errors import CheckpointError
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.positions import pattern_at
+from sparselayers.core.validation import check_value_dtype
+from sparselayers.nn.int8_weight import check_scales
+from sparselayers.nn.kinds import kinds_by_name
+
+_MAX_MANIFEST_BYTES = 64 * 2**20
+_UPGRADE = "If a newer release wrote the file, upgrade sparselayers."
+
+
+def decode(tensors: Mapping[str, Tensor], source: str) -> Checkpoint:
+    """Check everything that needs no model. Memory stays in proportion to the tensors given."""
+    try:
+        manifest = _manifest(tensors)
+        state = {key: value for key, value in tensors.items() if key not in (MANIFEST, CHECKSUM)}
+        reader = _Reader(state | _aliased(state, manifest["aliases"]), int(manifest["version"]))
+        weights = {name: reader.read(name, entry) for name, entry in manifest["layers"].items()}
+    except CheckpointError as error:
+        raise CheckpointError(f"{source}: {error}") from None
+    state = {key: tensor for key, tensor in reader.state.items() if key not in reader.used_up}
+    layers = {name: each for name, each in weights.items() if isinstance(each, SavedLayer)}
+    quantized = {name: each for name, each in weights.items() if isinstance(each, SavedInt8)}
+    for layer in layers.values():
+        state[layer.keys[0]] = reader.state[layer.keys[0]]
+        state[layer.keys[1]] = layer.pattern.crow_indices
+        state[layer.keys[2]] = layer.pattern.col_indices
+    return Checkpoint(state, layers, quantized, source, reader.version)
+
+
+def why_unreadable_version(version: object) -> str | None:
+    if type(version) in (int, str) and version in (*VERSIONS, *map(str, VERSIONS)):
+        return None
+    known = " or ".join(map(str, VERSIONS))
+    return f"expected format version {known}, got {reprlib.repr(version)}. {_UPGRADE}"
+
+
+def _manifest(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    text, checksum = tensors.get(MANIFEST), tensors.get(CHECKSUM)
+    if text is None or text.dtype != torch.uint8 or text.dim() != 1:
+        raise CheckpointError(f"the file is damaged: expected the bytes {MANIFEST}, got none.")
+    if text.numel() > _MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"expected a manifest of at most {_MAX_MANIFEST_BYTES} bytes, got {text.numel()}."
+        )
+    if checksum is None or checksum.dtype != torch.int64 or checksum.shape != (1,):
+        raise CheckpointError(f"the file is damaged: expected one int64 {CHECKSUM}, got none.")
+    try:
+        manifest = json.loads(text.cpu().numpy().tobytes().decode())
+    except (ValueError, RecursionError):
+        manifest = None
+    # A later version may well compute its checksum in another way.
+    if isinstance(manifest, dict) and (reason := why_unreadable_version(manifest.get("version"))):
+        raise CheckpointError(reason)
+    if (actual := checksum_of(tensors)) != int(checksum):
+        raise CheckpointError(
+            f"the file was damaged or edited after saving: expected the checksum "
+            f"{int(checksum):08x}, got {actual:08x}. Copy or save it again."
+        )
+    if not isinstance(manifest, dict) or not all(
+        isinstance(manifest.get(key), dict) for key in ("layers", "aliases")
+    ):
+        raise CheckpointError(
+            f"expected a manifest with layers and aliases, got {reprlib.repr(manifest)}."
+        )
+    return manifest
+
+
+def _aliased(stored: Mapping[str, Tensor], aliases: Mapping[str, Any]) -> dict[str, Tensor]:
+    for alias, target in aliases.items():
+        if alias in stored or not isinstance(target, str) or target not in stored:
+            raise CheckpointError(
+                f"expected the alias {reprlib.repr(alias)} to be a new name for a stored tensor, "
+                f"got {reprlib.repr(target)}."
+            )
+    return {alias: stored[target] for alias, target in aliases.items()}
+
+
+class _Reader:
+    """Reads the manifest's entries.
+
+    An alias takes a few bytes of the file, so what is made of a tensor is made only once.
+    """
+
+    def __init__(self, state: Mapping[str, Tensor], version: int) -> None:
+        self.state, self.version = state, version
+        self.used_up: set[str] = set()  # the keys that are no part of a model's state
+        self._patterns: dict[int, SparsityPattern] = {}
+        self._masks: dict[int, tuple[StoredMask, int]] = {}  # each with its count
+        self._checked_scales: set[tuple[int, int]] = set()
+
+    def read(self, name: str, entry: Any) -> SavedLayer | SavedInt8:
+        try:
+            saved = _described(name, entry)
+            placeholder, values = self._take(saved.stock_key), self._tensor(saved.keys[0])
+            if placeholder.numel():
+                raise ValueError(f"expected an empty weight, got {placeholder.numel()}.")
+            if self.version == 1 or not entry.keys() & {"positions", "quantized"}:
+                return self._indexed(saved, values)
+            mask = self._mask(saved, entry, values)
+            if "quantized" in entry:
+                return self._int8(saved, entry, mask, values, placeholder.dtype)
+            return self._masked(saved, mask, values)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"layer {name[:200]!r}: {error}") from None
+
+    def _tensor(self, key: str) -> Tensor:
+        if key not in self.state:
+            raise ValueError(f"expected the tensor {key[-200:]!r}, got none.")
+        return self.state[key]
+
+    def _take(self, key: str) -> Tensor:
+        self.used_up.add(key)
+        return self._tensor(key)
+
+    def _indexed(self, saved: SavedWeight, values: Tensor) -> SavedLayer:
+        crow, col = map(self._tensor, saved.keys[1:])
+        shape, patterns = _matrix_shape(saved), self._patterns
+        check_value_dtype("values", values.dtype)
+        if id(crow) not in patterns and id(col) not in patterns:
+            wide = col.int() if col.dtype == torch.uint16 else col
+            patterns[id(crow)] = patterns[id(col)] = SparsityPattern(crow, wide, shape)
+        pattern = patterns.get(id(crow))
+        if pattern is None or pattern is not patterns.get(id(col)) or pattern.shape != shape:
+            raise ValueError("expected it to share all of a pattern or none, got part.")
+        _check_count(values, pattern.nnz)
+        return SavedLayer(**vars(saved), pattern=pattern)
+
+    def _mask(self, saved: SavedWeight, entry: dict[str, Any], values: Tensor) -> StoredMask:
+        if (encoding := entry.get("positions")) not in ENCODINGS:
+            raise ValueError(
+                f"expected positions as {' or '.join(ENCODINGS)}, got {reprlib.repr(encoding)}. "
+                + _UPGRADE
+            )
+        if stray := [key for key in saved.keys[1:] if key in self.state]:
+            raise ValueError(f"expected no {stray[0][-200:]!r} beside its {encoding}.")
+        own = read_form(encoding, self._take(saved.key(encoding)), saved.shape, entry.get("block"))
+        if (identity := id(self.state[saved.key(encoding)])) not in self._masks:
+            self._masks[identity] = own, own.count()
+        mask, count = self._masks[identity]
+        if (mask.encoding, mask.shape, mask.block) != (own.encoding, own.shape, own.block):
+            raise ValueError("expected it to share all of a pattern or none, got part.")
+        _check_count(values, count)
+        return mask
+
+    def _masked(self, saved: SavedWeight, mask: StoredMask, values: Tensor) -> SavedLayer:
+        check_value_dtype("values", values.dtype)
+        shape = _matrix_shape(saved)
+        if shape[0] > len(values):  # nothing else in the file would bound the row offsets
+            raise ValueError(f"expected at least as many values as its {shape[0]} rows.")
+        if id(mask) not in self._patterns:
+            self._patterns[id(mask)] = pattern_at(mask.to_positions(), shape)
+        if self._patterns[id(mask)].shape != shape:
+            raise ValueError("expected it to share all of a pattern or none, got part.")
+        return SavedLayer(**vars(saved), pattern=self._patterns[id(mask)])
+
+    def _int8(
+        self,
+        saved: SavedWeight,
+        entry: dict[str, Any],
+        mask: StoredMask,
+        values: Tensor,
+        dtype: torch.dtype,
+    ) -> SavedInt8:
+        if entry["quantized"] != "int8" or kinds_by_name()[saved.kind].int8_layer is None:
+            found = f"a {saved.kind} in {reprlib.repr(entry['quantized'])}"
+            raise ValueError(f"expected a layer that can be in int8, got {found}. {_UPGRADE}")
+        if values.dtype != torch.int8:
+            raise ValueError(f"expected values of torch.int8, got {values.dtype}.")
+        check_value_dtype("its empty weight", dtype)
+        self.used_up.add(saved.keys[0])
+        scales, rows = self._take(saved.key("scales")), _matrix_shape(saved)[0]
+        if (id(scales), rows) not in self._checked_scales:
+            check_scales(scales, rows)
+            self._checked_scales.add((id(scales), rows))
+        if not isinstance(copy_of := entry.get("copy_of"), str | None):
+            raise ValueError(f"expected copy_of to be a key, got {reprlib.repr(copy_of)}.")
+        place = saved.kind, saved.shape, saved.path, saved.weight
+        return SavedInt8(*place, mask, values, scales, dtype, copy_of)
+
+
+def _described(name: str, entry: Any) -> SavedWeight:
+    kind, shape = (entry.get("kind"), entry.get("shape")) if isinstance(entry, dict) else (0, 0)
+    kinds = kinds_by_name()
+    if not isinstance(kind, str) or kind not in kinds:
+        raise ValueError(
+            f"expected one of the kinds {', '.join(sorted(kinds))}, got {reprlib.repr(kind)}. "
+            + _UPGRADE
+        )
+    rank = kinds[kind].weight_rank
+    if not (
+        isinstance(shape, list)
+        and len(shape) == rank
+        and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+    ):
+        raise ValueError(f"expected {rank} sizes, got {reprlib.repr(shape)}.")
+    weight = entry.get("weight", "weight")
+    path, _, last = (name, "", weight) if weight == "weight" else name.rpartition(".")
+    if weight != last:
+        raise ValueError(f"expected its weight's name, got {reprlib.repr(weight)}.")
+    return SavedWeight(kind, tuple(shape), path, weight)
+
+
+def _matrix_shape(saved: SavedWeight) -> tuple[int, int]:
+    return kinds_by_name()[saved.kind].matrix_shape(saved.shape)
+
+
+def _check_count(values: Tensor, count: int) -> None:
+    if values.shape != (count,):
+        raise ValueError(f"expected values of shape ({count},), got {tuple(values.shape)}.")
