@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := -m pip --disable-pip-version-check
 # A process for each core, with one thread each. The tests of threading set their own number.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
-KERNEL_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*.*)
+KERNEL_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 
 .PHONY: demo test lint test-torch-sparse test-sanitizers test-neon test-install test-gpu \
 	gpu-sources benchmark
@@ -42,7 +42,7 @@ $(VENV)/dev.stamp: $(VENV)/package.stamp requirements/dev.txt
 # The kernels on their own, without Python. $(1) is the build folder and $(2) its options.
 define build_self_test
 	$(BIN)/cmake -S . -B $(1) -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja -DSL_SELF_TEST=ON $(2)
-	$(BIN)/cmake --build $(1) --target self_test limit_test
+	$(BIN)/cmake --build $(1) --target self_test int8_test limit_test
 endef
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 FOR_ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
@@ -51,12 +51,14 @@ FOR_ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 test-sanitizers: $(VENV)/dev.stamp
 	$(call build_self_test,build/sanitizers,-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE)")
 	build/sanitizers/self_test
+	build/sanitizers/int8_test
 	build/sanitizers/limit_test
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-neon: $(VENV)/dev.stamp
 	$(call build_self_test,build/neon,$(FOR_ARM))
 	qemu-aarch64 build/neon/self_test
+	qemu-aarch64 build/neon/int8_test
 
 # The GPU targets use the CUDA build of torch that $(PYTHON) already has. With SOURCES=DIR, a
 # folder that `make gpu-sources SOURCES=DIR` filled on a connected machine, they need no network.

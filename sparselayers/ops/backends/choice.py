@@ -37,7 +37,7 @@ _forced = _Forced()
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's products, and later their gradients, on one backend or raise."""
-    _named(name)
+    named(name)
     previous, _forced.name = _forced.name, name
     try:
         yield
@@ -76,20 +76,20 @@ def choose_for_convolution(
 def _able(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> Backend:
     device = pattern.device
     if name != AUTO:
-        backend = _named(name)
+        backend = named(name)
         if reason := backend.why_missing(device) or backend.why_unfit(pattern, dtype, width):
             raise RuntimeError(f"the {name} backend was asked for, but {reason}")
         return backend
     default = BACKENDS[default_backend(device)]
     if reason := default.why_missing(device):
-        _report_missing(default.name, reason)
+        report_missing(default.name, reason)
         return BACKENDS["torch"]
     return BACKENDS["torch"] if default.why_unfit(pattern, dtype, width) else default
 
 
 def preferred(name: str, device: torch.device) -> Backend:
     """The backend whose faster forms serve `name`, whatever the operands' sizes."""
-    backend = BACKENDS[default_backend(device)] if name == AUTO else _named(name)
+    backend = BACKENDS[default_backend(device)] if name == AUTO else named(name)
     return BACKENDS["torch"] if backend.why_missing(device) else backend
 
 
@@ -103,13 +103,13 @@ def worth_timing(pattern: SparsityPattern, dtype: torch.dtype, blocks: int = 1) 
     ]
 
 
-def _named(name: str) -> Backend:
+def named(name: str) -> Backend:
     if name not in BACKENDS:
         raise ValueError(f"expected one of the backends {', '.join(BACKENDS)}, got {name!r}.")
     return BACKENDS[name]
 
 
-def _report_missing(name: str, reason: str) -> None:
+def report_missing(name: str, reason: str) -> None:
     if name not in _reported_missing:
         _reported_missing.add(name)
         warnings.warn(

@@ -9,14 +9,18 @@ from torch import Tensor
 
 from sparselayers.core.torch_compat import autocast_off
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.ops.backends import dense_convolution
+from sparselayers.ops.backends import AUTO, BACKENDS, choice, dense_convolution
 from sparselayers.ops.backends.geometry import Convolution
-from sparselayers.ops.backends.packed import shape_of, unpack
+from sparselayers.ops.backends.native import int8 as native
+from sparselayers.ops.backends.native.library import why_missing
+from sparselayers.ops.backends.packed import DAMAGED, shape_of, weight_of
+
+_NATIVE = BACKENDS["native"]
 
 
 def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     wide = torch.promote_types(dtype, torch.float32)
-    return unpack(packed)[1].to(wide).mul_(scales.to(wide).unsqueeze(1)).to(dtype)
+    return (weight_of(packed) * scales.to(wide).unsqueeze(1)).to(dtype).contiguous()
 
 
 def as_kernels(matrix: Tensor, convolution: Convolution) -> Tensor:
@@ -65,7 +69,8 @@ def empty_result(
 
 def _check_matrix(
     input: Tensor, packed: Tensor, scales: Tensor, convolution: Convolution | None
-) -> None:
+) -> int:
+    """Check the operands against the packed matrix, and return its number of columns."""
     rows, cols = shape_of(packed)
     if rows != scales.shape[0]:
         raise ValueError(f"expected a scale for each of {rows} outputs, got {scales.shape[0]}.")
@@ -83,6 +88,19 @@ def _check_matrix(
         raise RuntimeError(
             f"expected the input to have {channels} channels, got shape {tuple(input.shape)}."
         )
+    return cols
+
+
+def _is_native(backend: str, input: Tensor) -> bool:
+    if backend != AUTO and backend != _NATIVE.name:
+        choice.named(backend)
+        return False
+    reason = _NATIVE.why_missing(input.device)
+    if reason and backend != AUTO:
+        raise RuntimeError(f"the {backend} backend was asked for, but {reason}")
+    if reason and input.is_cpu:
+        choice.report_missing(_NATIVE.name, reason)
+    return not reason and input.dtype in native.DTYPES
 
 
 def run(
@@ -94,8 +112,50 @@ def run(
     backend: str,
 ) -> Tensor:
     """Compute a product of real tensors, none of which may need a gradient from here."""
-    empty_result(input, packed, scales, bias, convolution)
-    _check_matrix(input, packed, scales, convolution)
+    # Spelt out for the usual operands, since the checks below take as long as a small product.
+    shape, dtype = input.shape, input.dtype
+    if (
+        convolution is None
+        and (backend == AUTO or backend == _NATIVE.name)
+        and shape
+        and dtype in native.DTYPES
+        and input.is_cpu
+        and _is_vector(packed, torch.uint8)
+        and _is_vector(scales, torch.float32)
+        and (bias is None or (_is_vector(bias, dtype) and bias.numel() == scales.numel()))
+        and input.numel()
+        and not why_missing()
+    ):
+        result = input.new_empty((*shape[:-1], scales.numel()))
+        if native.multiply(input.contiguous(), packed, scales, bias, result, shape[-1], None):
+            return result
+
+    result = empty_result(input, packed, scales, bias, convolution)
+    cols = _check_matrix(input, packed, scales, convolution)
+    if not (_is_native(backend, input) and input.numel() and result.numel()):
+        return _dequantized(input, packed, scales, bias, convolution)
+    input = input if convolution else input.contiguous()
+    if bias is not None:
+        bias = (bias if bias.dtype == dtype else bias.float()).contiguous()
+    packed, scales = packed.contiguous(), scales.float().contiguous()
+    if not native.multiply(input, packed, scales, bias, result, cols, convolution):
+        raise ValueError(DAMAGED.format("its sections contradict each other"))
+    return result
+
+
+def _is_vector(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        tensor.dtype is dtype and tensor.is_cpu and tensor.stride() == (1,) and tensor.numel() > 0
+    )
+
+
+def _dequantized(
+    input: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    convolution: Convolution | None,
+) -> Tensor:
     with autocast_off():
         matrix = dequantize(packed, scales, input.dtype)
         bias = None if bias is None else bias.to(input.dtype)

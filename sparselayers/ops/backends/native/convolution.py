@@ -51,7 +51,7 @@ def multiply(
     bias: Tensor | None,
     convolution: Convolution,
 ) -> Tensor:
-    shape, strides, in_c = _prepare(
+    shape, strides, described = _prepare(
         convolution, pattern.shape, transpose, dense.shape[0], dense.stride()
     )
     result = dense.new_empty_strided(shape, strides)
@@ -61,7 +61,7 @@ def multiply(
         "sl_convolve",
         pattern,
         dense.dtype,
-        in_c,
+        described,
         transpose,
         values.data_ptr(),
         None if bias is None else bias.data_ptr(),
@@ -75,9 +75,9 @@ def sample(
     pattern: SparsityPattern, output: Tensor, input: Tensor, convolution: Convolution
 ) -> Tensor:
     values = input.new_empty(pattern.nnz)
-    in_c = _in_c(convolution, input.shape[0], input.stride(), output.stride())
+    described = in_c(convolution, input.shape[0], input.stride(), output.stride())
     addresses = (output.data_ptr(), input.data_ptr(), values.data_ptr())
-    handle_of(pattern).call("sl_sample_convolution", pattern, input.dtype, in_c, *addresses)
+    handle_of(pattern).call("sl_sample_convolution", pattern, input.dtype, described, *addresses)
     return values
 
 
@@ -95,11 +95,11 @@ def _prepare(
     shape = shape_of(batch, matrix_shape[transpose])
     strides = torch.empty(shape, device="meta", memory_format=convolution.memory_format).stride()
     both = (strides, given) if transpose else (given, strides)
-    return shape, strides, _in_c(convolution, batch, *both)
+    return shape, strides, in_c(convolution, batch, *both)
 
 
 @functools.lru_cache(maxsize=1024)
-def _in_c(
+def in_c(
     convolution: Convolution,
     batch: int,
     input_strides: tuple[int, ...],

@@ -62,6 +62,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_copy_nonzeros": (c_int32, [*_ON_MATRIX, c_void_p, c_void_p, c_void_p]),
     "sl_add_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p]),
     "sl_sample_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),
+    "sl_int8_instruction_set": (c_char_p, [c_int32]),
+    "sl_int8_multiply": (c_int32, [c_char_p]),
 }
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 BAD_INDICES, _OUT_OF_MEMORY = 2, 3

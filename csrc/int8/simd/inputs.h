@@ -1,0 +1,212 @@
+// Quantises inputs, with a scale for each group of each row, and reorders their bytes.
+#pragma once
+
+#include "../../simd/formats.h"
+#include "../kernels.h"
+#include "primitives.h"
+
+namespace sl::int8 {
+namespace {
+
+// As integers, magnitudes keep their order, and infinity and NaN come after all others.
+SL_INLINE Ints larger_magnitude(Ints largest, Floats values) {
+  const Ints magnitude = (Ints)values & 0x7fffffff;
+  return largest > magnitude ? largest : magnitude;
+}
+
+template <int Step = kWidth / 2>
+SL_INLINE int32_t largest_lane(Ints values) {
+  const Ints other = pick<int32_t>(values, values, [](int lane) { return lane ^ Step; });
+  values = values > other ? values : other;
+  if constexpr (Step > 1) return largest_lane<Step / 2>(values);
+  return values[0];
+}
+
+constexpr int32_t kLeastRange = (127 - 119) << 23;  // 2^-119, whose scale is still a normal float
+
+// For a float or a vector of them. If `range` is infinite or NaN, the scale is NaN.
+template <class T>
+SL_INLINE T scale_for(T range) {
+  return range * (1.0f / 127) + (range - range);
+}
+
+template <class Format, int Group>
+SL_INLINE void quantize_group(const typename Format::Stored* from, char* to, float* scale) {
+  Ints largest[2] = {splat(kLeastRange), splat(kLeastRange)};
+  SL_UNROLL
+  for (int i = 0; i < Group / kWidth; ++i) {
+    largest[i % 2] = larger_magnitude(largest[i % 2], Format::load(from + i * kWidth));
+  }
+  const int32_t bits = largest_lane(largest[0] > largest[1] ? largest[0] : largest[1]);
+  const float range = read<float>(&bits);
+  *scale = scale_for(range);
+  const Floats factor = splat(127 / range);
+  SL_UNROLL
+  for (int at = 0; at < Group; at += kVectorBytes) {
+    Ints four[4];
+    SL_UNROLL
+    for (int i = 0; i < 4; ++i) four[i] = rounded(Format::load(from + at + i * kWidth) * factor);
+    write(to + at, narrowed(four) ^ kInputOffset);
+  }
+}
+
+template <class Format, int Group>
+void quantize_groups(const typename Format::Stored* from, int64_t cols, const Panel& rows,
+                     int row) {
+  typename Format::Stored last[Group];
+  char* to = rows.bytes + row * Group;
+  float* scale = rows.scales + row;
+  for (int64_t at = 0; at < cols; at += Group, to += rows.group_bytes, scale += rows.room) {
+    const auto* group = from + at;
+    if (cols - at < Group) {
+      memset(last, 0, sizeof last);
+      group = static_cast<decltype(group)>(memcpy(last, group, (cols - at) * sizeof *last));
+    }
+    quantize_group<Format, Group>(group, to, scale);
+  }
+}
+
+template <class Format>
+void quantize_row(const void* from, int64_t cols, const Panel& rows, int row) {
+  const auto* stored = static_cast<const typename Format::Stored*>(from);
+  if (rows.group == kFixedGroup)
+    return quantize_groups<Format, kFixedGroup>(stored, cols, rows, row);
+  quantize_groups<Format, kMaskedGroup>(stored, cols, rows, row);
+}
+
+// Near the ends of the input, where a whole vector would reach outside it.
+template <class Format>
+__attribute__((noinline)) Floats load_lanes(const Patches& patches, int64_t at, uint32_t lanes) {
+  const auto* data = static_cast<const typename Format::Stored*>(patches.data);
+  typename Format::Stored staged[kWidth] = {};
+  for (int lane = 0; lane < kWidth; ++lane) {
+    if (lanes >> lane & 1) staged[lane] = data[at + lane * patches.step];
+  }
+  return Format::load(staged);
+}
+
+// Puts a piece of `count` channels into `staged`, and returns the largest magnitudes so far.
+template <class Format, int Step>
+SL_INLINE Ints stage(const Patches& patches, const Piece& piece, int64_t channel, int count,
+                     bool is_first, Ints* staged, Ints largest) {
+  const auto* data = static_cast<const typename Format::Stored*>(patches.data);
+  Unsigneds bit;
+  for (int lane = 0; lane < kWidth; ++lane) bit[lane] = 1u << lane;
+  const Ints wanted = (bit & piece.lanes) != 0;
+  const int64_t stride = patches.channel_stride, last = patches.extent - Step * kWidth;
+  int64_t at = piece.offset + channel * stride;
+  for (int i = 0; i < count; ++i, at += stride) {
+    Floats values;
+    if (at < 0 || at > last) {
+      values = load_lanes<Format>(patches, at, piece.lanes);
+    } else if constexpr (Step == 1) {
+      values = Format::load(data + at);
+    } else {
+      values = pick<float>(Format::load(data + at), Format::load(data + at + kWidth),
+                           [](int lane) { return 2 * lane; });
+    }
+    const Ints kept = (Ints)values & wanted;
+    largest = larger_magnitude(largest, (Floats)kept);
+    staged[i] = is_first ? kept : staged[i] | kept;
+  }
+  return largest;
+}
+
+template <class Format>
+void quantize_patches(const Patches& patches, int64_t group, const Panel& quads, int vector) {
+  Ints staged[kMaskedGroup], largest = splat(kLeastRange);
+  const int64_t first = group * quads.group;
+  const int cols = smaller<int64_t>(quads.group, patches.cols - first);
+  int64_t place = first / patches.channels, channel = first % patches.channels;
+  for (int col = 0; col < cols; ++place, channel = 0) {
+    const int count = smaller<int64_t>(cols - col, patches.channels - channel);
+    const int64_t begin = patches.firsts[place], end = patches.firsts[place + 1];
+    if (begin == end) memset(staged + col, 0, count * sizeof(Ints));
+    for (int64_t index = begin; index < end; ++index) {
+      const Piece& piece = patches.pieces[index];
+      Ints* to = staged + col;
+      largest = patches.step == 1
+                    ? stage<Format, 1>(patches, piece, channel, count, index == begin, to, largest)
+                    : stage<Format, 2>(patches, piece, channel, count, index == begin, to, largest);
+    }
+    col += count;
+  }
+  for (int col = cols; col % 4; ++col) staged[col] = Ints{};
+
+  write(quads.scales + group * quads.room + vector * kWidth, scale_for((Floats)largest));
+  const Floats factor = 127 / (Floats)largest;
+  const int64_t quad_bytes = 4 * quads.room;
+  char* to = quads.bytes + group * quads.group_bytes + vector * kVectorBytes;
+  for (int col = 0, end = quads.group; col < end; col += 4, to += quad_bytes) {
+    // With 128 added to each, no byte borrows from the next.
+    Unsigneds quad = splat(0x80808080u);
+    if (col < cols) {
+      SL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        quad += (Unsigneds)rounded((Floats)staged[col + i] * factor) << 8 * i;
+      }
+    }
+    write(to, (Bytes)quad ^ uint8_t(128 - kInputOffset));
+  }
+}
+
+SL_INLINE void transpose_quads(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
+  Ints square[kWidth];
+  SL_UNROLL
+  for (int i = 0; i < kWidth; ++i) square[i] = read<Ints>(from + i * from_stride);
+  transpose<int32_t>(square);
+  SL_UNROLL
+  for (int i = 0; i < kWidth; ++i) write(to + i * to_stride, square[i]);
+}
+
+template <bool ToQuads>
+void reorder(const Panel& rows, const Panel& quads, int vector) {
+  const int64_t row_bytes = rows.group, quad_bytes = 4 * quads.room;
+  for (int64_t group = 0; group < rows.groups; ++group) {
+    float* row_scales = rows.scales + group * rows.room;
+    float* quad_scales = quads.scales + group * quads.room + vector * kWidth;
+    write(ToQuads ? quad_scales : row_scales, read<Floats>(ToQuads ? row_scales : quad_scales));
+    char* row = rows.bytes + group * rows.group_bytes;
+    char* quad = quads.bytes + group * quads.group_bytes + vector * kVectorBytes;
+    for (int col = 0; col < row_bytes; col += kVectorBytes, quad += kWidth * quad_bytes) {
+      if (ToQuads) transpose_quads(row + col, row_bytes, quad, quad_bytes);
+      if (!ToQuads) transpose_quads(quad, quad_bytes, row + col, row_bytes);
+    }
+  }
+}
+
+void to_quads(const Panel& rows, const Panel& quads, int vector) {
+  reorder<true>(rows, quads, vector);
+}
+
+void to_rows(const Panel& quads, int vector, const Panel& rows) {
+  reorder<false>(rows, quads, vector);
+}
+
+// A column's rows come in the order that `interleave` turns back into that of the quads.
+void to_columns(const Panel& quads) {
+  const int room = quads.room, sets = room / kVectorBytes;
+  for (int64_t group = 0; group < quads.groups; ++group) {
+    char* at = quads.bytes + group * quads.group_bytes;
+    for (int col = 0; col < kMaskedGroup; col += 4, at += 4 * room) {
+      Bytes vectors[kPanelVectors];
+      SL_UNROLL
+      for (int i = 0; i < kPanelVectors; ++i) {
+        vectors[i] = i < 4 * sets ? read<Bytes>(at + i * kVectorBytes) : Bytes{};
+      }
+      SL_UNROLL
+      for (int set = 0; set < kPanelVectors / 4; ++set) {
+        if (set >= sets) break;
+        Bytes* four = vectors + 4 * set;
+        interleave(four);
+        interleave(four);
+        SL_UNROLL
+        for (int i = 0; i < 4; ++i) write(at + i * room + set * kVectorBytes, four[i]);
+      }
+    }
+    memset(at, 0, room);
+  }
+}
+
+}  // namespace
+}  // namespace sl::int8

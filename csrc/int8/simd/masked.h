@@ -1,0 +1,200 @@
+// Products with the layouts that have a mask, of which a bit stands for Unit columns: 4 or 1.
+#pragma once
+
+#include "../kernels.h"
+#include "masks.h"
+
+namespace sl::int8 {
+namespace {
+
+template <int Unit>
+struct Masked {
+  static constexpr int kMaskBytes = kMaskedGroup / Unit / 8;  // of a segment
+  static constexpr int kChunkMaskBytes = kStripRows * kMaskBytes;
+  static constexpr int kChunkSumBytes = kStripRows * sizeof(int16_t);
+
+  // Null if the strip claims to start outside the values.
+  static SL_INLINE const char* values_of(const Matrix& matrix, int64_t strip) {
+    const int64_t start = read<int64_t>(matrix.starts + strip * sizeof start);
+    return start >= 0 && start <= matrix.value_bytes ? matrix.values + start : nullptr;
+  }
+
+  // Whether a chunk's values end in time. Only the last few chunks need to be counted.
+  static SL_INLINE bool fits(const Matrix& matrix, const char* masks, const char* values) {
+    int64_t left = matrix.values + matrix.value_bytes - values;
+    if (left >= kStripRows * kMaskedGroup) return true;
+    for (int at = 0; at < kChunkMaskBytes; at += 8) {
+      left -= Unit * count_bits(read<uint64_t>(masks + at));
+    }
+    return left >= 0;
+  }
+
+  static SL_INLINE Ints starts_for(const Matrix& matrix, int64_t chunk, int first_row) {
+    const char* at = matrix.sums + chunk * kChunkSumBytes + first_row * sizeof(int16_t);
+    return __builtin_convertvector(read<Vector<int16_t, kVectorBytes / 2>>(at), Ints) *
+           -int32_t{kInputOffset};
+  }
+
+  // One row of the panel times kWidth segments, whose weights are spread out to meet it.
+  static SL_INLINE Ints dot_segments(const char* inputs, const char* masks, const char*& values) {
+    Ints sums[kWidth];
+    SL_UNROLL
+    for (int row = 0; row < kWidth; ++row) {
+      prefetch(values, 2048);
+      prefetch(values, 2048 + 64);
+      sums[row] = Ints{};
+      SL_UNROLL
+      for (int v = 0; v < kMaskedGroup / kVectorBytes; ++v) {
+        const Bytes weights = expand<Unit>(masks + row * kMaskBytes, v, values);
+        sums[row] = dot(sums[row], read<Bytes>(inputs + v * kVectorBytes), weights);
+      }
+    }
+    return sum_each<int32_t>(sums);
+  }
+
+  static bool by_row(const Matrix& matrix, int64_t first_strip, int strips, const Panel& panel,
+                     const Sums& sums) {
+    for (int strip = 0; strip < strips; ++strip) {
+      const char* values = values_of(matrix, first_strip + strip);
+      if (!values) return false;
+      for (int64_t group = 0; group < matrix.groups; ++group) {
+        const int64_t chunk = (first_strip + strip) * matrix.groups + group;
+        const char* masks = matrix.index + chunk * kChunkMaskBytes;
+        if (!fits(matrix, masks, values)) return false;
+        for (int at = 0; at < kChunkMaskBytes; at += 64) prefetch(masks, 4 * kChunkMaskBytes + at);
+        prefetch(matrix.sums, (chunk + 8) * kChunkSumBytes);
+        for (int first = 0; first < kStripRows; first += kWidth, masks += kWidth * kMaskBytes) {
+          const char* const begin = values;
+          for (int row = 0; row < panel.count; ++row) {
+            values = begin;
+            const char* inputs = panel.bytes + group * panel.group_bytes + row * kMaskedGroup;
+            const Ints exact =
+                starts_for(matrix, chunk, first) + dot_segments(inputs, masks, values);
+            float* to = sums.data + row * sums.stride + strip * kStripRows + first;
+            write(to, multiply_add(__builtin_convertvector(exact, Floats),
+                                   splat(panel.scales[group * panel.room + row]),
+                                   group ? read<Floats>(to) : Floats{}));
+          }
+        }
+      }
+    }
+    return true;
+  }
+
+  // A block is one broadcast, and one dot product for each vector of quads.
+  template <int Vectors>
+  static SL_INLINE void add_blocks(Ints* sums, const char* quads, uint32_t bits,
+                                   const char*& values) {
+    for (; bits; bits &= bits - 1, values += 4) {
+      const char* inputs = pinned(quads + __builtin_ctz(bits) * (Vectors * kVectorBytes));
+      const Bytes weights = repeat_quad(values);
+      SL_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        sums[v] = dot(sums[v], read<Bytes>(inputs + v * kVectorBytes), weights);
+      }
+    }
+  }
+
+  // Any four weights make a block, once their columns are interleaved.
+  template <int Vectors>
+  static SL_INLINE void add_entries(Ints* sums, const char* columns, const uint8_t* list, int count,
+                                    const char*& values) {
+    for (int at = 0; at < count; at += 4) {
+      const Bytes weights = repeat_quad(values + at);
+      SL_UNROLL
+      for (int set = 0; set < Vectors / 4; ++set) {
+        Bytes four[4];
+        SL_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          four[i] = read<Bytes>(columns + list[at + i] * (Vectors * kWidth) + set * kVectorBytes);
+        }
+        interleave(four);
+        SL_UNROLL
+        for (int i = 0; i < 4; ++i) sums[4 * set + i] = dot(sums[4 * set + i], four[i], weights);
+      }
+    }
+    values += count;
+  }
+
+  // The columns of each segment's weights. A last block is filled up with the column of zeros.
+  struct Lists {
+    uint8_t columns[kStripRows][kMaskedGroup + 64];
+    int counts[kStripRows];
+
+    SL_INLINE void fill(const char* masks) {
+      for (int row = 0; row < kStripRows; ++row, masks += kMaskBytes) {
+        uint8_t* end = list_bits(masks + 8, 64, list_bits(masks, 0, columns[row]));
+        write<uint32_t>(end, kMaskedGroup * 0x01010101u);
+        counts[row] = end - columns[row];
+      }
+    }
+  };
+
+  template <int Vectors>
+  static SL_INLINE const char* add_chunk(const Matrix& matrix, int64_t chunk, const char* values,
+                                         const char* next_values, const char* inputs,
+                                         const float* scales, bool is_first, float* to) {
+    const char* masks = matrix.index + chunk * kChunkMaskBytes;
+    int32_t starts[kStripRows];
+    for (int row = 0; row < kStripRows; row += kWidth) {
+      write(starts + row, starts_for(matrix, chunk, row));
+    }
+    [[maybe_unused]] Lists lists;
+    if constexpr (Unit == 1) lists.fill(masks);
+    const int64_t ahead = next_values - values;
+    for (int row = 0; row < kStripRows; ++row, to += Vectors * kWidth) {
+      prefetch(values, ahead);
+      Ints sums[Vectors];
+      SL_UNROLL
+      for (Ints& sum : sums) sum = kInputOffset ? splat(starts[row]) : Ints{};
+      if constexpr (Unit == 1) {
+        add_entries<Vectors>(sums, inputs, lists.columns[row], lists.counts[row], values);
+      } else {
+        add_blocks<Vectors>(sums, inputs, read<uint32_t>(masks + row * kMaskBytes), values);
+      }
+      static constexpr float kZeros[Vectors * kWidth] = {};
+      const float* before = is_first ? kZeros : to;
+      SL_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        write(to + v * kWidth,
+              multiply_add(__builtin_convertvector(sums[v], Floats),
+                           read<Floats>(scales + v * kWidth), read<Floats>(before + v * kWidth)));
+      }
+    }
+    return values;
+  }
+
+  // A group of the panel stays in L1 while all the strips meet it.
+  template <int Vectors = kPanelVectors>
+  static bool by_feature(const Matrix& given, int64_t first_strip, int strips, const Panel& panel,
+                         const Sums& sums) {
+    if constexpr (constexpr int kFewer = Vectors - (Unit == 1 ? 4 : 1); kFewer > 0) {
+      if (panel.room <= kFewer * kWidth) {
+        return by_feature<kFewer>(given, first_strip, strips, panel, sums);
+      }
+    }
+    const Matrix matrix = given;
+    const char* values[kMaxStrips];
+    for (int strip = 0; strip < strips; ++strip) {
+      if (!(values[strip] = values_of(matrix, first_strip + strip))) return false;
+    }
+    for (int64_t group = 0; group < matrix.groups; ++group) {
+      for (int strip = 0; strip < strips; ++strip) {
+        const int64_t chunk = (first_strip + strip) * matrix.groups + group;
+        if (!fits(matrix, matrix.index + chunk * kChunkMaskBytes, values[strip])) return false;
+        for (int at = 0; at < kChunkMaskBytes; at += 64) {
+          prefetch(matrix.index, (chunk + matrix.groups) * kChunkMaskBytes + at);
+        }
+        prefetch(matrix.sums, (chunk + matrix.groups) * kChunkSumBytes);
+        values[strip] = add_chunk<Vectors>(
+            matrix, chunk, values[strip], values[strip + 1 < strips ? strip + 1 : 0],
+            panel.bytes + group * panel.group_bytes, panel.scales + group * panel.room, group == 0,
+            sums.data + strip * kStripRows * Vectors * kWidth);
+      }
+    }
+    return true;
+  }
+};
+
+}  // namespace
+}  // namespace sl::int8

@@ -1,0 +1,76 @@
+"""Products with a packed int8 matrix on the compiled kernels (csrc/int8/api.h)."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import struct
+
+import torch
+from torch import Tensor
+
+from sparselayers.ops.backends.geometry import Convolution
+from sparselayers.ops.backends.native.convolution import in_c
+from sparselayers.ops.backends.native.library import BAD_INDICES, DTYPE_CODES, check, library
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PRODUCT = struct.Struct("8q6P").pack  # sl_int8_product
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those of the integer kernels that this processor runs, best first."""
+    names = map(library().c.sl_int8_instruction_set, itertools.count())
+    return tuple(name.decode() for name in itertools.takewhile(bool, names))
+
+
+def instruction_set() -> str:
+    """The one in use."""
+    return instruction_sets()[_index_beside(library().instruction_set)]
+
+
+@functools.cache
+def _index_beside(float_set: str) -> int:
+    """The best of the same family, or else the best there is: AVX-512 may lack VNNI."""
+    family = "avx512" if float_set.startswith("avx512") else float_set
+    return next((i for i, name in enumerate(instruction_sets()) if name.startswith(family)), 0)
+
+
+def multiply(
+    input: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    result: Tensor,
+    cols: int,
+    convolution: Convolution | None,
+) -> bool:
+    """Fill `result`, or return False if `packed` is no sound matrix of these sizes.
+
+    Nothing is empty, and all is contiguous but images. The scales are float32, and the bias is too
+    unless it has the input's dtype.
+    """
+    kernels, dtype = library(), DTYPE_CODES[input.dtype]
+    images = convolution and in_c(convolution, input.shape[0], input.stride(), result.stride())
+    product = _PRODUCT(
+        _index_beside(kernels.instruction_set),
+        torch.get_num_threads(),
+        dtype,
+        dtype if bias is None else DTYPE_CODES[bias.dtype],
+        scales.numel(),
+        cols,
+        input.numel() // cols,
+        packed.numel(),
+        packed.data_ptr(),
+        scales.data_ptr(),
+        0 if bias is None else bias.data_ptr(),
+        input.data_ptr(),
+        result.data_ptr(),
+        0 if images is None else ctypes.addressof(images),
+    )
+    if status := kernels.c.sl_int8_multiply(product):
+        if status == BAD_INDICES:
+            return False
+        check(status)
+    return True
