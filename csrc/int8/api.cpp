@@ -53,6 +53,7 @@ Matrix matrix_of(const sl_int8_product& given) {
               header.rows == given.rows && header.cols == given.cols,
           SL_BAD_INDICES);
   constexpr int kIndexBytes[] = {0, 256, 128, 64, 256}, kValueBytes[] = {1024, 512, 256, 0, 0};
+  constexpr int kSumBytes[] = {0, 0, 0, 64, 32};
   const bool is_masked = kValueBytes[header.layout] == 0;
   Matrix matrix{};
   matrix.layout = static_cast<sl_int8_layout>(header.layout);
@@ -71,7 +72,7 @@ Matrix matrix_of(const sl_int8_product& given) {
     return static_cast<const char*>(given.packed) + used - bytes;
   };
   matrix.index = section(chunks * kIndexBytes[header.layout]);
-  matrix.sums = section(is_masked ? chunks * kStripRows * sizeof(int16_t) : 0);
+  matrix.sums = section(chunks * kSumBytes[header.layout]);
   matrix.starts = section(is_masked ? strips * sizeof(int64_t) : 0);
   matrix.values = section(header.value_bytes);
   section(kOverread);

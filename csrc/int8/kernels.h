@@ -16,6 +16,8 @@ constexpr int kMaskedGroup = 128;  // in those with a mask, where a segment's en
 constexpr int kOverread = 64;      // the bytes after the values that a kernel may load
 constexpr int kMaxStrips = 32;     // in one call of a kernel
 
+constexpr int kRearrangeCycles = 24;  // roughly, to put a segment in the dense layout
+
 // A panel is the input rows that are quantised together: up to this many vectors of 32-bit lanes.
 constexpr int kPanelVectors = 8;
 
@@ -43,11 +45,18 @@ struct Panel {
   int room;   // for rows; whole vectors, unless in the order `rows`
 };
 
+// Pieces of memory at equal distances.
+struct Runs {
+  const char* first;
+  int64_t bytes, stride, count;
+};
+
 // The products of some strips with a panel, before the weights' scales.
 struct Sums {
   float* data;
   int64_t stride;
-  bool by_feature;  // [feature][row], or else [row][feature]
+  bool by_feature;   // [feature][row], or else [row][feature]
+  Runs destination;  // where they will be stored, as a hint
 };
 
 // For the lanes in `lanes`, lane i is the element `offset + i * step` of a channel.
@@ -91,7 +100,10 @@ struct FormatKernels {
 struct Kernels {
   const char* name;
   int lanes;
-  int expand_cycles;  // roughly, to spread one vector of values out by its mask
+  // Rough costs, to choose between kernels: of spreading out a segment's values, and of a vector's
+  // dot products.
+  int expand_cycles;
+  double dot_cycles;
   FormatKernels formats[SL_DTYPE_COUNT];
   // Between the first `lanes` rows of `rows` and one vector of `quads`.
   void (*to_quads)(const Panel& rows, const Panel& quads, int vector);

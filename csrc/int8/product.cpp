@@ -18,16 +18,19 @@ int rows_per_step(const Product& product) {
 
 // Roughly, for one segment and `count` rows.
 double cycles_by_row(const Product& product, int count) {
-  const double vectors = kMaskedGroup / (4.0 * product.kernels.lanes);
-  return count * (2 + vectors * product.kernels.expand_cycles);
+  const Kernels& kernels = product.kernels;
+  const double dots = count * (kMaskedGroup / 4.0) / kernels.lanes * kernels.dot_cycles;
+  return std::min<double>(count * kernels.expand_cycles,
+                          kernels.expand_cycles + kRearrangeCycles + dots);
 }
 
 double cycles_by_feature(const Product& product, int count) {
   const Matrix& matrix = product.matrix;
   const double blocks = matrix.value_bytes / (4.0 * matrix.rows * matrix.groups);
   const int vectors = round_up(count, rows_per_step(product)) / product.kernels.lanes;
-  const double each = matrix.layout == SL_BITMASK ? 2 * vectors : 1 + vectors;
-  return 12 + 2 * vectors + blocks * each;
+  const double dots = vectors * product.kernels.dot_cycles, ending = 12 + 2.5 * vectors;
+  if (matrix.layout == SL_BLOCKS) return ending + blocks * (2 + dots);
+  return ending + (blocks + 0.5) * (1.3 * vectors + dots);
 }
 
 // Every order gives the same result, to the last bit.
@@ -41,6 +44,17 @@ Order order_for(const Product& product, int count) {
 struct Range {
   int64_t first, end;
 };
+
+// Where these results lie in the output, as far as the first row's image goes.
+Runs runs_of(const Product& product, Range rows, Range features) {
+  const int64_t size = element_bytes(product), plane = product.plane;
+  const int64_t position = rows.first % plane, all = product.matrix.rows;
+  const char* first = static_cast<const char*>(product.given.out) +
+                      ((rows.first - position) * all + features.first * plane + position) * size;
+  const int64_t row_count = rows.end - rows.first, feature_count = features.end - features.first;
+  if (plane == 1) return {first, feature_count * size, all * size, row_count};
+  return {first, std::min(row_count, plane - position) * size, plane * size, feature_count};
+}
 
 void multiply_panel(const Product& product, int64_t convolution_group, Range rows, Range features) {
   const Matrix& matrix = product.matrix;
@@ -66,11 +80,12 @@ void multiply_panel(const Product& product, int64_t convolution_group, Range row
   const int64_t floats =
       by_feature ? (most + 2) * kStripRows * room : (room + kernels.lanes) * stride;
   const Scratch block(Scratch::kBlock, floats * sizeof(float));
-  const Sums sums{reinterpret_cast<float*>(block.data()), stride, by_feature};
+  Sums sums{reinterpret_cast<float*>(block.data()), stride, by_feature, {}};
   const Multiply kernel = (by_feature ? kernels.by_feature : kernels.by_row)[matrix.layout];
   for (int64_t first = features.first; first < features.end;) {
     const int64_t strip = first / kStripRows;
     const int64_t end = std::min(features.end, (strip + most) * kStripRows);
+    sums.destination = runs_of(product, rows, {first, end});
     if (!kernel(matrix, strip, divide_up(end, kStripRows) - strip, panel, sums)) {
       throw Failure{SL_BAD_INDICES};
     }
@@ -94,6 +109,8 @@ void multiply(const Product& product) {
   const double cycles = matrix.value_bytes / 2.0 + width * (matrix.value_bytes / 32.0) +
                         width * (groups * matrix.cols + matrix.rows) / 2.0;
   const int workers = workers_for(cycles, product.given.threads);
+
+  prefer_huge_pages(product.given.out, width * matrix.rows * element_bytes(product));
 
   const int step = rows_per_step(product), most = kPanelVectors * product.kernels.lanes;
   const int64_t steps = divide_up(width, step);

@@ -14,6 +14,10 @@ struct Product {
   int64_t convolution_groups;
 };
 
+inline int64_t element_bytes(const Product& product) {
+  return product.given.dtype == SL_FLOAT32 ? 4 : 2;
+}
+
 enum class Order { kRows, kQuads, kColumns };
 
 // Quantises `panel.count` rows from `first_row` on. A convolution's row is the patch of one group

@@ -145,7 +145,7 @@ void quantize_lanes(const Product& product, const std::vector<int64_t>& offsets,
 void quantize(const Product& product, int64_t convolution_group, int64_t first_row, Order order,
               const Panel& panel) {
   const char* in = static_cast<const char*>(product.given.in);
-  const int64_t size = product.given.dtype == SL_FLOAT32 ? 4 : 2, cols = product.matrix.cols;
+  const int64_t size = element_bytes(product), cols = product.matrix.cols;
   if (const sl_convolution* c = product.given.convolution) {
     const int64_t places = places_of(*c), channels = cols / places;
     const auto offsets = offsets_of(*c, convolution_group * channels, first_row, panel.count);

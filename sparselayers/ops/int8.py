@@ -16,13 +16,15 @@ from torch import Tensor
 
 from sparselayers.core.torch_compat import (
     are_transforms_active,
+    holds_data,
     is_forward_mode,
     is_jit_tracing,
-    is_plain_call,
+    is_observed,
     is_view,
 )
 from sparselayers.ops.backends import AUTO, dense_convolution, forced_backend, run_int8
 from sparselayers.ops.backends.geometry import Convolution
+from sparselayers.ops.backends.native.int8 import usual_linear
 from sparselayers.ops.backends.packed import layout_of, pack, shape_of, unpack
 from sparselayers.ops.convolution import Images
 from sparselayers.ops.registration import define_op
@@ -70,8 +72,13 @@ def _multiply(
         torch.is_grad_enabled()
         and (input.requires_grad or (bias is not None and bias.requires_grad))
     )
-    if not needs_graph and is_plain_call(input, packed, bias):
-        return run_int8.run(input, packed, scales, bias, convolution, backend)
+    if not (needs_graph or is_observed()):
+        if convolution is None and backend in run_int8.NATIVE_NAMES:
+            result = usual_linear(input, packed, scales, bias)
+            if result is not None:
+                return result
+        if all(each is None or holds_data(each) for each in (input, packed, scales, bias)):
+            return run_int8.run(input, packed, scales, bias, convolution, backend)
     call = _Call(convolution, backend)
     if needs_graph or are_transforms_active():
         return _Product.apply(call, input, packed, scales, bias)

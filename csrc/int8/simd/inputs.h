@@ -22,6 +22,7 @@ SL_INLINE int32_t largest_lane(Ints values) {
   return values[0];
 }
 
+constexpr int kBatchGroups = 8;
 constexpr int32_t kLeastRange = (127 - 119) << 23;  // 2^-119, whose scale is still a normal float
 
 // For a float or a vector of them. If `range` is infinite or NaN, the scale is NaN.
@@ -30,40 +31,57 @@ SL_INLINE T scale_for(T range) {
   return range * (1.0f / 127) + (range - range);
 }
 
+// Finding a range is a long chain of steps, so several groups take each pass together.
 template <class Format, int Group>
-SL_INLINE void quantize_group(const typename Format::Stored* from, char* to, float* scale) {
-  Ints largest[2] = {splat(kLeastRange), splat(kLeastRange)};
-  SL_UNROLL
-  for (int i = 0; i < Group / kWidth; ++i) {
-    largest[i % 2] = larger_magnitude(largest[i % 2], Format::load(from + i * kWidth));
-  }
-  const int32_t bits = largest_lane(largest[0] > largest[1] ? largest[0] : largest[1]);
-  const float range = read<float>(&bits);
-  *scale = scale_for(range);
-  const Floats factor = splat(127 / range);
-  SL_UNROLL
-  for (int at = 0; at < Group; at += kVectorBytes) {
-    Ints four[4];
+SL_INLINE void quantize_whole(const typename Format::Stored* from, int64_t first, int count,
+                              const Panel& rows, int row) {
+  int32_t ranges[kBatchGroups];
+  for (int group = 0; group < count; ++group) {
+    Ints largest[2] = {splat(kLeastRange), splat(kLeastRange)};
     SL_UNROLL
-    for (int i = 0; i < 4; ++i) four[i] = rounded(Format::load(from + at + i * kWidth) * factor);
-    write(to + at, narrowed(four) ^ kInputOffset);
+    for (int i = 0; i < Group / kWidth; ++i) {
+      const Floats values = Format::load(from + group * Group + i * kWidth);
+      largest[i % 2] = larger_magnitude(largest[i % 2], values);
+    }
+    ranges[group] = largest_lane(largest[0] > largest[1] ? largest[0] : largest[1]);
+  }
+  float* scale = rows.scales + first * rows.room + row;
+  char* to = rows.bytes + first * rows.group_bytes + row * Group;
+  const int64_t room = rows.room, group_bytes = rows.group_bytes;
+  for (int group = 0; group < count; ++group, from += Group, scale += room, to += group_bytes) {
+    const float range = read<float>(ranges + group);
+    *scale = scale_for(range);
+    const Floats factor = splat(127 / range);
+    SL_UNROLL
+    for (int at = 0; at < Group; at += kVectorBytes) {
+      Ints four[4];
+      SL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const auto* values = from + at + i * kWidth;
+        // What follows is the next batch, or the next row.
+        if (i * kWidth * sizeof *from % 64 == 0) prefetch(values, count * Group * sizeof *from);
+        four[i] = rounded(Format::load(values) * factor);
+      }
+      write(to + at, narrowed(four) ^ kInputOffset);
+    }
   }
 }
 
 template <class Format, int Group>
 void quantize_groups(const typename Format::Stored* from, int64_t cols, const Panel& rows,
                      int row) {
-  typename Format::Stored last[Group];
-  char* to = rows.bytes + row * Group;
-  float* scale = rows.scales + row;
-  for (int64_t at = 0; at < cols; at += Group, to += rows.group_bytes, scale += rows.room) {
-    const auto* group = from + at;
-    if (cols - at < Group) {
-      memset(last, 0, sizeof last);
-      group = static_cast<decltype(group)>(memcpy(last, group, (cols - at) * sizeof *last));
-    }
-    quantize_group<Format, Group>(group, to, scale);
+  const int64_t whole = cols / Group;
+  for (int64_t first = 0; first < whole; first += kBatchGroups) {
+    const int count = smaller<int64_t>(kBatchGroups, whole - first);
+    quantize_whole<Format, Group>(from + first * Group, first, count, rows, row);
   }
+  if (cols % Group == 0) return;
+  typename Format::Stored last[Group];
+  for (int at = 0; at < Group; at += kWidth) {
+    const int64_t left = cols % Group - at;
+    Format::store(last + at, left > 0 ? load_up_to<Format>(from + cols - left, left) : Floats{});
+  }
+  quantize_whole<Format, Group>(last, whole, 1, rows, row);
 }
 
 template <class Format>
@@ -148,15 +166,6 @@ void quantize_patches(const Patches& patches, int64_t group, const Panel& quads,
     }
     write(to, (Bytes)quad ^ uint8_t(128 - kInputOffset));
   }
-}
-
-SL_INLINE void transpose_quads(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
-  Ints square[kWidth];
-  SL_UNROLL
-  for (int i = 0; i < kWidth; ++i) square[i] = read<Ints>(from + i * from_stride);
-  transpose<int32_t>(square);
-  SL_UNROLL
-  for (int i = 0; i < kWidth; ++i) write(to + i * to_stride, square[i]);
 }
 
 template <bool ToQuads>

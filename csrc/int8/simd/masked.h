@@ -2,16 +2,22 @@
 #pragma once
 
 #include "../kernels.h"
+#include "fixed.h"
 #include "masks.h"
+#include "warmer.h"
 
 namespace sl::int8 {
 namespace {
 
+// Up to so many rows, spreading the weights out again for each is quicker than rearranging them.
+constexpr int kLoneRows = 1 + kRearrangeCycles / kExpandCycles;
+
 template <int Unit>
 struct Masked {
   static constexpr int kMaskBytes = kMaskedGroup / Unit / 8;  // of a segment
+  static constexpr int kSegmentVectors = kMaskedGroup / kVectorBytes;
   static constexpr int kChunkMaskBytes = kStripRows * kMaskBytes;
-  static constexpr int kChunkSumBytes = kStripRows * sizeof(int16_t);
+  static constexpr int kChunkSumBytes = (Unit == 4 ? 2 : 1) * kStripRows * sizeof(int16_t);
 
   // Null if the strip claims to start outside the values.
   static SL_INLINE const char* values_of(const Matrix& matrix, int64_t strip) {
@@ -29,31 +35,60 @@ struct Masked {
     return left >= 0;
   }
 
+  // What cancels the inputs' offset, or the skew, for kWidth segments.
+  template <bool Skewed>
   static SL_INLINE Ints starts_for(const Matrix& matrix, int64_t chunk, int first_row) {
-    const char* at = matrix.sums + chunk * kChunkSumBytes + first_row * sizeof(int16_t);
-    return __builtin_convertvector(read<Vector<int16_t, kVectorBytes / 2>>(at), Ints) *
-           -int32_t{kInputOffset};
+    const int at = (first_row + Skewed * kStripRows) * sizeof(int16_t);
+    const auto sums =
+        read<Vector<int16_t, kVectorBytes / 2>>(matrix.sums + chunk * kChunkSumBytes + at);
+    return __builtin_convertvector(sums, Ints) * (Skewed ? -1 : -kInputOffset);
   }
 
-  // One row of the panel times kWidth segments, whose weights are spread out to meet it.
+  // A lone row times kWidth segments, whose weights are spread out to meet it.
   static SL_INLINE Ints dot_segments(const char* inputs, const char* masks, const char*& values) {
     Ints sums[kWidth];
     SL_UNROLL
     for (int row = 0; row < kWidth; ++row) {
-      prefetch(values, 2048);
-      prefetch(values, 2048 + 64);
+      prefetch(values, kStripRows * kMaskedGroup);
       sums[row] = Ints{};
       SL_UNROLL
-      for (int v = 0; v < kMaskedGroup / kVectorBytes; ++v) {
+      for (int v = 0; v < kSegmentVectors; ++v) {
         const Bytes weights = expand<Unit>(masks + row * kMaskBytes, v, values);
         sums[row] = dot(sums[row], read<Bytes>(inputs + v * kVectorBytes), weights);
       }
     }
-    return sum_each<int32_t>(sums);
+    return totals_of(sums);
+  }
+
+  // For more rows, kWidth segments are put in the dense layout once.
+  static __attribute__((noinline)) const char* add_expanded(const char* masks, const char* values,
+                                                            const Panel& panel, int64_t group,
+                                                            float* sums, int64_t stride,
+                                                            Warmer& warmer) {
+    using Dense = Fixed<16, kMaskedGroup>;
+    Bytes rows[kWidth][kSegmentVectors];
+    for (int row = 0; row < kWidth; ++row) {
+      prefetch(values, kStripRows * kMaskedGroup);
+      SL_UNROLL
+      for (int v = 0; v < kSegmentVectors; ++v) {
+        rows[row][v] = expand<Unit>(masks + row * kMaskBytes, v, values);
+      }
+    }
+    alignas(kStepBytes) char steps[Dense::kValueBytes];
+    for (int v = 0; v < kSegmentVectors; ++v) {
+      transpose_quads(reinterpret_cast<const char*>(&rows[0][v]), kMaskedGroup,
+                      steps + v * kWidth * kStepBytes, kStepBytes);
+    }
+    Dense::Tile<1> tile;
+    tile.values[0] = steps;
+    Dense::add_panel<true>(tile, panel, group, sums, stride, warmer);
+    return values;
   }
 
   static bool by_row(const Matrix& matrix, int64_t first_strip, int strips, const Panel& panel,
                      const Sums& sums) {
+    const int64_t tiles = strips * kStripVectors * (panel.count / kTileRows);
+    Warmer warmer(sums.destination, tiles * matrix.groups);
     for (int strip = 0; strip < strips; ++strip) {
       const char* values = values_of(matrix, first_strip + strip);
       if (!values) return false;
@@ -64,13 +99,17 @@ struct Masked {
         for (int at = 0; at < kChunkMaskBytes; at += 64) prefetch(masks, 4 * kChunkMaskBytes + at);
         prefetch(matrix.sums, (chunk + 8) * kChunkSumBytes);
         for (int first = 0; first < kStripRows; first += kWidth, masks += kWidth * kMaskBytes) {
+          float* to = sums.data + strip * kStripRows + first;
+          if (panel.count > kLoneRows) {
+            values = add_expanded(masks, values, panel, group, to, sums.stride, warmer);
+            continue;
+          }
           const char* const begin = values;
-          for (int row = 0; row < panel.count; ++row) {
+          for (int row = 0; row < panel.count; ++row, to += sums.stride) {
             values = begin;
             const char* inputs = panel.bytes + group * panel.group_bytes + row * kMaskedGroup;
             const Ints exact =
-                starts_for(matrix, chunk, first) + dot_segments(inputs, masks, values);
-            float* to = sums.data + row * sums.stride + strip * kStripRows + first;
+                starts_for<false>(matrix, chunk, first) + dot_segments(inputs, masks, values);
             write(to, multiply_add(__builtin_convertvector(exact, Floats),
                                    splat(panel.scales[group * panel.room + row]),
                                    group ? read<Floats>(to) : Floats{}));
@@ -86,11 +125,11 @@ struct Masked {
   static SL_INLINE void add_blocks(Ints* sums, const char* quads, uint32_t bits,
                                    const char*& values) {
     for (; bits; bits &= bits - 1, values += 4) {
-      const char* inputs = pinned(quads + __builtin_ctz(bits) * (Vectors * kVectorBytes));
+      const char* inputs = pinned(quads + unsigned(__builtin_ctz(bits) * Vectors * kVectorBytes));
       const Bytes weights = repeat_quad(values);
       SL_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        sums[v] = dot(sums[v], read<Bytes>(inputs + v * kVectorBytes), weights);
+        sums[v] = skewed_dot(sums[v], read<Bytes>(inputs + v * kVectorBytes), weights);
       }
     }
   }
@@ -133,32 +172,38 @@ struct Masked {
   template <int Vectors>
   static SL_INLINE const char* add_chunk(const Matrix& matrix, int64_t chunk, const char* values,
                                          const char* next_values, const char* inputs,
-                                         const float* scales, bool is_first, float* to) {
+                                         const float* scales, bool is_first, float* to,
+                                         Warmer& warmer) {
     const char* masks = matrix.index + chunk * kChunkMaskBytes;
+    constexpr bool kSkewed = kIsSkewed && Unit == 4;
     int32_t starts[kStripRows];
     for (int row = 0; row < kStripRows; row += kWidth) {
-      write(starts + row, starts_for(matrix, chunk, row));
+      write(starts + row, starts_for<kSkewed>(matrix, chunk, row));
     }
     [[maybe_unused]] Lists lists;
     if constexpr (Unit == 1) lists.fill(masks);
     const int64_t ahead = next_values - values;
+    Floats scale[Vectors];
+    SL_UNROLL
+    for (int v = 0; v < Vectors; ++v) scale[v] = read<Floats>(scales + v * kWidth);
+    inputs = pinned(inputs);
     for (int row = 0; row < kStripRows; ++row, to += Vectors * kWidth) {
       prefetch(values, ahead);
+      warmer.tick();
       Ints sums[Vectors];
       SL_UNROLL
-      for (Ints& sum : sums) sum = kInputOffset ? splat(starts[row]) : Ints{};
+      for (Ints& sum : sums) sum = kInputOffset || kSkewed ? splat(starts[row]) : Ints{};
       if constexpr (Unit == 1) {
         add_entries<Vectors>(sums, inputs, lists.columns[row], lists.counts[row], values);
       } else {
         add_blocks<Vectors>(sums, inputs, read<uint32_t>(masks + row * kMaskBytes), values);
       }
       static constexpr float kZeros[Vectors * kWidth] = {};
-      const float* before = is_first ? kZeros : to;
+      const float* before = pinned(is_first ? kZeros : to);
       SL_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        write(to + v * kWidth,
-              multiply_add(__builtin_convertvector(sums[v], Floats),
-                           read<Floats>(scales + v * kWidth), read<Floats>(before + v * kWidth)));
+        write(to + v * kWidth, multiply_add(__builtin_convertvector(sums[v], Floats), scale[v],
+                                            read<Floats>(before + v * kWidth)));
       }
     }
     return values;
@@ -174,6 +219,7 @@ struct Masked {
       }
     }
     const Matrix matrix = given;
+    Warmer warmer(sums.destination, strips * matrix.groups * kStripRows);
     const char* values[kMaxStrips];
     for (int strip = 0; strip < strips; ++strip) {
       if (!(values[strip] = values_of(matrix, first_strip + strip))) return false;
@@ -189,7 +235,7 @@ struct Masked {
         values[strip] = add_chunk<Vectors>(
             matrix, chunk, values[strip], values[strip + 1 < strips ? strip + 1 : 0],
             panel.bytes + group * panel.group_bytes, panel.scales + group * panel.room, group == 0,
-            sums.data + strip * kStripRows * Vectors * kWidth);
+            sums.data + strip * kStripRows * Vectors * kWidth, warmer);
       }
     }
     return true;

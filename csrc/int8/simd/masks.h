@@ -34,9 +34,9 @@ constexpr MaskTables mask_tables() {
 constexpr MaskTables kMaskTables = mask_tables();
 
 #if defined(__AVX512VBMI2__)
-constexpr int kExpandCycles = 3;
+constexpr int kExpandCycles = 10;
 #else
-constexpr int kExpandCycles = kVectorBytes / 16 * 5 / 2;
+constexpr int kExpandCycles = 30;
 #endif
 
 // Vector number `vector` of a segment's weights, gaps included, where each bit of `mask` stands

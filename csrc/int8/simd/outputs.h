@@ -21,7 +21,8 @@ SL_INLINE Floats load_bias(const Output& output, int64_t feature, int64_t count)
 // Points `from` and `stride` at a square of sums whose vectors run the other way.
 SL_INLINE void turn(const float*& from, int64_t& stride, Floats* square) {
   SL_UNROLL
-  for (int i = 0; i < kWidth; ++i) square[i] = read<Floats>(from + i * stride);
+  for (int i = 0; i < kWidth; ++i)
+    square[i] = read<Floats>(i ? from = pinned(from + stride) : from);
   transpose<float>(square);
   from = reinterpret_cast<const float*>(square);
   stride = kWidth;
@@ -31,33 +32,44 @@ SL_INLINE const float* sums_at(const Sums& sums, int64_t row, int64_t feature) {
   return sums.data + (sums.by_feature ? feature * sums.stride + row : row * sums.stride + feature);
 }
 
+// The common case, in a function of its own so that it stays in registers.
+template <class Format>
+__attribute__((noinline)) void finish_square(const float* from, int64_t stride, Floats scales,
+                                             Floats bias, typename Format::Stored* to,
+                                             int64_t features) {
+  Floats square[kWidth];
+  turn(from, stride, square);
+  SL_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    Format::store(i ? to = pinned(to + features) : to, multiply_add(square[i], scales, bias));
+  }
+}
+
 template <class Format>
 void finish_rows(const Sums sums, const Output output) {
   auto* const data = static_cast<typename Format::Stored*>(output.data);
-  for (int64_t row = 0; row < output.rows; row += kWidth) {
-    const int rows = smaller<int64_t>(kWidth, output.rows - row);
+  constexpr int kBand = 32;  // rows: few enough streams to write, and whole pairs of lines to read
+  for (int64_t first = 0; first < output.rows; first += kBand) {
+    const int64_t end = smaller(first + kBand, output.rows);
     for (int64_t done = 0; done < output.count; done += kWidth) {
       const int64_t feature = output.first + done, count = output.count - done;
       const Floats scales = load_up_to<Float32>(output.scales + feature, count);
       const Floats bias = load_bias<Format>(output, feature, count);
-      auto* to = data + (output.first_row + row) * output.features + feature;
-      const float* from = sums_at(sums, row, done);
-      int64_t stride = sums.stride;
-      if (sums.by_feature && rows == kWidth && count >= kWidth) {
-        // The common case stays in registers.
-        Floats whole[kWidth];
-        turn(from, stride, whole);
-        SL_UNROLL
-        for (int i = 0; i < kWidth; ++i) {
-          Format::store(to + i * output.features, multiply_add(whole[i], scales, bias));
+      for (int64_t row = first; row < end; row += kWidth) {
+        const int rows = smaller<int64_t>(kWidth, end - row);
+        auto* to = data + (output.first_row + row) * output.features + feature;
+        const float* from = sums_at(sums, row, done);
+        int64_t stride = sums.stride;
+        if (sums.by_feature && rows == kWidth && count >= kWidth) {
+          finish_square<Format>(from, stride, scales, bias, to, output.features);
+          continue;
         }
-        continue;
-      }
-      Floats square[kWidth];
-      if (sums.by_feature) turn(from, stride, square);
-      for (int i = 0; i < rows; ++i) {
-        const Floats result = multiply_add(read<Floats>(from + i * stride), scales, bias);
-        store_up_to<Format>(to + i * output.features, count, result);
+        Floats square[kWidth];
+        if (sums.by_feature) turn(from, stride, square);
+        for (int i = 0; i < rows; ++i) {
+          const Floats result = multiply_add(read<Floats>(from + i * stride), scales, bias);
+          store_up_to<Format>(to + i * output.features, count, result);
+        }
       }
     }
   }

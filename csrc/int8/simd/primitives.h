@@ -26,6 +26,21 @@ constexpr uint8_t kInputOffset = 128;
 #else
 constexpr uint8_t kInputOffset = 0;
 #endif
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+constexpr bool kIsSkewed = true;  // whether skewed_dot differs from dot
+#else
+constexpr bool kIsSkewed = false;
+#endif
+
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+// Adds up the products of |weights| with `inputs`, through sums of two that have only 16 bits.
+SL_INLINE Ints dot_magnitudes(Ints sums, Bytes inputs, Bytes weights) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), (__m256i)inputs);
+  sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm volatile("" : "+x"(sums));  // or the compiler regroups the additions, and spills the sums
+  return sums;
+}
+#endif
 
 // Adds the four products of each 32-bit lane to it. Inputs are within ±127, and weights any int8.
 SL_INLINE Ints dot(Ints sums, Bytes inputs, Bytes weights) {
@@ -33,9 +48,7 @@ SL_INLINE Ints dot(Ints sums, Bytes inputs, Bytes weights) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)inputs, (__m512i)weights);
 #elif defined(__AVX2__)
   // With the weight's sign moved to the input, a pair is at most 2 × 128 × 127 and cannot saturate.
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
-                                             _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  return dot_magnitudes(sums, (Bytes)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights), weights);
 #elif defined(__ARM_FEATURE_DOTPROD)
   return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs, (int8x16_t)weights);
 #else
@@ -43,6 +56,19 @@ SL_INLINE Ints dot(Ints sums, Bytes inputs, Bytes weights) {
   const auto low = [](Bytes bytes) { return (Shorts)((Vector<uint16_t>)bytes << 8) >> 8; };
   const Shorts pairs = low(inputs) * low(weights) + ((Shorts)inputs >> 8) * ((Shorts)weights >> 8);
   return sums + ((Ints)((Unsigneds)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+#endif
+}
+
+// Like `dot`, but off by an amount that depends on the weights alone: on AVX2, the sum of the
+// negative ones. An XOR turns x into -x - 1, and unlike a negation leaves the multipliers free.
+// A pair is then at least 2 × 128 × -128, which still fits.
+SL_INLINE Ints skewed_dot(Ints sums, Bytes inputs, Bytes weights) {
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  Bytes is_negative = (Bytes)((Vector<int8_t>)weights < 0);
+  asm("" : "+x"(is_negative));  // or the compiler makes a blend of the XOR
+  return dot_magnitudes(sums, inputs ^ is_negative, weights);
+#else
+  return dot(sums, inputs, weights);
 #endif
 }
 
@@ -154,6 +180,28 @@ SL_INLINE void interleave(Bytes* four) {
   four[1] = zip<1>(low_even, low_odd);
   four[2] = zip<0>(high_even, high_odd);
   four[3] = zip<1>(high_even, high_odd);
+}
+
+SL_INLINE void transpose_quads(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
+  Ints square[kWidth];
+  SL_UNROLL
+  for (int i = 0; i < kWidth; ++i)
+    square[i] = read<Ints>(i ? from = pinned(from + from_stride) : from);
+  transpose<int32_t>(square);
+  SL_UNROLL
+  for (int i = 0; i < kWidth; ++i) write(i ? to = pinned(to + to_stride) : to, square[i]);
+}
+
+// Lane i of the result is the sum of square[i]'s lanes.
+template <int Step = kWidth / 2>
+SL_INLINE Ints totals_of(Ints* square) {
+  SL_UNROLL
+  for (int i = 0; i < Step; ++i) {
+    butterfly<int32_t, Step>(square[i], square[i + Step]);
+    square[i] += square[i + Step];
+  }
+  if constexpr (Step > 1) return totals_of<Step / 2>(square);
+  return square[0];
 }
 
 SL_INLINE int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }

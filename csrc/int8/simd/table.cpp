@@ -23,6 +23,7 @@ const Kernels SL_ISA = {
     SL_NAME(SL_ISA),
     kWidth,
     kExpandCycles,
+    kIsSkewed ? 1.7 : 1.15,
     {kernels_for<Float32>(), {}, kernels_for<BFloat16>(), kernels_for<Float16>()},
     to_quads,
     to_rows,

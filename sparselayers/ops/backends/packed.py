@@ -6,7 +6,8 @@ little-endian. The sections follow each other, and csrc/int8/ reads all but the 
 
     header   eight int64: the tag, the layout, the rows, the columns, and the bytes of the values
     index    where the values belong: see the layouts
-    sums     with a mask: for each chunk and row, the sum of its values as int16
+    sums     with a mask: for each chunk and row, the sum of its values as int16; in blocks, a
+             chunk's sums are followed by those of its negative values alone
     starts   with a mask: for each strip, the int64 offset of its first value
     values   int8, then 64 spare bytes, so that a kernel may always load a whole vector
     zeros    a bit for each stored zero, row by row, set if it is kept; absent if all are
@@ -87,13 +88,16 @@ class _Masked:
 
     def section_bytes(self, strips: int, groups: int) -> tuple[int, int, int]:
         segments = strips * groups * _STRIP
-        return segments * self.group // self.unit.itemsize // 8, segments * 2, strips * 8
+        sums = segments * (4 if self.unit.itemsize > 1 else 2)
+        return segments * self.group // self.unit.itemsize // 8, sums, strips * 8
 
     def write(self, mask: Tensor, weight: Tensor) -> tuple[Tensor, list[Tensor]]:
         is_stored, chunks = mask.view(self.unit) != 0, self._chunks(weight)
         bits = self._chunks(is_stored, self.unit.itemsize)
         sizes = bits.flatten(1).count_nonzero(1) * self.unit.itemsize
         sums, values = chunks.sum(-1, dtype=torch.int16), chunks.view(self.unit).masked_select(bits)
+        if self.unit.itemsize > 1:
+            sums = torch.cat([sums, chunks.clamp(max=0).sum(-1, dtype=torch.int16)], -1)
         return self._each_column(is_stored), [_to_bits(bits), sums, sizes.cumsum(0) - sizes, values]
 
     def read(self, shape: tuple[int, int], index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,10 +12,10 @@ from sparselayers.core.validation import check_value_dtype
 from sparselayers.ops.backends import AUTO, BACKENDS, choice, dense_convolution
 from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.native import int8 as native
-from sparselayers.ops.backends.native.library import why_missing
 from sparselayers.ops.backends.packed import DAMAGED, shape_of, weight_of
 
 _NATIVE = BACKENDS["native"]
+NATIVE_NAMES = (AUTO, _NATIVE.name)
 
 
 def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,7 +57,7 @@ def empty_result(
     if convolution is None:
         if not input.dim():
             raise ValueError("expected an input with features in its last dimension, got shape ().")
-        return input.new_empty((*input.shape[:-1], rows))
+        return input.new_empty(*input.shape[:-1], rows)
     geometry = convolution.geometry
     geometry.check(convolution.size)
     if rows % geometry.groups != 0:
@@ -92,7 +92,7 @@ def _check_matrix(
 
 
 def _is_native(backend: str, input: Tensor) -> bool:
-    if backend != AUTO and backend != _NATIVE.name:
+    if backend not in NATIVE_NAMES:
         choice.named(backend)
         return False
     reason = _NATIVE.why_missing(input.device)
@@ -112,41 +112,21 @@ def run(
     backend: str,
 ) -> Tensor:
     """Compute a product of real tensors, none of which may need a gradient from here."""
-    # Spelt out for the usual operands, since the checks below take as long as a small product.
-    shape, dtype = input.shape, input.dtype
-    if (
-        convolution is None
-        and (backend == AUTO or backend == _NATIVE.name)
-        and shape
-        and dtype in native.DTYPES
-        and input.is_cpu
-        and _is_vector(packed, torch.uint8)
-        and _is_vector(scales, torch.float32)
-        and (bias is None or (_is_vector(bias, dtype) and bias.numel() == scales.numel()))
-        and input.numel()
-        and not why_missing()
-    ):
-        result = input.new_empty((*shape[:-1], scales.numel()))
-        if native.multiply(input.contiguous(), packed, scales, bias, result, shape[-1], None):
-            return result
-
+    if convolution is None and backend in NATIVE_NAMES:
+        usual = native.usual_linear(input, packed, scales, bias)
+        if usual is not None:
+            return usual
     result = empty_result(input, packed, scales, bias, convolution)
     cols = _check_matrix(input, packed, scales, convolution)
     if not (_is_native(backend, input) and input.numel() and result.numel()):
         return _dequantized(input, packed, scales, bias, convolution)
     input = input if convolution else input.contiguous()
     if bias is not None:
-        bias = (bias if bias.dtype == dtype else bias.float()).contiguous()
+        bias = (bias if bias.dtype == input.dtype else bias.float()).contiguous()
     packed, scales = packed.contiguous(), scales.float().contiguous()
     if not native.multiply(input, packed, scales, bias, result, cols, convolution):
         raise ValueError(DAMAGED.format("its sections contradict each other"))
     return result
-
-
-def _is_vector(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return (
-        tensor.dtype is dtype and tensor.is_cpu and tensor.stride() == (1,) and tensor.numel() > 0
-    )
 
 
 def _dequantized(

@@ -65,6 +65,7 @@ struct Packed {
   void add_masked(int64_t row, int64_t col, double density, std::mt19937& random,
                   const Keep& keep) {
     const int unit = layout == SL_BLOCKS ? 4 : 1;
+    int16_t negative_sums[16] = {};
     for (int i = 0; i < 16; ++i) {
       int16_t sum = 0;
       for (int bit = 0; bit < 128 / unit; ++bit) {
@@ -75,10 +76,12 @@ struct Packed {
           const int8_t weight = keep(row + i, col + bit * unit + j);
           values_.push_back(weight);
           sum += weight;
+          if (weight < 0) negative_sums[i] += weight;
         }
       }
       append(sums_, sum);
     }
+    for (int i = 0; i < 16 && unit == 4; ++i) append(sums_, negative_sums[i]);
   }
 
   std::vector<char> index_, sums_, starts_, values_;

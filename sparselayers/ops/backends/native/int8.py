@@ -10,9 +10,16 @@ import struct
 import torch
 from torch import Tensor
 
+from sparselayers.core.torch_compat import holds_data
 from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.native.convolution import in_c
-from sparselayers.ops.backends.native.library import BAD_INDICES, DTYPE_CODES, check, library
+from sparselayers.ops.backends.native.library import (
+    BAD_INDICES,
+    DTYPE_CODES,
+    check,
+    library,
+    why_missing,
+)
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PRODUCT = struct.Struct("8q6P").pack  # sl_int8_product
@@ -35,6 +42,43 @@ def _index_beside(float_set: str) -> int:
     """The best of the same family, or else the best there is: AVX-512 may lack VNNI."""
     family = "avx512" if float_set.startswith("avx512") else float_set
     return next((i for i, name in enumerate(instruction_sets()) if name.startswith(family)), 0)
+
+
+def usual_linear(
+    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    """The product, or None unless the operands are real, right and as a layer holds them.
+
+    This is spelt out, since checks that can name a fault take longer than a small product.
+    """
+    dtype = input.dtype
+    if not (
+        dtype in DTYPES
+        and input.is_cpu
+        and holds_data(input)
+        and type(packed) is type(scales) is Tensor
+        and packed.is_cpu
+        and scales.is_cpu
+        and packed.dtype is torch.uint8
+        and scales.dtype is torch.float32
+        and packed.stride() == scales.stride() == (1,)
+        and not why_missing()
+    ):
+        return None
+    shape, rows = input.shape, scales.numel()
+    if not (shape and rows and input.numel() and packed.numel()):
+        return None
+    if bias is not None and not (
+        bias.dtype is dtype
+        and bias.is_cpu
+        and holds_data(bias)
+        and bias.stride() == (1,)
+        and bias.numel() == rows
+    ):
+        return None
+    result = input.new_empty(*shape[:-1], rows)
+    is_sound = multiply(input.contiguous(), packed, scales, bias, result, shape[-1], None)
+    return result if is_sound else None
 
 
 def multiply(
