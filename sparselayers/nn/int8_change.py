@@ -1,4 +1,4 @@
-"""The one place where a module's weights turn int8, and float again.
+"""The one place where a module's weights turn int8, take other bytes, or turn float again.
 
 As in `change.py`, all is computed first. What comes back are steps for `finish`.
 """
@@ -10,7 +10,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -112,8 +112,7 @@ def freezing(
         elif is_kept_by_others:
             parameter = nn.Parameter(parameter.new_empty(0), parameter.requires_grad)
         buffers = [each.to(parameter.device) for each in buffers]
-    nnz = matrix.integers.numel() if matrix.mask is None else int(matrix.mask.count_nonzero())
-    return Freezing(slots, buffers, nnz, parameter, source)
+    return Freezing(slots, buffers, matrix.nnz, parameter, source)
 
 
 def steps_to_int8(weights: Iterable[Freezing]) -> list[Step]:
@@ -125,6 +124,21 @@ def steps_to_int8(weights: Iterable[Freezing]) -> list[Step]:
             modules[slot.module][slot.name] = weight
         emptying.append(_refilling(weight.placeholder, weight.placeholder.new_empty(0)))
     return [*(_reclassing_to_int8(*each) for each in modules.items()), *emptying]
+
+
+def steps_to_load(slot: Slot, saved: Sequence[Tensor], device: torch.device) -> list[Step]:
+    """Give a weight and its other holders the buffers of a state dict, or raise ValueError."""
+    with lasting_tensors():
+        # Packed anew, since unpacking does not check what the kernels derive from the matrix.
+        matrix = slot.int8.unpacked(*saved)
+        buffers = [each.to(device) for each in packed(matrix, slot.layout, len(saved) - 1)]
+    steps: list[Step] = []
+    for module, name in _live.holders()[id(slot.parameter)] if slot.int8.is_shared else [slot]:
+        weight = replace(int8_weights(module)[name], nnz=matrix.nnz)
+        own = dict(zip(weight.keys[1:], buffers, strict=True))
+        steps += [functools.partial(module._buffers.update, own)]
+        steps += [functools.partial(int8_weights(module).update, {name: weight})]
+    return steps
 
 
 def steps_to_stock(modules: Iterable[nn.Module]) -> list[Step]:
@@ -172,7 +186,8 @@ def _reclassing_to_int8(module: nn.Module, given: Mapping[str, Freezing]) -> Ste
     weights, parameters, buffers, masks = {}, {}, dict(module._buffers), []
     for name in kind.weight_names(module):
         slot, own = Slot(module, name), given[name]
-        weights[name] = weight = Int8Weight(slot.layout, _keys_of(slot), own.nnz, own.source)
+        weight = Int8Weight(slot.layout, _keys_of(slot), own.nnz, own.source, len(own.slots) > 1)
+        weights[name] = weight
         parameters[slot.key] = (weight.keys[0], own.placeholder)
         for key in slot.keys:
             buffers.pop(key, None)

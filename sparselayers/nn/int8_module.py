@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -11,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.torch_compat import is_any_autocast_enabled, lasting_tensors
+from sparselayers.core.process import finish
+from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.nn import convert
-from sparselayers.nn.int8_change import FROZEN, note_live
-from sparselayers.nn.int8_weight import Int8Weight, int8_weights, packed
+from sparselayers.nn.int8_change import FROZEN, note_live, steps_to_load
+from sparselayers.nn.int8_weight import Int8Weight, int8_weights
 from sparselayers.nn.lazy_weight import LazyWeight
+from sparselayers.nn.loading import shape_key
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.weight import keys_of
 
@@ -64,18 +65,14 @@ class Int8Module(nn.Module):
         return None
 
     def _stock_weight(self, name: str) -> Tensor:
-        return Slot(self, name).stock_tensor()
-
-    def _readable(self, name: str) -> Tensor:
-        if torch.compiler.is_compiling():
-            weight = self._int8_weights[name]
-            return weight.layout.as_stock(weight.dequantized_in(self))
-        return LazyWeight(Slot(self, name))
+        weight = self._int8_weights[name]
+        return weight.layout.as_stock(weight.dequantized_in(self))
 
     def __getattr__(self, name: str) -> Any:
         weights = int8_weights(self)
         if name in weights:
-            return self._readable(name)
+            is_traced = torch.compiler.is_compiling()
+            return self._stock_weight(name) if is_traced else LazyWeight(Slot(self, name))
         try:
             return super().__getattr__(name)
         except AttributeError as error:
@@ -105,34 +102,35 @@ class Int8Module(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._buffers = dict(self._buffers)  # a shallow copy shares the original's
+        # A shallow copy shares the original's.
+        self._buffers, self._int8_weights = dict(self._buffers), dict(self._int8_weights)
         note_live(self)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        for name, weight in self._int8_weights.items():
+            metadata[shape_key(name)] = weight.layout.shape  # the bytes tell only the matrix's
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         """Check the module's whole state before any of it is taken."""
         state, prefix, metadata, _, missing, _, errors = arguments
-        weights, buffers = dict(self._int8_weights), dict[str, Tensor]()
-        assigns = metadata.get("assign_to_params_buffers", False)
+        assigns, steps = metadata.get("assign_to_params_buffers", False), []
         try:
             for name, weight in self._int8_weights.items():
-                if (saved := self._saved_buffers(name, state, prefix, missing)) is None:
-                    continue
-                with lasting_tensors():
-                    matrix = weight.unpacked(*saved)
-                    device = saved[0].device if assigns else weight.values_in(self).device
-                    fresh = [
-                        each.to(device) for each in packed(matrix, weight.layout, len(saved) - 1)
-                    ]
-                buffers.update(zip(weight.keys[1:], fresh, strict=True))
-                nnz = int(matrix.mask.count_nonzero())  # type: ignore[union-attr]
-                weights[name] = dataclasses.replace(weight, nnz=nnz)
+                shape = weight.layout.shape
+                if (found := tuple(metadata.get(shape_key(name), shape))) != shape:
+                    raise ValueError(f"expected shape {shape}, got a weight saved as {found}.")
+                if saved := self._saved_buffers(name, state, prefix, missing):
+                    device = (saved[0] if assigns else weight.values_in(self)).device
+                    steps += steps_to_load(Slot(self, name), saved, device)
             for key, own in self.named_parameters(recurse=False):
-                if (shape := getattr(state.get(prefix + key, own), "shape", None)) != own.shape:
-                    raise ValueError(f"expected {key} of shape {tuple(own.shape)}, got {shape}.")
-        except (ValueError, RuntimeError) as error:
+                if (size := getattr(state.get(prefix + key, own), "shape", None)) != own.shape:
+                    raise ValueError(f"expected {key} of shape {tuple(own.shape)}, got {size}.")
+        except ValueError as error:
             errors.append(f"While loading {prefix}{name}: {error}")
             return
-        vars(self).update(_int8_weights=weights, _buffers={**self._buffers, **buffers})
+        finish(*steps)
         taken = {prefix + key for key in self._own_buffers()}
         rest = {key: value for key, value in state.items() if key not in taken}
         load = functools.partial(super()._load_from_state_dict, rest, *arguments[1:])

@@ -22,6 +22,10 @@ class Rounded(NamedTuple):
     integers: Tensor
     scales: Tensor
 
+    @property
+    def nnz(self) -> int:
+        return self.integers.numel() if self.mask is None else int(self.mask.count_nonzero())
+
 
 def rounded(matrix: Tensor, mask: Tensor | None) -> Rounded:
     """Each row's largest weight becomes ±127. At 8 bits, clipping it gains next to nothing."""
@@ -44,6 +48,7 @@ class Int8Weight:
     keys: tuple[str, ...]  # of the placeholder, the scales and the packed pieces
     nnz: int
     source: Any = None  # the Slot of a float weight that this one was tied to, such as a table
+    is_shared: bool = False  # whether other int8 modules hold it too
 
     @property
     def is_pruned(self) -> bool:

@@ -108,7 +108,7 @@ class LazyWeight(Tensor):
             return self._dense
         module, name = self._slot
         warnings.warn(
-            f"reading the .{name} of a {type(module).__name__} builds the dense matrix. "
+            f"reading the .{name} of this {type(module).__name__} builds the dense matrix. "
             f"Call the layer, or use {'.values or ' * self._slot.is_sparse}.to_dense().",
             stacklevel=2,
         )

@@ -45,7 +45,10 @@ def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
     model = unwrapped(model)
     names = {slot: slot.label(path) for path, slot in sparse_slots(model) if not slot.kind.is_table}
     if not names:
-        raise ValueError("the model has no SparseLinear or other layer to tune. Sparsify it first.")
+        raise ValueError(
+            "the model has no SparseLinear or other layer to tune. Sparsify it first. Layers in "
+            "int8 have no choice of backend."
+        )
     if any(slot.is_sharded for slot in names):
         raise RuntimeError("a layer that is sharded cannot be timed. Call sl.tune before sharding.")
     if on_meta := [name for slot, name in names.items() if slot.parameter.is_meta]:

@@ -90,6 +90,12 @@ def test_a_bad_state_is_refused_whole(edit, message):
     assert torch.equal(model(X), expected)
 
 
+def test_a_state_with_the_same_matrix_and_another_kernel_is_refused():
+    wide, tall = (sl.quantize(sl.SparseConv2d(4, 4, size)) for size in ((1, 3), (3, 1)))
+    with pytest.raises(RuntimeError, match=r"saved as \(4, 4, 3, 1\)"):
+        wide.load_state_dict(tall.state_dict())
+
+
 def other_shape():
     return sl.quantize(sl.SparseLinear(12, 8)).packed
 

@@ -193,6 +193,8 @@ def test_layers_that_share_a_weight_go_on_sharing_it(tmp_path):
     for each in (model, sl.load(build(), tmp_path / "model")):
         assert each[0].packed is each[1].packed
         assert sl.summary(each).layers["0"].tied == ("1",)
+        each[0].load_state_dict(sl.quantize(sl.SparseLinear(16, 16, sparsity=0.5)).state_dict())
+        assert (each[1].nnz, each[1].packed is each[0].packed) == (128, True)
         sl.densify(each[0])
         assert each[0].weight is each[1].weight
 
