@@ -14,7 +14,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=fast)
 
 add_library(drivers OBJECT
   csrc/api.cpp csrc/convolution.cpp csrc/lookup.cpp csrc/machine.cpp csrc/pattern.cpp csrc/plan.cpp
-  csrc/rowwise.cpp csrc/stencil.cpp csrc/tiled.cpp)
+  csrc/bfloat16.cpp csrc/pairing.cpp csrc/rowwise.cpp csrc/stencil.cpp csrc/tiled.cpp)
 set(parts drivers)
 
 # One source, built for each instruction set. csrc/machine.cpp picks among them at run time.

@@ -104,6 +104,22 @@ int32_t sl_sddmm(sl_pattern* pattern, const int32_t* crow, const int32_t* col, i
   });
 }
 
+int32_t sl_spmm_gradients(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
+                          int32_t threads, int32_t dtype, int64_t width, const void* values,
+                          const void* in, int64_t in_feature_stride, int64_t in_width_stride,
+                          const void* upstream, int64_t upstream_feature_stride,
+                          int64_t upstream_width_stride, void* out, int64_t out_feature_stride,
+                          int64_t out_width_stride, void* value_gradient) {
+  return guarded([&] {
+    require(width > 0 && values && value_gradient);
+    require(out_feature_stride == 1 || out_width_stride == 1);
+    spmm_gradients(as_request(pattern, crow, col, threads, dtype), width, values,
+                   as_dense(in, in_feature_stride, in_width_stride),
+                   as_dense(upstream, upstream_feature_stride, upstream_width_stride),
+                   as_dense(out, out_feature_stride, out_width_stride), value_gradient);
+  });
+}
+
 int32_t sl_convolve(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
                     int32_t dtype, const sl_convolution* convolution, int32_t transpose,
                     const void* values, const void* bias, const void* in, void* out) {
@@ -156,17 +172,18 @@ int32_t sl_copy_nonzeros(int32_t threads, int32_t dtype, const void* matrix, int
   });
 }
 
-int32_t sl_add_rows(const sl_lookup* lookup, int32_t dtype, const void* values, void* sums) {
+int32_t sl_sum_rows(const sl_lookup* lookup, int32_t threads, int32_t dtype, const void* values,
+                    void* sums) {
   return guarded([&] {
-    require(lookup && values && sums);
-    add_rows(*lookup, as_dtype(dtype), values, sums);
+    require(lookup && threads > 0 && values && sums);
+    sum_rows(*lookup, threads, as_dtype(dtype), values, sums);
   });
 }
 
-int32_t sl_sample_rows(const sl_lookup* lookup, int32_t dtype, const void* dense,
+int32_t sl_sample_rows(const sl_lookup* lookup, int32_t threads, int32_t dtype, const void* dense,
                        const int64_t* slots, int64_t room, void* sums, int64_t* entries) {
   return guarded([&] {
-    require(lookup && dense && room >= 0 && (sums || room == 0));
-    sample_rows(*lookup, as_dtype(dtype), dense, slots, room, sums, entries);
+    require(lookup && threads > 0 && dense && room >= 0 && (sums || room == 0));
+    sample_rows(*lookup, threads, as_dtype(dtype), dense, slots, room, sums, entries);
   });
 }

@@ -45,6 +45,15 @@ SL_API int32_t sl_sddmm(sl_pattern* pattern, const int32_t* crow, const int32_t*
                         int64_t left_feature_stride, int64_t left_width_stride, const void* right,
                         int64_t right_feature_stride, int64_t right_width_stride, void* values);
 
+// Both gradients of W × in, given that of the result: as sl_spmm of the transpose and sl_sddmm.
+SL_API int32_t sl_spmm_gradients(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
+                                 int32_t threads, int32_t dtype, int64_t width, const void* values,
+                                 const void* in, int64_t in_feature_stride, int64_t in_width_stride,
+                                 const void* upstream, int64_t upstream_feature_stride,
+                                 int64_t upstream_width_stride, void* out,
+                                 int64_t out_feature_stride, int64_t out_width_stride,
+                                 void* value_gradient);
+
 // A batch of images has three axes, of which the first ones may have a size of 1.
 struct sl_images {
   int64_t sizes[3];
@@ -101,10 +110,13 @@ struct sl_lookup {
   int64_t id_count, target_count, skipped_id;
 };
 
-// Adds the rows to the matrix `sums`.
-SL_API int32_t sl_add_rows(const sl_lookup* lookup, int32_t dtype, const void* values, void* sums);
+// Fills the matrix `sums` with the sums of the rows.
+SL_API int32_t sl_sum_rows(const sl_lookup* lookup, int32_t threads, int32_t dtype,
+                           const void* values, void* sums);
 
 // The reverse: adds `dense` at the entries of row ids[i] to sums[slots[i]...], of `room` elements,
-// and writes those entries' numbers likewise. With null slots, sums is laid out like the values.
-SL_API int32_t sl_sample_rows(const sl_lookup* lookup, int32_t dtype, const void* dense,
-                              const int64_t* slots, int64_t room, void* sums, int64_t* entries);
+// and writes those entries' numbers likewise. Only equal ids may share a slot. With null slots,
+// sums is laid out like the values.
+SL_API int32_t sl_sample_rows(const sl_lookup* lookup, int32_t threads, int32_t dtype,
+                              const void* dense, const int64_t* slots, int64_t room, void* sums,
+                              int64_t* entries);

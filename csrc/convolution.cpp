@@ -23,7 +23,8 @@ class Division {
     panels = divide_up(lines_, request.instruction_set.panel_lines);
     slots = std::min({panels, max_slots, int64_t{workers}});
     ways = workers % slots == 0 ? workers / slots : divide_up(2 * workers, slots);
-    plan = &request.pattern.plan(request.csr, stencil.arrangement, ways, request.threads);
+    const PlanStyle style = plan_style(request, stencil.arrangement.transpose, panels);
+    plan = &request.pattern.plan(request.csr, stencil.arrangement, style, ways, request.threads);
     ways = std::min<int64_t>(ways, plan->blocks.size());
   }
 
@@ -206,8 +207,10 @@ void convolve(const Request& request, const sl_convolution& convolution, bool tr
           walk.for_each_tile(panel, block, false,
                              [&](const Tile& tile, const char* columns, Ahead ahead) {
                                const bool is_first = &tile == &block.tiles.front();
-                               multiply(tile.entries, planned.of(tile), planned.in_place(), columns,
-                                        walk.buffer(), is_first, ahead);
+                               planned.with(tile, [&](const void* own, bool in_place) {
+                                 multiply(tile.entries, own, in_place, columns, walk.buffer(),
+                                          is_first, ahead);
+                               });
                              });
           walk.for_each_strip(
               panel, block, [&](const Strip& strip, const char* sums, int64_t channel) {
@@ -228,7 +231,7 @@ void sample_convolution(const Request& request, const sl_convolution& convolutio
   const int64_t slots = std::min(Dots::most_slots(request), divide_up(request.threads, ways));
   const Division division(request, stencil, slots);
   const DtypeKernels& kernels = request.kernels();
-  const Dots dots(request, division.slots);
+  const Dots dots(request, *division.plan, division.slots, division.panels, values);
   sweep(request, stencil, division, input, output,
         [&](Walk& walk, const Panel& panel, const Block& block) {
           const auto sample = kernels.tiles[panel.lines - 1].sample;
@@ -237,11 +240,13 @@ void sample_convolution(const Request& request, const sl_convolution& convolutio
           });
           walk.for_each_tile(panel, block, true,
                              [&](const Tile& tile, const char* columns, Ahead ahead) {
-                               sample(tile.entries, walk.buffer(), columns,
-                                      dots.of(walk.slot, tile), panel.index == 0, ahead);
+                               dots.with(walk.slot, tile, [&](char* own) {
+                                 sample(tile.entries, walk.buffer(), columns, own, panel.index == 0,
+                                        ahead);
+                               });
                              });
         });
-  dots.store(*division.plan, division.workers, values);
+  dots.finish(division.workers);
 }
 
 }  // namespace sl

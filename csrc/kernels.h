@@ -63,12 +63,16 @@ struct Taps {
   int64_t count;
 };
 
-// One row's entries within one tile.
+// One row's entries within one tile. Segments 2i and 2i + 1 of a tile are a pair.
 struct Segment {
   uint16_t row;  // within the block
   uint16_t length;
   uint32_t start;  // in row-major order
+  // A bit for each entry whose column the other of the pair has too. In plan order they come first.
+  uint32_t shared;
 };
+constexpr int kMostShared = 32;
+constexpr int kSegmentsAhead = 12;  // so many more follow a tile's last one, for prefetching
 
 // A tile's segments, longest first, and their tile-local columns in that same "plan order".
 struct TileEntries {
@@ -104,12 +108,18 @@ struct TileKernels {
   // dots[entry] = or += left[row] · right[column], in plan order.
   void (*sample)(const TileEntries& tile, const void* left, const void* right, void* dots,
                  bool overwrite, const Ahead& ahead);
+  // Both at once, with `panel` as the right operand, or null if that is no faster.
+  void (*multiply_and_sample)(const TileEntries& tile, const void* values, const void* panel,
+                              const void* left, void* sums, bool overwrite_sums, void* dots,
+                              bool overwrite_dots, const Ahead& ahead);
   // The panel of the columns [first, +count).
   void (*spread)(const Taps& taps, int64_t first, int64_t count, void* panel);
 };
 
 // Everything that touches a tensor's own dtype.
 struct DtypeKernels {
+  int term_bytes;     // of an element of a packed panel, and of a value in plan order
+  bool shares_loads;  // whether they take segments with shared entries
   void (*pack)(const Dense& from, const Slice& slice, void* panel);
   void (*unpack)(const void* panel, const Slice& slice, const void* bias, const Dense& to);
   // Between a strip and a row for each channel. `scatter` may read a line past the last row.
@@ -118,9 +128,9 @@ struct DtypeKernels {
   // Values into plan order: by segments, or by `order` if that is not null.
   void (*order_values)(const TileEntries& tile, const uint32_t* order, const void* values,
                        int64_t nnz, void* ordered);
-  // Add `parts` arrays of dots into the first, then store them in row-major order.
-  void (*store_dots)(const TileEntries& tile, void* dots, int parts, int64_t part_stride,
-                     void* values);
+  // Add `parts` arrays of dots into the first, then store them where `order_values` reads.
+  void (*store_dots)(const TileEntries& tile, const uint32_t* order, void* dots, int parts,
+                     int64_t part_stride, void* values);
   // `count` strided elements into the type of the sums.
   void (*widen)(const void* from, int64_t stride, int64_t count, void* to);
   // Rows [begin, end) of W × vector. The indices are untrusted: `vector` has mask + 1 elements.
@@ -137,6 +147,10 @@ struct Kernels {
   // Σ indices[i] × (2i + 1) over [begin, end), so that any split adds up to the same.
   uint32_t (*fingerprint)(const int32_t* indices, int64_t begin, int64_t end);
   DtypeKernels dtypes[SL_DTYPE_COUNT];
+  // The linear products on bfloat16 instructions, which the processor may still lack; or null.
+  const DtypeKernels* bfloat16_dots;
+  // The lowest biased exponent among the non-zeros of some runs of `count` bfloat16.
+  int (*lowest_exponent)(const void* data, int64_t runs, int64_t stride, int64_t count);
 };
 
 }  // namespace sl

@@ -3,8 +3,7 @@
 
 #include <utility>
 
-#include "kernels.h"
-#include "workers.h"
+#include "plan.h"
 
 namespace sl {
 
@@ -38,6 +37,16 @@ class Lookahead {
         add_runs(corner, strip.channels, strip.channel_stride * bytes_, span * bytes_);
       }
     }
+  }
+
+  // What ordering the values of a transpose's tile reads.
+  void add(const void* values, const Plan& plan, const Tile& tile) {
+    if (tile.sources.empty()) return;
+    for (const Run& run : tile.sources) {
+      add_runs(static_cast<const char*>(values) + run.offset * bytes_, 1, 0, run.count * bytes_);
+    }
+    const uint32_t* order = plan.order_of(tile);
+    add_runs(reinterpret_cast<const char*>(order), 1, 0, tile.entries.entry_count * sizeof *order);
   }
 
   Ahead take() { return {addresses_, std::exchange(count_, 0)}; }

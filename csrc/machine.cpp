@@ -72,6 +72,15 @@ bool is_amd() {
 #endif
 }
 
+bool has_fast_bfloat16() {
+#if defined(__x86_64__)
+  // The loops need the dot product to run as often as an FMA, which is known only of AMD's.
+  return is_amd() && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 const Caches& caches() {
   static const Caches detected = detect_caches();
   return detected;

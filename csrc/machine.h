@@ -13,6 +13,7 @@ const Kernels& active_kernels();
 void activate(const Kernels& kernels);
 
 bool is_amd();
+bool has_fast_bfloat16();
 
 struct Caches {
   int64_t level1_bytes;

@@ -69,11 +69,11 @@ sl_pattern::sl_pattern(const Csr& csr) : rows_(csr.rows), cols_(csr.cols), nnz_(
   fingerprint_ = fingerprint_rows(csr, 0, rows_);
 }
 
-const Plan& sl_pattern::plan(const Csr& csr, const Arrangement& arrangement, int64_t ways,
-                             int threads) {
+const Plan& sl_pattern::plan(const Csr& csr, const Arrangement& arrangement, const PlanStyle& style,
+                             int64_t ways, int threads) {
   const int64_t blocks = block_count(arrangement.rows(csr), ways);
   const std::lock_guard<std::mutex> lock(mutex_);
-  const auto known = plans_.find({arrangement, blocks});
+  const auto known = plans_.find({arrangement, style, blocks});
   if (known != plans_.end()) return known->second;
   // Another thread could write to the caller's indices between the check and the planning.
   const Buffer<int32_t> crow(rows_ + 1), col(nnz_);
@@ -82,8 +82,8 @@ const Plan& sl_pattern::plan(const Csr& csr, const Arrangement& arrangement, int
   const Csr copy = view(crow.data(), col.data());
   require_valid(copy);
   if (fingerprint_rows(copy, 0, rows_) != fingerprint_) throw Failure{SL_BAD_INDICES};
-  Plan made = make_plan(copy, arrangement, blocks, threads);
-  return plans_.emplace(std::pair(arrangement, blocks), std::move(made)).first->second;
+  Plan made = make_plan(copy, arrangement, style, blocks, threads);
+  return plans_.emplace(std::tuple(arrangement, style, blocks), std::move(made)).first->second;
 }
 
 int64_t sl_pattern::bytes() {

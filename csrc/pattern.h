@@ -16,8 +16,8 @@ struct sl_pattern {
     return {crow, col, rows_, cols_, nnz_};
   }
 
-  const sl::Plan& plan(const sl::Csr& csr, const sl::Arrangement& arrangement, int64_t ways,
-                       int threads);
+  const sl::Plan& plan(const sl::Csr& csr, const sl::Arrangement& arrangement,
+                       const sl::PlanStyle& style, int64_t ways, int threads);
   int64_t bytes();
   uint32_t fingerprint() const { return fingerprint_; }
 
@@ -25,7 +25,7 @@ struct sl_pattern {
   int64_t rows_, cols_, nnz_;
   uint32_t fingerprint_;
   std::mutex mutex_;
-  std::map<std::pair<sl::Arrangement, int64_t>, sl::Plan> plans_;
+  std::map<std::tuple<sl::Arrangement, sl::PlanStyle, int64_t>, sl::Plan> plans_;
 };
 
 namespace sl {

@@ -16,6 +16,7 @@ struct Tile {
   int64_t columns;
   int64_t first_entry;  // in plan order
   TileEntries entries;
+  std::vector<Run> sources;  // for a transpose: runs of the values that hold them, if long enough
 };
 
 // The first tile has a segment for every row, if only an empty one, so that it can set the sums.
@@ -38,6 +39,9 @@ struct Plan {
   Buffer<uint32_t> order;  // for a transpose: where in the values each entry lies
 
   int64_t bytes() const;
+  const uint32_t* order_of(const Tile& tile) const {
+    return order.data() ? order.data() + tile.first_entry : nullptr;
+  }
 };
 
 // The matrix that is planned, made of a pattern's entries.
@@ -55,10 +59,24 @@ struct Arrangement {
   }
 };
 
+// Which entries of two rows share their loads. With kAnyColumns, a segment's entries are reordered.
+enum class Sharing { kNone, kEqualRows, kAnyColumns };
+
+// What the loops that will run a plan ask of it.
+struct PlanStyle {
+  int64_t column_bytes;  // in the widest panel
+  Sharing sharing;
+
+  bool operator<(const PlanStyle& other) const {
+    return std::tie(column_bytes, sharing) < std::tie(other.column_bytes, other.sharing);
+  }
+};
+
 // How many blocks to cut `rows` into so that they can be shared out `ways` ways.
 int64_t block_count(int64_t rows, int64_t ways);
 
 // `csr` must be valid, and safe from writes meanwhile.
-Plan make_plan(const Csr& csr, const Arrangement& arrangement, int64_t blocks, int threads);
+Plan make_plan(const Csr& csr, const Arrangement& arrangement, const PlanStyle& style,
+               int64_t blocks, int threads);
 
 }  // namespace sl

@@ -11,20 +11,37 @@ struct Request {
   int threads;
   sl_dtype dtype;
   const Kernels& instruction_set;
+  const DtypeKernels* chosen = &instruction_set.dtypes[dtype];
 
-  const DtypeKernels& kernels() const { return instruction_set.dtypes[dtype]; }
+  const DtypeKernels& kernels() const { return *chosen; }
   int sum_bytes() const { return dtype == SL_FLOAT64 ? 8 : 4; }
+  // Of one packed feature, in a panel whose sums take `lines`.
+  int64_t packed_bytes(int64_t lines) const {
+    return divide_up(lines * kernels().term_bytes, sum_bytes()) * kLineBytes;
+  }
 };
 
 inline int stored_bytes(sl_dtype dtype) {
   return dtype == SL_FLOAT64 ? 8 : dtype == SL_FLOAT32 ? 4 : 2;
 }
 
+// bfloat16.cpp
+struct Factor {
+  Dense dense;
+  int64_t features;
+  int64_t width;
+};
+bool has_bfloat16_kernels(const Request& request);
+// For a product whose terms are an element of `first` times one of `second`.
+Request with_fastest_kernels(const Request& request, const Factor& first, const Factor& second);
+
 // tiled.cpp
 void spmm(const Request& request, bool transpose, int64_t width, const void* values,
           const void* bias, const Dense& in, const Dense& out);
 void sddmm(const Request& request, int64_t width, const Dense& left, const Dense& right,
            void* values);
+void spmm_gradients(const Request& request, int64_t width, const void* values, const Dense& in,
+                    const Dense& upstream, const Dense& in_gradient, void* value_gradient);
 
 // convolution.cpp
 void convolve(const Request& request, const sl_convolution& convolution, bool transpose,
@@ -49,8 +66,8 @@ void copy_nonzeros(const Matrix& matrix, int threads, const int32_t* crow, int32
                    void* values);
 
 // lookup.cpp
-void add_rows(const sl_lookup& lookup, sl_dtype dtype, const void* values, void* sums);
-void sample_rows(const sl_lookup& lookup, sl_dtype dtype, const void* dense, const int64_t* slots,
-                 int64_t room, void* sums, int64_t* entries);
+void sum_rows(const sl_lookup& lookup, int threads, sl_dtype dtype, const void* values, void* sums);
+void sample_rows(const sl_lookup& lookup, int threads, sl_dtype dtype, const void* dense,
+                 const int64_t* slots, int64_t room, void* sums, int64_t* entries);
 
 }  // namespace sl

@@ -1,8 +1,8 @@
 // Shares the pairs of a panel and a block among the workers, and packs the panels for them.
 #pragma once
 
+#include "entries.h"
 #include "machine.h"
-#include "products.h"
 
 namespace sl {
 
@@ -22,8 +22,9 @@ class Sweep {
  public:
   // Panels of the same slot are visited in rising order and never at once, so a product may add
   // up over them, with one array for each of at most `max_slots` slots.
-  Sweep(const Request& request, bool transpose, int64_t width, int64_t max_slots)
+  Sweep(const Request& request, bool transpose, int64_t width, int64_t max_slots, int buffers = 1)
       : request_(request),
+        buffers_(buffers),
         width_(width),
         line_width_(kLineBytes / request.sum_bytes()),
         lines_(divide_up(width, line_width_)),
@@ -38,7 +39,8 @@ class Sweep {
     if (abreast == workers_ && panels_ < 8 * workers_) {
       panels_ = std::min(lines_, divide_up(panels_, workers_) * workers_);
     }
-    plan_ = &request.pattern.plan(csr, {transpose, 1, {}}, ways_, request.threads);
+    const PlanStyle style = plan_style(request, transpose, panels_);
+    plan_ = &request.pattern.plan(csr, {transpose, 1, {}}, style, ways_, request.threads);
     ways_ = std::min<int64_t>(ways_, plan_->blocks.size());
     const double repacked = double(plan_->tiled_columns) / plan_->cols;
     const bool shares = panel_is_huge || ways_ > 4;
@@ -55,7 +57,7 @@ class Sweep {
   int64_t slots() const { return slots_; }
 
   // Calls visit(panel, block, buffer, packed). `buffer` has room for the block's rows of a panel,
-  // and packed(tile) gives the tile's columns of `operand`.
+  // `buffers` times, and packed(tile) gives the tile's columns of `operand`.
   template <class Visit>
   void run(const Dense& operand, const Visit& visit) const {
     IndexCheck check(request_.csr);
@@ -80,6 +82,12 @@ class Sweep {
 
   int64_t widest_panel_bytes() const { return divide_up(lines_, panels_) * kLineBytes; }
 
+  int64_t buffer_bytes() const { return buffers_ * plan_->tallest_block * widest_panel_bytes(); }
+
+  int64_t packed_offset(const Panel& panel, int64_t column) const {
+    return column * request_.packed_bytes(panel.lines);
+  }
+
   Panel panel(int64_t index) const {
     const int64_t begin = share(lines_, panels_, index), end = share(lines_, panels_, index + 1);
     const int64_t first = begin * line_width_;
@@ -92,13 +100,13 @@ class Sweep {
     const auto pack = request_.kernels().pack;
     const int64_t columns = packing_ == kByTile ? plan_->widest_tile : plan_->cols;
     const Scratch packed(Scratch::kPanel, columns * widest_panel_bytes());
-    const Scratch buffer(Scratch::kBlock, plan_->tallest_block * widest_panel_bytes());
+    const Scratch buffer(Scratch::kBlock, buffer_bytes());
     const int64_t blocks = plan_->blocks.size();
     for (int64_t index = slot; index < panels_; index += slots_) {
       const Panel own = panel(index);
       if (packing_ == kByPanel) pack(operand, own.of(0, plan_->cols), packed.data());
       auto columns_of = [&](const Tile& tile) {
-        if (packing_ == kByPanel) return packed.data() + own.bytes(tile.first_column);
+        if (packing_ == kByPanel) return packed.data() + packed_offset(own, tile.first_column);
         pack(operand, own.of(tile.first_column, tile.columns), packed.data());
         return packed.data();
       };
@@ -118,14 +126,14 @@ class Sweep {
       run_tasks(workers_, count * runs, [&](int64_t task) {
         const Panel own = panel(first + task / runs);
         const int64_t column = task % runs * run;
-        request_.kernels().pack(operand, own.of(column, std::min(run, plan_->cols - column)),
-                                packed.data() + task / runs * slot_bytes + own.bytes(column));
+        char* const to = packed.data() + task / runs * slot_bytes + packed_offset(own, column);
+        request_.kernels().pack(operand, own.of(column, std::min(run, plan_->cols - column)), to);
       });
       run_tasks(workers_, count * blocks, [&](int64_t task) {
         const Panel own = panel(first + task / blocks);
-        const Scratch buffer(Scratch::kBlock, plan_->tallest_block * widest_panel_bytes());
+        const Scratch buffer(Scratch::kBlock, buffer_bytes());
         visit(own, plan_->blocks[task % blocks], buffer.data(), [&](const Tile& tile) {
-          return packed.data() + task / blocks * slot_bytes + own.bytes(tile.first_column);
+          return packed.data() + task / blocks * slot_bytes + packed_offset(own, tile.first_column);
         });
         if (own.index == 0) check.add_share(blocks, task);
       });
@@ -133,6 +141,7 @@ class Sweep {
   }
 
   const Request& request_;
+  int buffers_;
   int64_t width_;
   int64_t line_width_;
   int64_t lines_;

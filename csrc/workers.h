@@ -88,7 +88,7 @@ class Buffer {
 // Temporary memory. Fresh pages cost more than a small product, so a thread keeps modest amounts.
 class Scratch {
  public:
-  enum Use { kPanel, kBlock, kSharedPanels, kEntries, kUseCount };
+  enum Use { kPanel, kBlock, kSharedPanels, kEntries, kDots, kUseCount };
 
   Scratch(Use use, int64_t bytes) {
     static thread_local Buffer<char> kept[kUseCount];

@@ -3,10 +3,6 @@
 
 #include "vector.h"
 
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
-
 namespace sl {
 namespace {
 

@@ -28,7 +28,7 @@ struct Panels {
     }
   }
 
-  static void pack_transposing(const Stored* from, int64_t stride, const Slice& slice, T* panel) {
+  static void pack_transposing(const Stored* from, int64_t stride, const Slice slice, T* panel) {
     const int width = padded_width(slice);
     for (int at = 0; at < width; at += N) {
       const int present = smaller(N, slice.count - at);
@@ -37,10 +37,11 @@ struct Panels {
         Vector<T> square[N];
         const Stored* row = from + at * stride + feature;
         SL_UNROLL
-        for (int i = 0; i < N; ++i) square[i] = Format::load(pinned(row + i * stride));
+        for (int i = 0; i < N; ++i, row = pinned(row + stride)) square[i] = Format::load(row);
         transpose<T>(square);
+        T* to = panel + feature * width + at;
         SL_UNROLL
-        for (int i = 0; i < N; ++i) write(panel + (feature + i) * width + at, square[i]);
+        for (int i = 0; i < N; ++i, to = pinned(to + width)) write(to, square[i]);
       }
       for (; feature < slice.features; feature += N) {
         const int64_t features = smaller<int64_t>(N, slice.features - feature);
@@ -88,7 +89,7 @@ struct Panels {
     }
   }
 
-  static void unpack_transposing(const T* panel, const Slice& slice, const Stored* bias, Stored* to,
+  static void unpack_transposing(const T* panel, const Slice slice, const Stored* bias, Stored* to,
                                  int64_t stride) {
     const int width = padded_width(slice);
     for (int at = 0; at < slice.count; at += N) {
@@ -96,14 +97,17 @@ struct Panels {
       int64_t feature = 0;
       for (; feature + N <= slice.features; feature += N) {
         Vector<T> square[N];
+        const T* from = panel + feature * width + at;
         SL_UNROLL
-        for (int i = 0; i < N; ++i) square[i] = read<Vector<T>>(panel + (feature + i) * width + at);
+        for (int i = 0; i < N; ++i, from = pinned(from + width)) square[i] = read<Vector<T>>(from);
         transpose<T>(square);
         const Vector<T> offset = bias ? Format::load(bias + feature) : Vector<T>{};
         Stored* row = to + at * stride + feature;
         SL_UNROLL
         for (int i = 0; i < N; ++i) {
-          if (i < present) Format::store(row + i * stride, square[i] + offset);
+          if (i == present) break;
+          Format::store(row, square[i] + offset);
+          row = pinned(row + stride);
         }
       }
       for (; feature < slice.features; ++feature) {

@@ -1,103 +1,101 @@
-// The inner loops: one tile of the pattern against one panel.
+// The inner loop of a product: one tile of the pattern against one panel.
+//
+// Loads and stores bound it, not the arithmetic. So a run of entries shares one load of values and
+// one of columns, and two rows share the loads of the columns that they have in common.
 #pragma once
 
-#include "../kernels.h"
 #include "formats.h"
+#include "prefetcher.h"
 
 namespace sl {
 namespace {
 
-class Prefetcher {
- public:
-  SL_INLINE Prefetcher(const Ahead& ahead, int64_t steps)
-      : next_(ahead.addresses),
-        end_(ahead.addresses + ahead.count),
-        pace_(ahead.count / (steps + 1) + 1) {}
+// Where a column lies in a panel of `Lines` for each feature. `Scaled` says whether the tile's
+// columns are stored times kLineBytes.
+template <int Lines, bool Scaled>
+SL_INLINE const char* column_of(const void* panel, size_t column) {
+  return pinned(static_cast<const char*>(panel) + column * Lines * (Scaled ? 1 : kLineBytes));
+}
 
-  SL_INLINE void step() {
-    // Kept in memory: the loops need every register, and GCC would spill into the vector units.
-    asm("" : "+m"(*this));
-    if (next_ == end_) return;
-    const char* const* const stop = smaller(next_ + pace_, end_);
-    do {
-      SL_UNROLL
-      for (int at = 0; at < kAheadBytes; at += kLineBytes) __builtin_prefetch(*next_ + at, 0, 2);
-      __builtin_prefetch(*next_ + kAheadBytes - 1, 0, 2);
-    } while (++next_ != stop);
+// Two or four of a tile's columns, from one load.
+template <int Count>
+class ColumnRun {
+ public:
+  SL_INLINE explicit ColumnRun(const uint16_t* columns)
+      : word_(Count == 4 ? read<uint64_t>(columns) : read<uint32_t>(columns)) {}
+
+  SL_INLINE size_t operator[](int at) const {
+    if (at == 3) return word_ >> 48;
+    const uint32_t half = at == 2 ? word_ >> 32 : word_;
+    return at == 1 ? half >> 16 : half & 0xffff;
   }
 
  private:
-  const char* const* next_;
-  const char* const* end_;
-  int64_t pace_;
+  uint64_t word_;
 };
 
-// `Scaled` says whether the tile's columns are stored times kLineBytes.
-template <class T, int Lines, bool Scaled>
-struct Tiles {
-  static constexpr int N = kLanes<T>;
-  static constexpr int kWidth = Lines * kLineBytes / sizeof(T);
-  static constexpr int kVectors = kWidth / N;
-  using Row = Vector<T>[kVectors];  // one feature of a panel, held in registers
-  // Storing a vector of 64 bytes takes as long as two FMAs, so it is folded in half first.
-  static constexpr bool kIsWide = kVectorBytes == 64;
-  using Dot = Vector<T, kIsWide ? kVectorBytes / 2 : kVectorBytes>;
-
-  static SL_INLINE const T* column_of(const T* panel, size_t column) {
-    const size_t bytes = column * Lines * (Scaled ? 1 : kLineBytes);
-    return pinned(reinterpret_cast<const T*>(reinterpret_cast<const char*>(panel) + bytes));
-  }
-
-  static SL_INLINE void load(Row& row, const T* from) {
-    SL_UNROLL
-    for (int i = 0; i < kVectors; ++i) row[i] = read<Vector<T>>(from + i * N);
-  }
+// One feature of a panel, held in registers.
+template <class T, int Lines>
+struct Row {
+  static constexpr int kVectors = Lines * kLineBytes / kVectorBytes;
+  Vector<T> vectors[kVectors];
 
   // The earlier sums are added last, so that no FMA waits for them to come from L2.
-  template <bool Overwrite>
-  static SL_INLINE void finish(const Row& row, T* sums, const Segment* segment) {
-    T* to = pinned(sums + size_t{pinned(segment)->row} * kWidth);
+  SL_INLINE void finish(void* sums, const Segment* segment, bool overwrite) {
+    char* to = pinned(static_cast<char*>(sums) + size_t{pinned(segment)->row} * sizeof vectors);
+    if (__builtin_expect(!overwrite, true)) {
+      SL_UNROLL
+      for (int i = 0; i < kVectors; ++i) vectors[i] += read<Vector<T>>(to + i * kVectorBytes);
+    }
+    SL_UNROLL
+    for (int i = 0; i < kVectors; ++i) write(to + i * kVectorBytes, vectors[i]);
+  }
+};
+
+template <class T, int Lines, bool Scaled>
+struct Tiles {
+  using Sums = Row<T, Lines>;
+  static constexpr int kVectors = Sums::kVectors, kRun = kPartLanes<T>;
+  static constexpr bool kPairs = 2 * kVectors + 4 <= kRegisters;
+
+  static SL_INLINE void add(Sums& row, Vector<T> value, const void* panel, size_t column) {
+    const char* from = column_of<Lines, Scaled>(panel, column);
     SL_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      write(to + i * N, Overwrite ? row[i] : row[i] + read<Vector<T>>(to + i * N));
+      row.vectors[i] += value * read<Vector<T>>(from + i * kVectorBytes);
     }
   }
 
-  template <class Value>
-  static SL_INLINE void add(Row& row, Value value, const T* column) {
+  static SL_INLINE void add_to_both(Sums& first, Sums& second, Vector<T> first_value,
+                                    Vector<T> second_value, const void* panel, size_t column) {
+    const char* from = column_of<Lines, Scaled>(panel, column);
     SL_UNROLL
-    for (int i = 0; i < kVectors; ++i) row[i] += value * read<Vector<T>>(column + i * N);
-  }
-
-  // Loads bound the loop, so two entries share those of their values and columns.
-  static SL_INLINE void add_two(Row& row, const T* values, const uint16_t* columns,
-                                const T* panel) {
-    const Vector<T> both = (Vector<T>)(Vector<uint64_t>{} | read<uint64_t>(values));
-    const uint32_t two = read<uint32_t>(columns);
-    add(row, pick<T>(both, both, [](int lane) { return lane & ~1; }),
-        column_of(panel, two & 0xffff));
-    add(row, pick<T>(both, both, [](int lane) { return lane | 1; }), column_of(panel, two >> 16));
-  }
-
-  // A vector whose lanes add up to the dot product.
-  static SL_INLINE Dot dot(const Row& row, const T* column) {
-    Vector<T> sum = row[0] * read<Vector<T>>(column);
-    SL_UNROLL
-    for (int i = 1; i < kVectors; ++i) sum += row[i] * read<Vector<T>>(column + i * N);
-    if constexpr (kIsWide) {
-      return read<Dot>(&sum) + read<Dot>(reinterpret_cast<const char*>(&sum) + sizeof(Dot));
-    } else {
-      return sum;
+    for (int i = 0; i < kVectors; ++i) {
+      const Vector<T> input = in_register(read<Vector<T>>(from + i * kVectorBytes));
+      first.vectors[i] += first_value * input;
+      second.vectors[i] += second_value * input;
     }
   }
 
-  template <bool Overwrite, bool InPlace>
-  static void multiply(const TileEntries& tile, const T* values, const T* panel, T* sums,
-                       const Ahead& ahead) {
+  static SL_INLINE void add_run(Sums& row, const T* values, const uint16_t* columns,
+                                const void* panel) {
+    const Vector<T> run = repeat_part(values);
+    const ColumnRun<kRun> at(columns);
+    add(row, spread_lane<T, 0>(run), panel, at[0]);
+    add(row, spread_lane<T, 1>(run), panel, at[1]);
+    if constexpr (kRun == 4) {
+      add(row, spread_lane<T, 2>(run), panel, at[2]);
+      add(row, spread_lane<T, 3>(run), panel, at[3]);
+    }
+  }
+
+  template <bool InPlace>
+  static void multiply(const TileEntries& tile, const void* all_values, const void* panel,
+                       void* sums, bool overwrite, const Ahead& ahead) {
     const Segment* segment = tile.segments;
     const Segment* const end = segment + tile.segment_count;
     const uint16_t* columns = tile.columns;
-    constexpr bool kPairs = 2 * kVectors + 2 <= kRegisters;
+    const T* values = static_cast<const T*>(all_values);
     Prefetcher prefetcher(ahead, tile.segment_count / (kPairs ? 2 : 1));
     // Two rows at a time hide the latency of an FMA and halve the loop's own cost.
     for (; kPairs && segment + 1 < end; segment += 2) {
@@ -106,109 +104,54 @@ struct Tiles {
       const T* second_values = InPlace ? values + segment[1].start : values + longer;
       const uint16_t* second_columns = columns + longer;
       prefetcher.step();
-      Row first = {}, second = {};
+      if (InPlace) prefetch_later_values(values, segment);
+      if (InPlace) prefetch_later_values(values, segment + 1);
+      Sums first = {}, second = {};
       size_t k = 0;
-      if constexpr (kIsWide && sizeof(T) == 4) {
-        for (; k < (shorter & ~size_t{1}); k += 2) {
-          add_two(first, first_values + k, columns + k, panel);
-          add_two(second, second_values + k, second_columns + k, panel);
+      if constexpr (kSharesLoads && sizeof(T) == 4) {
+        for (const size_t shared = __builtin_popcount(segment->shared); k < shared; ++k) {
+          add_to_both(first, second, splat(first_values[k]), splat(second_values[k]), panel,
+                      columns[k]);
         }
       }
-      for (; k < shorter; ++k) {
-        add(first, first_values[k], column_of(panel, columns[k]));
-        add(second, second_values[k], column_of(panel, second_columns[k]));
+      for (; k + kRun <= shorter; k += kRun) {
+        add_run(first, first_values + k, columns + k, panel);
+        add_run(second, second_values + k, second_columns + k, panel);
       }
-      finish<Overwrite>(second, sums, segment + 1);
-      for (; k < longer; ++k) add(first, first_values[k], column_of(panel, columns[k]));
-      finish<Overwrite>(first, sums, segment);
+      for (; k < shorter; ++k) {
+        add(first, splat(first_values[k]), panel, columns[k]);
+        add(second, splat(second_values[k]), panel, second_columns[k]);
+      }
+      second.finish(sums, segment + 1, overwrite);
+      for (; k < longer; ++k) add(first, splat(first_values[k]), panel, columns[k]);
+      first.finish(sums, segment, overwrite);
       columns = second_columns + shorter;
       if (!InPlace) values = second_values + shorter;
     }
     for (; segment < end; ++segment) {
-      const size_t length = segment->length;
-      const T* own_values = InPlace ? values + segment->start : values;
+      const uint16_t* const last = columns + segment->length;
+      const T* value = InPlace ? values + segment->start : values;
       prefetcher.step();
-      Row row = {};
-      for (size_t k = 0; k < length; ++k) add(row, own_values[k], column_of(panel, columns[k]));
-      finish<Overwrite>(row, sums, segment);
-      columns += length;
-      if (!InPlace) values += length;
-    }
-  }
-
-  // Summing a vector's lanes is slow, so the vectors wait in a queue and N are summed at once.
-  static void sample(const TileEntries& tile, const T* left, const T* panel, T* dots,
-                     bool overwrite, const Ahead& ahead) {
-    constexpr int kQueue = 64;
-    Prefetcher prefetcher(ahead, tile.segment_count);
-    alignas(kVectorBytes) Dot queue[kQueue];
-    Dot* tail = queue;
-    const uint16_t* column = tile.columns;
-    const uint16_t* queue_end = column + kQueue;
-    const uint16_t* const end = column + tile.entry_count;
-    for (const Segment* segment = tile.segments; column < end; ++segment) {
-      prefetcher.step();
-      Row row;
-      load(row, pinned(left + size_t{segment->row} * kWidth));
-      const uint16_t* const segment_end = column + segment->length;
-      for (; queue_end <= segment_end; queue_end += kQueue, tail = queue) {
-        while (column < queue_end) *tail++ = dot(row, column_of(panel, *column++));
-        _Pragma("GCC unroll 1")
-        for (int at = 0; at < kQueue; at += N, dots += N) {
-          const Vector<T> sums = sum_square(queue + at);
-          write(dots, overwrite ? sums : sums + read<Vector<T>>(dots));
-        }
+      if (InPlace) prefetch_later_values(values, segment);
+      Sums row = {};
+      for (; !kPairs && last - columns >= kRun; columns += kRun, value += kRun) {
+        add_run(row, value, columns, panel);
       }
-      while (column < segment_end) *tail++ = dot(row, column_of(panel, *column++));
-    }
-    finish_queue(queue, tail - queue, dots, overwrite);
-  }
-
-  static SL_INLINE Vector<T> sum_square(const Dot* dots) {
-    constexpr int kEach = kVectorBytes / sizeof(Dot);
-    Vector<T> square[N / kEach];
-    SL_UNROLL
-    for (int i = 0; i < N / kEach; ++i) square[i] = read<Vector<T>>(dots + i * kEach);
-    const Vector<T> sums = sum_each<T, N / kEach / 2>(square);
-    return pick<T>(sums, sums, [](int lane) { return lane / kEach + lane % kEach * (N / kEach); });
-  }
-
-  static void finish_queue(Dot* queue, int64_t queued, T* dots, bool overwrite) {
-    for (int64_t at = queued; at % N; ++at) queue[at] = Dot{};
-    for (int64_t at = 0; at < queued; at += N) {
-      Vector<T> sums = sum_square(queue + at);
-      if (!overwrite) sums += load_up_to<Plain<T, void>>(dots + at, queued - at);
-      store_up_to<Plain<T, void>>(dots + at, queued - at, sums);
+      while (columns < last) add(row, splat(*value++), panel, *columns++);
+      row.finish(sums, segment, overwrite);
+      if (!InPlace) values = value;
     }
   }
 };
 
-template <class T, int Lines, bool Scaled>
-void multiply_tile_as(const TileEntries& tile, const void* values, bool in_place, const void* panel,
-                      void* sums, bool overwrite, const Ahead& ahead) {
-  using Loops = Tiles<T, Lines, Scaled>;
-  auto* const setting =
-      in_place ? Loops::template multiply<true, true> : Loops::template multiply<true, false>;
-  auto* const adding =
-      in_place ? Loops::template multiply<false, true> : Loops::template multiply<false, false>;
-  (overwrite ? setting : adding)(tile, static_cast<const T*>(values), static_cast<const T*>(panel),
-                                 static_cast<T*>(sums), ahead);
-}
-
-template <class T, int Lines>
+template <class Scaled, class Unscaled>
 void multiply_tile(const TileEntries& tile, const void* values, bool in_place, const void* panel,
                    void* sums, bool overwrite, const Ahead& ahead) {
-  auto* const loop =
-      tile.scaled ? multiply_tile_as<T, Lines, true> : multiply_tile_as<T, Lines, false>;
-  loop(tile, values, in_place, panel, sums, overwrite, ahead);
-}
-
-template <class T, int Lines>
-void sample_tile(const TileEntries& tile, const void* left, const void* right, void* dots,
-                 bool overwrite, const Ahead& ahead) {
-  auto* const loop = tile.scaled ? Tiles<T, Lines, true>::sample : Tiles<T, Lines, false>::sample;
-  loop(tile, static_cast<const T*>(left), static_cast<const T*>(right), static_cast<T*>(dots),
-       overwrite, ahead);
+  auto* const direct =
+      tile.scaled ? Scaled::template multiply<true> : Unscaled::template multiply<true>;
+  auto* const ordered =
+      tile.scaled ? Scaled::template multiply<false> : Unscaled::template multiply<false>;
+  (in_place ? direct : ordered)(tile, values, panel, sums, overwrite, ahead);
 }
 
 }  // namespace

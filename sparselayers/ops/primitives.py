@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends import AUTO, forced_backend
-from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T, result_shape, run
+from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T, result_shape, run, run_gradients
 from sparselayers.ops.products import Arrangement, multiply, register
 
 
@@ -81,6 +81,11 @@ class _Matrices(Arrangement):
     def run(self, product: str, pattern: SparsityPattern, operands: Any, backend: str) -> Tensor:
         first, second, bias = operands
         return run(product, pattern, first, second, bias, self.batch_first, backend)
+
+    def run_gradients(
+        self, pattern: SparsityPattern, values: Tensor, dense: Tensor, grad: Tensor, backend: str
+    ) -> tuple[Tensor, Tensor]:
+        return run_gradients(pattern, values, dense, grad, self.batch_first, backend)
 
     def empty_result(self, product: str, pattern: SparsityPattern, operands: Any) -> Tensor:
         first, second, bias = operands

@@ -50,12 +50,41 @@ class Arrangement(ABC):
     def run(self, product: str, pattern: SparsityPattern, operands: Any, backend: str) -> Tensor:
         """Compute the product of (first, second, bias), which are real tensors."""
 
+    def run_gradients(
+        self, pattern: SparsityPattern, values: Tensor, dense: Tensor, grad: Tensor, backend: str
+    ) -> tuple[Tensor, Tensor]:
+        """Compute both gradients of SPMM from real tensors."""
+        return (
+            self.run(SDDMM, pattern, (grad, dense, None), backend),
+            self.run(SPMM_T, pattern, (values, grad, None), backend),
+        )
+
     @abstractmethod
     def empty_result(self, product: str, pattern: SparsityPattern, operands: Any) -> Tensor:
         """Check the operands, and allocate what `run` would return."""
 
     @abstractmethod
     def bias_gradient(self, grad: Tensor) -> Tensor: ...
+
+
+def _needs_graph(first: Tensor, second: Tensor, third: Tensor | None) -> bool:
+    return is_forward_mode() or (
+        torch.is_grad_enabled()
+        and (
+            first.requires_grad
+            or second.requires_grad
+            or (third is not None and third.requires_grad)
+        )
+    )
+
+
+def is_direct(
+    pattern: SparsityPattern, first: Tensor, second: Tensor, third: Tensor | None
+) -> bool:
+    """Whether a backend may have these operands without torch's knowledge."""
+    return not (
+        torch.compiler.is_compiling() or is_stand_in(pattern) or _needs_graph(first, second, third)
+    ) and is_plain_call(first, second, third)
 
 
 def multiply(
@@ -68,26 +97,20 @@ def multiply(
     backend: str,
 ) -> Tensor:
     """Take the shortest way that is right: the dispatcher costs as much as a small product."""
-    is_compiling, has_tangents = torch.compiler.is_compiling(), is_forward_mode()
-    needs_graph = has_tangents or (
-        torch.is_grad_enabled()
-        and (
-            first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
-        )
-    )
-    if not (is_compiling or needs_graph or is_stand_in(pattern)) and is_plain_call(
-        first, second, bias
-    ):
+    if is_direct(pattern, first, second, bias):
         return arrangement.run(product, pattern, (first, second, bias), backend)
+    is_compiling = torch.compiler.is_compiling()
     call = _Call(product, pattern, arrangement, backend)
     tensors = pattern.crow_indices, pattern.col_indices, first, second, bias
-    if is_compiling and has_tangents:
+    if is_compiling and is_forward_mode():
         raise NotImplementedError("sparse products have no forward mode under compile.")
     if is_compiling or is_jit_tracing():
         return call.dispatch(*tensors)
     if are_transforms_active():
         return _Product.apply(call, *tensors)
-    return _PlainProduct.apply(call, *tensors) if needs_graph else call.dispatch(*tensors)
+    if _needs_graph(first, second, bias):
+        return _PlainProduct.apply(call, *tensors)
+    return call.dispatch(*tensors)
 
 
 @dataclass
@@ -134,19 +157,24 @@ class _Call:
         self, first: Tensor, second: Tensor, grad: Tensor, needed: tuple[bool, ...]
     ) -> tuple[Tensor | None, ...]:
         """The gradients of (first, second, bias), None for those not `needed`."""
+        has_bias = len(needed) > 2 and needed[2]
+        of_bias = self.arrangement.bias_gradient(grad) if has_bias else None
+        pattern, needs_both = self.pattern, needed[0] and needed[1]
+        if self.product == SPMM and needs_both and is_direct(pattern, first, second, grad):
+            both = self.arrangement.run_gradients(pattern, first, second, grad, self.backend)
+            return *both, of_bias
         rules = {
             SPMM: ((SDDMM, grad, second), (SPMM_T, first, grad)),
             SPMM_T: ((SDDMM, second, grad), (SPMM, first, grad)),
             SDDMM: ((SPMM, grad, second), (SPMM_T, grad, first)),
         }[self.product]
         grads = [
-            multiply(product, self.pattern, a, b, None, self.arrangement, self.backend)
+            multiply(product, pattern, a, b, None, self.arrangement, self.backend)
             if wanted
             else None
             for (product, a, b), wanted in zip(rules, needed, strict=False)
         ]
-        has_bias = len(needed) > 2 and needed[2]
-        return *grads, self.arrangement.bias_gradient(grad) if has_bias else None
+        return *grads, of_bias
 
 
 class _Product(torch.autograd.Function):

@@ -90,6 +90,28 @@ class Backend(ABC):
     ) -> Tensor:
         """For each entry (r, c), the dot product of feature r of `left` and c of `right`."""
 
+    def spmm_gradients(
+        self,
+        pattern: SparsityPattern,
+        values: Tensor,
+        dense: Tensor,
+        upstream: Tensor,
+        batch_first: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `spmm`'s values and dense operand, given that of its result."""
+        return (
+            self.sddmm(pattern, upstream, dense, batch_first),
+            self.spmm_t(pattern, values, upstream, batch_first),
+        )
+
+    def linear(
+        self, pattern: SparsityPattern, values: Tensor, input: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """`spmm` on the last dimension of an input of any rank."""
+        rows, cols = pattern.shape
+        result = self.spmm(pattern, values, input.reshape(-1, cols), bias, True)
+        return result if input.dim() == 2 else result.view(*input.shape[:-1], rows)
+
     def convolve(
         self,
         pattern: SparsityPattern,

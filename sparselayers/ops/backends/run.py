@@ -74,6 +74,30 @@ def describe(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[Any, .
     )
 
 
+def _backend_for(
+    product: str,
+    pattern: SparsityPattern,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    batch_first: bool,
+    backend_name: str,
+) -> Backend | None:
+    """Check the operands. None if there is nothing to multiply."""
+    guard_values(pattern, first)
+    request = (backend_name, batch_first), describe(first, second, bias)
+    backend: Backend
+    last_request, backend = pattern._last_served.get(product, NOT_SERVED)
+    if request != last_request:
+        result_shape(product, pattern, first, second, bias, batch_first)
+        width = second.shape[0 if batch_first else 1]
+        backend = choose(backend_name, pattern, first.dtype, width)
+        if width == 0 or pattern.nnz == 0:
+            return None
+        pattern._last_served[product] = request, backend
+    return backend
+
+
 def run(
     product: str,
     pattern: SparsityPattern,
@@ -87,20 +111,29 @@ def run(
     if is_any_autocast_enabled():
         with autocast_off():
             return run(product, pattern, first, second, bias, batch_first, backend_name)
-    guard_values(pattern, first)
-    request = (backend_name, batch_first), describe(first, second, bias)
-    backend: Backend
-    last_request, backend = pattern._last_served.get(product, NOT_SERVED)
-    if request != last_request:
-        shape = result_shape(product, pattern, first, second, bias, batch_first)
-        width = second.shape[0 if batch_first else 1]
-        backend = choose(backend_name, pattern, first.dtype, width)
-        if width == 0 or pattern.nnz == 0:
-            zeros = second.new_zeros(shape)
-            return zeros if bias is None else zeros.add_(bias if batch_first else bias.unsqueeze(1))
-        pattern._last_served[product] = request, backend
+    backend = _backend_for(product, pattern, first, second, bias, batch_first, backend_name)
+    if backend is None:
+        zeros = second.new_zeros(result_shape(product, pattern, first, second, bias, batch_first))
+        return zeros if bias is None else zeros.add_(bias if batch_first else bias.unsqueeze(1))
     if product == SPMM:
         return backend.spmm(pattern, first, second, bias, batch_first)
     if product == SPMM_T:
         return backend.spmm_t(pattern, first, second, batch_first)
     return backend.sddmm(pattern, first, second, batch_first)
+
+
+def run_gradients(
+    pattern: SparsityPattern,
+    values: Tensor,
+    dense: Tensor,
+    upstream: Tensor,
+    batch_first: bool,
+    backend_name: str,
+) -> tuple[Tensor, Tensor]:
+    """Both gradients of SPMM, which a backend may compute in one pass."""
+    with autocast_off():
+        _backend_for(SDDMM, pattern, upstream, dense, None, batch_first, backend_name)
+        backend = _backend_for(SPMM_T, pattern, values, upstream, None, batch_first, backend_name)
+        if backend is None:
+            return values.new_zeros(values.shape), dense.new_zeros(dense.shape)
+        return backend.spmm_gradients(pattern, values, dense, upstream, batch_first)

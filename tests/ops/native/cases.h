@@ -63,11 +63,16 @@ struct Case {
   Case(int64_t rows, int64_t cols, int64_t width, int64_t row_length)
       : rows(rows), cols(cols), width(width) {
     const bool is_skewed = below(2), is_banded = below(4) == 0;
+    const int64_t equal_rows = one_of({1, 1, 1, 4});
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t length = is_skewed ? row_length * one_of({0, 0, 0, 1, 4}) : row_length;
       const int64_t span = is_banded ? std::min(cols, 3 * row_length) : cols;
       const int64_t first = (cols - span) * row / rows;
       for (int64_t k = 0; k < length + (row == rows / 2); ++k) col.push_back(first + below(span));
+      if (row % equal_rows && crow[row - 1] < crow[row]) {
+        col.resize(crow[row]);
+        for (int64_t at = crow[row - 1]; at < crow[row]; ++at) col.push_back(col[at]);
+      }
       std::sort(col.begin() + crow.back(), col.end());
       col.erase(std::unique(col.begin() + crow.back(), col.end()), col.end());
       crow.push_back(col.size());
@@ -101,6 +106,11 @@ struct Case {
                              out.feature_stride, out.width_stride))) {
       return;
     }
+    check_product(transpose, in, has_bias ? &bias : nullptr, out);
+  }
+
+  void check_product(bool transpose, Operand& in, Stored* bias, Operand& out) {
+    const int64_t features = transpose ? cols : rows;
     std::vector<int> sums(features * width);
     for (size_t k = 0; k < col.size(); ++k) {
       const int64_t to = transpose ? col[k] : row_of[k], from = transpose ? row_of[k] : col[k];
@@ -110,7 +120,7 @@ struct Case {
       }
     }
     for (int64_t at = 0; at < features * width; ++at) {
-      const double exact = sums[at] + (has_bias ? bias.get(at / width) : 0);
+      const double exact = sums[at] + (bias ? bias->get(at / width) : 0);
       expect(out.stored.holds(out.at(at / width, at % width), exact), "wrong product");
     }
   }
@@ -125,6 +135,26 @@ struct Case {
                               dots.data()))) {
       return;
     }
+    check_dots(left, right, dots);
+  }
+
+  void gradients() {
+    Operand in = random_operand(dtype, cols, width, false);
+    Operand upstream = random_operand(dtype, rows, width, false);
+    Operand out = random_operand(dtype, cols, width, true);
+    Stored dots(dtype, col.size());
+    if (!gave_result(sl_spmm_gradients(
+            pattern, crow.data(), col.data(), threads, dtype, width, values.data(),
+            in.stored.data(), in.feature_stride, in.width_stride, upstream.stored.data(),
+            upstream.feature_stride, upstream.width_stride, out.stored.data(), out.feature_stride,
+            out.width_stride, dots.data()))) {
+      return;
+    }
+    check_product(true, upstream, nullptr, out);
+    check_dots(upstream, in, dots);
+  }
+
+  void check_dots(Operand& left, Operand& right, Stored& dots) {
     for (size_t k = 0; k < col.size(); ++k) {
       int dot = 0;
       for (int64_t j = 0; j < width; ++j) {
@@ -175,8 +205,8 @@ struct Case {
     const int wide = dtype == SL_FLOAT64 ? SL_FLOAT64 : SL_FLOAT32;
     Stored sums = random_values(wide, count * cols), sampled = random_values(wide, nnz);
     Stored sums_before = sums, sampled_before = sampled;
-    gave_result(sl_add_rows(&lookup, dtype, values.data(), sums.data()));
-    if (!gave_result(sl_sample_rows(&lookup, dtype, sums_before.data(), nullptr, nnz,
+    gave_result(sl_sum_rows(&lookup, threads, dtype, values.data(), sums.data()));
+    if (!gave_result(sl_sample_rows(&lookup, threads, dtype, sums_before.data(), nullptr, nnz,
                                     sampled.data(), nullptr))) {
       return;
     }
@@ -187,14 +217,18 @@ struct Case {
       expect(sampled.holds(k, sampled_before.get(k) + sums_before.get(at)), "wrong sampled row");
     }
     for (int64_t at = 0; at < count * cols; ++at) {
-      expect(sums.holds(at, sums_before.get(at) + added[at]), "wrong sum of rows");
+      expect(sums.holds(at, added[at]), "wrong sum of rows");
     }
   }
 
   void run_all() {
     spmm(false);
-    spmm(true);
-    sddmm();
+    if (below(2)) {
+      gradients();
+    } else {
+      spmm(true);
+      sddmm();
+    }
     conversions(1);
     conversions(cols % 3 ? cols : 3);
     lookups();

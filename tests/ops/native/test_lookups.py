@@ -55,3 +55,29 @@ def test_compiled_lookups_also_sum_repeats_in_float32():
     layer = sl.SparseEmbedding(2, 2, sparsity=0, dtype=torch.bfloat16)
     torch.compile(layer, backend="aot_eager")(torch.zeros(4096, dtype=torch.long)).sum().backward()
     assert layer.values.grad.tolist() == [4096, 4096, 0, 0]
+
+
+@pytest.mark.parametrize("sparse_grad", [False, True])
+def test_threads_do_not_change_a_bit(sparse_grad):
+    layer = sl.SparseEmbeddingBag(
+        50, 64, sparsity=0.5, mode="sum", padding_idx=3, sparse_grad=sparse_grad
+    )
+    ids, upstream = torch.randint(50, (6000,)), torch.randn(2000, 64)
+    offsets = torch.cat([ids.new_zeros(1), torch.randint(6001, (1999,)).sort().values])
+    table = layer.to_dense().detach().double().requires_grad_()
+    expected = F.embedding_bag(ids, table, offsets, mode="sum", padding_idx=3)
+    expected.backward(upstream.double())
+    before, runs = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            result = layer(ids, offsets)
+            runs.append((result, torch.autograd.grad(result, layer.values, upstream)[0].to_dense()))
+    finally:
+        torch.set_num_threads(before)
+    for run in runs:
+        assert all(map(torch.equal, run, runs[0]))
+    torch.testing.assert_close(runs[0][0], expected.float(), rtol=1e-5, atol=1e-4)
+    gradient = sl.SparseMatrix(layer.pattern, runs[0][1]).to_dense()
+    stored = sl.SparseMatrix(layer.pattern, torch.ones(layer.nnz)).to_dense()
+    torch.testing.assert_close(gradient, table.grad.float() * stored, rtol=1e-5, atol=1e-4)

@@ -83,6 +83,57 @@ class NativeBackend(Backend):
         )
         return values
 
+    def spmm_gradients(
+        self,
+        pattern: SparsityPattern,
+        values: Tensor,
+        dense: Tensor,
+        upstream: Tensor,
+        batch_first: bool,
+    ) -> tuple[Tensor, Tensor]:
+        values = values.contiguous()
+        of_values, of_dense = values.new_empty(values.shape), dense.new_empty(dense.shape)
+        handle_of(pattern).call(
+            "sl_spmm_gradients",
+            pattern,
+            dense.dtype,
+            dense.shape[0 if batch_first else 1],
+            values.data_ptr(),
+            *_strided(dense, batch_first),
+            *_strided(upstream, batch_first),
+            *_strided(of_dense, batch_first),
+            of_values.data_ptr(),
+        )
+        return of_values, of_dense
+
+    def linear(
+        self, pattern: SparsityPattern, values: Tensor, input: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        if not (
+            input.is_contiguous()
+            and values.is_contiguous()
+            and (bias is None or bias.is_contiguous())
+        ):
+            return super().linear(pattern, values, input, bias)
+        rows, cols = pattern.shape
+        result = input.new_empty(*input.shape[:-1], rows)
+        handle_of(pattern).call(
+            "sl_spmm",
+            pattern,
+            input.dtype,
+            False,
+            input.numel() // cols,
+            values.data_ptr(),
+            None if bias is None else bias.data_ptr(),
+            input.data_ptr(),
+            1,
+            cols,
+            result.data_ptr(),
+            1,
+            rows,
+        )
+        return result
+
     def convolve(
         self,
         pattern: SparsityPattern,
@@ -112,7 +163,6 @@ def _multiply(
     bias: Tensor | None,
     batch_first: bool,
 ) -> Tensor:
-    # Spelt out, since for one input row this function takes a tenth of the layer's time.
     features = pattern.shape[transpose]
     if batch_first:
         width, (width_stride, feature_stride) = dense.shape[0], dense.stride()

@@ -42,7 +42,7 @@ _ABI_VERSION = 2
 _REINSTALL = "Install a C++17 compiler (g++ or clang++), then install sparselayers again."
 _ON_PATTERN = [c_void_p, c_void_p, c_void_p, c_int32, c_int32]
 _ON_MATRIX = [c_int32, c_int32, c_void_p, c_int64, c_int64]
-_ON_LOOKUP = [POINTER(CLookup), c_int32]
+_ON_LOOKUP = [POINTER(CLookup), c_int32, c_int32]
 _DENSE = [c_void_p, c_int64, c_int64]
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_use_parallel_for": (None, [c_void_p]),
@@ -54,13 +54,14 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_pattern_bytes": (c_int64, [c_void_p]),
     "sl_spmm": (c_int32, [*_ON_PATTERN, c_int32, c_int64, c_void_p, c_void_p, *_DENSE, *_DENSE]),
     "sl_sddmm": (c_int32, [*_ON_PATTERN, c_int64, *_DENSE, *_DENSE, c_void_p]),
+    "sl_spmm_gradients": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, *_DENSE * 3, c_void_p]),
     "sl_convolve": (c_int32, [*_ON_PATTERN, POINTER(CConvolution), c_int32, *[c_void_p] * 4]),
     "sl_sample_convolution": (c_int32, [*_ON_PATTERN, POINTER(CConvolution), *[c_void_p] * 3]),
     "sl_scatter": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, c_void_p]),
     "sl_gather": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, c_void_p]),
     "sl_count_nonzeros": (c_int32, [*_ON_MATRIX, c_int64, c_void_p, POINTER(c_int64)]),
     "sl_copy_nonzeros": (c_int32, [*_ON_MATRIX, c_void_p, c_void_p, c_void_p]),
-    "sl_add_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p]),
+    "sl_sum_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p]),
     "sl_sample_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),
     "sl_int8_instruction_set": (c_char_p, [c_int32]),
     "sl_int8_multiply": (c_int32, [c_char_p]),

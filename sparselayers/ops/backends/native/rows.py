@@ -15,10 +15,11 @@ from sparselayers.ops.backends.notices import spend_sparse_notices
 def sum_rows(pattern: SparsityPattern, values: Tensor, lookup: Lookup) -> Tensor:
     values, dtype = values.contiguous(), torch.promote_types(values.dtype, torch.float32)
     _require(values, (pattern.nnz,), values.dtype)
-    sums = values.new_zeros(lookup.count, pattern.shape[1], dtype=dtype)
+    sums = values.new_empty(lookup.count, pattern.shape[1], dtype=dtype)
     addresses = (values.data_ptr(), sums.data_ptr())
     in_c = _in_c(pattern, lookup, lookup.padding_id if lookup.skips_padding else None, dtype)
-    status = library().c.sl_add_rows(in_c, DTYPE_CODES[values.dtype], *addresses)
+    threads = torch.get_num_threads()
+    status = library().c.sl_sum_rows(in_c, threads, DTYPE_CODES[values.dtype], *addresses)
     check_indices(pattern, status)
     return sums
 
@@ -41,6 +42,7 @@ def gradient(pattern: SparsityPattern, upstream: Tensor, lookup: Lookup, sparse:
     sums = upstream.new_zeros(room)
     status = library().c.sl_sample_rows(
         _in_c(pattern, lookup, lookup.padding_id, upstream.dtype),
+        torch.get_num_threads(),
         DTYPE_CODES[upstream.dtype],
         upstream.data_ptr(),
         _address(slots),
