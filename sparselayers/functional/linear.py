@@ -16,6 +16,7 @@ from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled
 from sparselayers.core.validation import as_index_vector, check_range
 from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.ops.backends import AUTO
+from sparselayers.ops.repeated import describe_linear, remember_linear, repeat_linear
 
 
 def linear(
@@ -40,6 +41,11 @@ def linear_of(
     observer: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`observer` sees the 2-D product: hooks on a view of it are lost to ReLU(inplace=True)."""
+    request = None
+    if outputs is None and observer is None:
+        request = describe_linear(pattern, values, input, bias, backend)
+        if request and (known := repeat_linear(request, pattern, values, input, bias)) is not None:
+            return known
     check_dense("the input", input)
     rows, cols = pattern.shape
     shape = input.shape
@@ -66,6 +72,8 @@ def linear_of(
     if not is_flat:
         input = input.flatten(0, -2) if len(shape) > 2 else input.unsqueeze(0)
     result = ops.spmm(pattern, values, input, bias, batch_first=True, backend=backend)
+    if request:
+        remember_linear(request, pattern, input)
     if observer is not None:
         result = observer(result)
     return result if is_flat else result.view(*shape[:-1], rows)
