@@ -1,12 +1,13 @@
 """Time sl.functional and the embeddings on the CPU beside torch's own products.
 
-python -m benchmarks.functions [mm] [bmm] [activations] [embedding] [warp]
+python -m benchmarks.functions [mm] [bmm] [activations] [lookup] [embedding] [call] [warp]
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -93,6 +94,35 @@ def time_activations() -> None:
         )
 
 
+@torch.no_grad()
+def time_lookup() -> None:
+    print("lookups of 4,096 new ids in 50,000 rows, 256 wide, forward")
+    batches = itertools.cycle(torch.randint(50_000, (64, 4096)))
+    for sparsity in (0.5, 0.9):
+        table = sl.SparseEmbedding(50_000, 256, sparsity=sparsity)
+        stock, ids = table.to_module(), next(batches)
+        torch.testing.assert_close(table(ids), stock(ids))
+        calls = {"sparse": table, "stock": stock}
+        seconds = interleaved({name: lambda f=f: f(next(batches)) for name, f in calls.items()})
+        print_beside_stock(f"{sparsity:.0%}", seconds)
+
+
+@torch.no_grad()
+def time_call() -> None:
+    print("a linear layer at 90% on one token, forward")
+    for inputs, outputs in ((64, 64), (576, 576), (768, 3072)):
+        layer, x = sl.SparseLinear(inputs, outputs), torch.randn(1, 1, inputs)
+        stock = layer.to_module()
+        torch.testing.assert_close(layer(x), stock(x))
+        calls = {"sparse": functools.partial(layer, x), "stock": functools.partial(stock, x)}
+        print_beside_stock(f"{inputs}→{outputs}", interleaved(calls))
+
+
+def print_beside_stock(label: str, seconds: Mapping[str, float]) -> None:
+    sparse, stock = seconds["sparse"] * 1e6, seconds["stock"] * 1e6
+    print(f"    {label:<10}{sparse:8.1f} µs, {sparse / stock:.2f} times the stock {stock:.1f} µs")
+
+
 def time_embedding() -> None:
     small, table = (
         sl.SparseEmbedding(rows, 256, sparsity=0.98, sparse_grad=True)
@@ -150,6 +180,8 @@ CASES = {
     "mm": time_mm,
     "bmm": time_bmm,
     "activations": time_activations,
+    "lookup": time_lookup,
+    "call": time_call,
     "embedding": time_embedding,
 }
 

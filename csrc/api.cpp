@@ -73,6 +73,10 @@ int32_t sl_pattern_create(const int32_t* crow, const int32_t* col, int64_t rows,
   });
 }
 
+void sl_pattern_plan_cheaply(sl_pattern* pattern) {
+  if (pattern) pattern->plans_cheaply = true;
+}
+
 void sl_pattern_destroy(sl_pattern* pattern) { delete pattern; }
 
 int64_t sl_pattern_bytes(sl_pattern* pattern) { return pattern ? pattern->bytes() : 0; }

@@ -27,6 +27,8 @@ SL_API int32_t sl_processor_is_amd();
 
 SL_API int32_t sl_pattern_create(const int32_t* crow, const int32_t* col, int64_t rows,
                                  int64_t cols, int64_t nnz, sl_pattern** created);
+// For a pattern that serves too few products to repay the best plan. Call it before the first.
+SL_API void sl_pattern_plan_cheaply(sl_pattern* pattern);
 SL_API void sl_pattern_destroy(sl_pattern* pattern);
 SL_API int64_t sl_pattern_bytes(sl_pattern* pattern);
 

@@ -16,8 +16,9 @@ inline bool reads_in_place(const Request& request, bool transpose, int64_t panel
 inline PlanStyle plan_style(const Request& request, bool transpose, int64_t panels) {
   const int64_t column_bytes = request.packed_bytes(kMaxLines);
   if (!request.kernels().shares_loads) return {column_bytes, Sharing::kNone};
-  const bool in_place = reads_in_place(request, transpose, panels);
-  return {column_bytes, in_place ? Sharing::kEqualRows : Sharing::kAnyColumns};
+  // Finding partners for the rows takes as long as it saves in some fifty panels.
+  const bool pairs = !request.pattern.plans_cheaply && !reads_in_place(request, transpose, panels);
+  return {column_bytes, pairs ? Sharing::kAnyColumns : Sharing::kEqualRows};
 }
 
 template <class Work>

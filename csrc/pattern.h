@@ -21,6 +21,8 @@ struct sl_pattern {
   int64_t bytes();
   uint32_t fingerprint() const { return fingerprint_; }
 
+  bool plans_cheaply = false;
+
  private:
   int64_t rows_, cols_, nnz_;
   uint32_t fingerprint_;

@@ -118,9 +118,9 @@ std::vector<Piece> cut_pieces(const Csr& csr, const Block& block, const Tiling& 
 // Calls place(an entry of the segment, where it goes in plan order).
 template <class Place>
 void for_each_entry(const Segment& segment, const Place& place) {
-  int k = 0, front = 0, back = __builtin_popcount(segment.shared);
-  for (uint32_t rest = segment.shared; rest; rest >>= 1, ++k) {
-    const int is_shared = rest & 1;
+  int k = 0, front = 0, back = segment.shared ? __builtin_popcount(segment.shared) : 0;
+  for (const int moved = back ? std::min<int>(segment.length, kMostShared) : 0; k < moved; ++k) {
+    const int is_shared = segment.shared >> k & 1;
     place(k, back + ((front - back) & -is_shared));
     front += is_shared;
     back += 1 - is_shared;

@@ -33,6 +33,11 @@ void walk_tiles(const Request& request, const Sweep& sweep, const Panel& panel, 
   }
 }
 
+void prepare_result(const Request& request, const Dense& result, int64_t features, int64_t width) {
+  const int64_t last = (features - 1) * result.feature_stride + (width - 1) * result.width_stride;
+  if (last < features * width) prefer_huge_pages(result.data, last * stored_bytes(request.dtype));
+}
+
 // One pass must scatter the values' gradient, which the saved loads repay from a whole panel on.
 bool fuses_gradients(const Request& request, int64_t width) {
   return request.kernels().tiles[0].multiply_and_sample && !has_bfloat16_kernels(request) &&
@@ -47,6 +52,7 @@ void spmm(const Request& given, bool transpose, int64_t width, const void* value
   const Factor weights{{const_cast<void*>(values), 1, 0}, csr.nnz, 1};
   const Request request =
       with_fastest_kernels(given, weights, {in, transpose ? csr.rows : csr.cols, width});
+  prepare_result(request, out, transpose ? csr.cols : csr.rows, width);
   const Sweep sweep(request, transpose, width, INT64_MAX);
   const DtypeKernels& kernels = request.kernels();
   const PlannedValues planned(request, sweep.plan(), sweep.workers(), sweep.panels(), values);
@@ -93,6 +99,7 @@ void spmm_gradients(const Request& request, int64_t width, const void* values, c
     sddmm(request, width, upstream, in, value_gradient);
     return spmm(request, true, width, values, nullptr, upstream, in_gradient);
   }
+  prepare_result(request, in_gradient, request.csr.cols, width);
   const Sweep sweep(request, true, width, Dots::most_slots(request), 2);
   const DtypeKernels& kernels = request.kernels();
   const int64_t slots = sweep.slots();

@@ -43,6 +43,7 @@ class SparsityPattern:
     _derived: dict[Hashable, Any]
     _last_served: dict[str, Any]  # by product: the last operands' description, and their backend
     _check_values: weakref.WeakMethod[Any] | None = None  # set by `retire`
+    _is_short_lived = False  # made for one call, so a backend should spend little on planning it
 
     def __init__(self, crow_indices: Any, col_indices: Any, shape: Sequence[int]) -> None:
         shape = as_matrix_shape(shape)
@@ -207,6 +208,13 @@ def retire(pattern: SparsityPattern, check: Callable[[SparsityPattern, Tensor], 
     """Let the bound method `check` see the values that these indices are multiplied with."""
     if not is_stand_in(pattern):
         pattern._check_values = _retired[pattern._col.untyped_storage()] = weakref.WeakMethod(check)
+
+
+def short_lived(pattern: SparsityPattern) -> SparsityPattern:
+    """Mark a new pattern that will serve one product and its gradients."""
+    if not is_stand_in(pattern):
+        pattern._is_short_lived = True
+    return pattern
 
 
 def fingerprint(pattern: SparsityPattern) -> tuple[int, ...]:

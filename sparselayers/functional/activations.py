@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.core.pattern import SparsityPattern, trusted_pattern
+from sparselayers.core.pattern import SparsityPattern, short_lived, trusted_pattern
 from sparselayers.core.torch_compat import holds_data, is_observed, is_plain_call, is_view
 from sparselayers.functional.operands import check_dense, check_inner, check_rank, matched
 from sparselayers.ops.backends import AUTO, forced_backend, preferred
@@ -75,7 +75,7 @@ def _non_zeros(matrix: Tensor, width: int, backend: str) -> _Entries | None:
     if backend == AUTO:
         density = compressor.compression_density * width / (width + _INDEXING_COLUMNS)
     found = compressor.compress(matrix.detach(), int(density * matrix.numel()))
-    return None if found is None else _Entries(*found, backend)
+    return None if found is None else _Entries(short_lived(found[0]), found[1], backend)
 
 
 class _Product(torch.autograd.Function):

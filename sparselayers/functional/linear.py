@@ -10,7 +10,13 @@ from torch import Tensor
 
 from sparselayers import ops
 from sparselayers.core.layouts import read_matrix
-from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, stand_in
+from sparselayers.core.pattern import (
+    SparsityPattern,
+    is_stand_in,
+    pattern_of,
+    short_lived,
+    stand_in,
+)
 from sparselayers.core.positions import entries_of_rows
 from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled
 from sparselayers.core.validation import as_index_vector, check_range
@@ -92,5 +98,5 @@ def _select_rows(
     shape = (rows.shape[0], pattern.shape[1])
     # Checked again, since a write through .data may have spoilt the indices that were copied.
     checked = stand_in if is_stand_in(pattern) else pattern_of
-    selected = checked(crow, pattern.col_indices[entries], shape)
+    selected = short_lived(checked(crow, pattern.col_indices[entries], shape))
     return selected, values.index_select(0, entries), None if bias is None else bias[rows]

@@ -82,6 +82,7 @@ struct Case {
     col.shrink_to_fit();
     values = random_values(dtype, col.size());
     expect(create(&pattern) == SL_OK, "a valid pattern was refused");
+    if (below(8) == 0) sl_pattern_plan_cheaply(pattern);
   }
   ~Case() { sl_pattern_destroy(pattern); }
 

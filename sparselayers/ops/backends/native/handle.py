@@ -26,6 +26,8 @@ class Handle:
         status = self._c.sl_pattern_create(*indices, *pattern.shape, pattern.nnz, created)
         check_indices(pattern, status)
         self._address = created.value
+        if pattern._is_short_lived:
+            self._c.sl_pattern_plan_cheaply(created)
         # At exit another thread may still be inside a kernel.
         weakref.finalize(self, self._c.sl_pattern_destroy, created).atexit = False
 

@@ -50,6 +50,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_use_instruction_set": (c_int32, [c_int32]),
     "sl_processor_is_amd": (c_int32, []),
     "sl_pattern_create": (c_int32, [c_void_p, c_void_p, *[c_int64] * 3, POINTER(c_void_p)]),
+    "sl_pattern_plan_cheaply": (None, [c_void_p]),
     "sl_pattern_destroy": (None, [c_void_p]),
     "sl_pattern_bytes": (c_int64, [c_void_p]),
     "sl_spmm": (c_int32, [*_ON_PATTERN, c_int32, c_int64, c_void_p, c_void_p, *_DENSE, *_DENSE]),
