@@ -96,15 +96,24 @@ def time_activations() -> None:
 
 @torch.no_grad()
 def time_lookup() -> None:
-    print("lookups of 4,096 new ids in 50,000 rows, 256 wide, forward")
-    batches = itertools.cycle(torch.randint(50_000, (64, 4096)))
+    print("lookups of 4,096 ids in 50,000 rows, 256 wide, forward")
     for sparsity in (0.5, 0.9):
-        table = sl.SparseEmbedding(50_000, 256, sparsity=sparsity)
-        stock, ids = table.to_module(), next(batches)
-        torch.testing.assert_close(table(ids), stock(ids))
-        calls = {"sparse": table, "stock": stock}
-        seconds = interleaved({name: lambda f=f: f(next(batches)) for name, f in calls.items()})
-        print_beside_stock(f"{sparsity:.0%}", seconds)
+        table, ids = (
+            sl.SparseEmbedding(50_000, 256, sparsity=sparsity),
+            torch.randint(50_000, (64, 4096)),
+        )
+        stock = table.to_module()
+        torch.testing.assert_close(table(ids[0]), stock(ids[0]))
+        # The same rows stay in the cache, and new ones come from memory.
+        for label, batches in (
+            ("the same", itertools.repeat(ids[0])),
+            ("new", itertools.cycle(ids)),
+        ):
+            calls = {
+                name: lambda module=module, batches=batches: module(next(batches))
+                for name, module in (("sparse", table), ("stock", stock))
+            }
+            print_beside_stock(f"{sparsity:.0%}, {label} ids", interleaved(calls))
 
 
 @torch.no_grad()
@@ -120,7 +129,7 @@ def time_call() -> None:
 
 def print_beside_stock(label: str, seconds: Mapping[str, float]) -> None:
     sparse, stock = seconds["sparse"] * 1e6, seconds["stock"] * 1e6
-    print(f"    {label:<10}{sparse:8.1f} µs, {sparse / stock:.2f} times the stock {stock:.1f} µs")
+    print(f"    {label:<18}{sparse:8.1f} µs, {sparse / stock:.2f} times the stock {stock:.1f} µs")
 
 
 def time_embedding() -> None:

@@ -59,7 +59,7 @@ def cases_of(section: str, dlmc: Path | None) -> Iterator[Case]:
     elif section == "sparsity":
         for sparsity in (0, 0.3, 0.5, 0.7, 0.9, 0.98):
             # Below 50% the peers take seconds for a call.
-            rivals = [*PEERS, "masked dense"] if sparsity >= 0.5 else []
+            rivals = [*PEERS, *DENSE_INT8, "masked dense"] if sparsity >= 0.5 else []
             yield Case(f"{sparsity:.0%}", random_masks(sparsity), rivals=rivals)
     elif section == "rows":
         for rows in (1, 4, 16, 64):

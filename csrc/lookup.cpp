@@ -123,6 +123,7 @@ void sum_rows_as(const sl_lookup& lookup, int threads, sl_dtype dtype, const voi
                  void* sums) {
   const int64_t count = lookup.target_count;
   const int workers = workers_of(lookup, count * lookup.cols / 4, threads);
+  prefer_huge_pages(sums, count * lookup.cols * sizeof(T));
   run_tasks(workers, workers, [&](int64_t part) {
     sum_targets(lookup, dtype, static_cast<const char*>(values), static_cast<T*>(sums),
                 share(count, workers, part), share(count, workers, part + 1));
