@@ -35,7 +35,7 @@ struct Matrix {
 // Quantised inputs, as bytes in one of three orders:
 //   rows     [group][row][column]
 //   quads    [group][column / 4][row][column % 4]
-//   columns  [group][column][row], and a column of zeros after each group
+//   columns  [group][column][row], with room for Kernels::group_columns in each group
 struct Panel {
   char* bytes;
   float* scales;  // [group][row]
@@ -99,7 +99,7 @@ struct FormatKernels {
 
 struct Kernels {
   const char* name;
-  int lanes;
+  int lanes, group_columns;
   // Rough costs, to choose between kernels: of spreading out a segment's values, and of a vector's
   // dot products.
   int expand_cycles;

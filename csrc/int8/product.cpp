@@ -65,7 +65,8 @@ void multiply_panel(const Product& product, int64_t convolution_group, Range row
   const bool by_feature = order != Order::kRows;
   const int room = round_up(count, by_feature ? rows_per_step(product) : kernels.lanes);
 
-  const int64_t group_bytes = room * (matrix.group + (order == Order::kColumns));
+  const int64_t group_bytes =
+      room * (order == Order::kColumns ? kernels.group_columns : matrix.group);
   const Scratch bytes(Scratch::kPanel, matrix.groups * group_bytes);
   const Scratch scales(Scratch::kSharedPanels, matrix.groups * room * sizeof(float));
   const Panel panel{bytes.data(), reinterpret_cast<float*>(scales.data()),

@@ -1,5 +1,6 @@
 // Finds a panel's inputs, in a matrix or in images, and has them quantised in the order wanted.
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "../workers.h"
@@ -12,41 +13,64 @@ constexpr int64_t kPadding = -1;
 
 int64_t places_of(const sl_convolution& c) { return c.kernel[0] * c.kernel[1] * c.kernel[2]; }
 
-// For each of `count` output positions and each place in the kernel, the offset of the group's
-// first channel in the input, or kPadding.
-std::vector<int64_t> offsets_of(const sl_convolution& c, int64_t first_channel, int64_t first,
-                                int count) {
-  std::vector<int64_t> offsets(count * places_of(c), kPadding);
-  const int64_t *sizes = c.input.sizes, *strides = c.input.strides + 2;
+// Output positions that follow each other along the last axis, from the panel's row `row` on.
+struct Line {
+  int row, count;
+  int64_t base;       // the offset of the image's first channel in this group
+  int64_t origin[3];  // where the first position's kernel begins in the input
+};
+
+// No line crosses a multiple of `cut` rows.
+std::vector<Line> lines_of(const sl_convolution& c, int64_t first_channel, int64_t first, int count,
+                           int cut) {
+  std::vector<Line> lines;
+  lines.reserve(32);
+  const int64_t* sizes = c.output.sizes;
   int64_t position[3], image = first;
-  for (int axis = 2; axis >= 0; --axis) {
-    position[axis] = image % c.output.sizes[axis];
-    image /= c.output.sizes[axis];
+  for (int axis = 2; axis >= 0; image /= sizes[axis--]) position[axis] = image % sizes[axis];
+  for (int row = 0; row < count;) {
+    Line line{row,
+              int(std::min<int64_t>({count - row, cut - row % cut, sizes[2] - position[2]})),
+              image * c.input.strides[0] + first_channel * c.input.strides[1],
+              {}};
+    for (int axis = 0; axis < 3; ++axis)
+      line.origin[axis] = position[axis] * c.stride[axis] - c.padding[axis];
+    lines.push_back(line);
+    row += line.count;
+    position[2] += line.count;
+    for (int axis = 2; axis >= 0 && position[axis] == sizes[axis]; position[axis--] = 0) {
+      ++(axis ? position[axis - 1] : image);
+    }
   }
-  int64_t* to = offsets.data();
-  for (int row = 0; row < count; ++row) {
-    const auto at = [&](int axis, int64_t place) {
-      return position[axis] * c.stride[axis] - c.padding[axis] + place * c.dilation[axis];
-    };
-    const auto is_inside = [&](int axis, int64_t index) {
-      return uint64_t(index) < uint64_t(sizes[axis]);
-    };
-    const int64_t base = image * c.input.strides[0] + first_channel * c.input.strides[1];
-    for (int64_t i = 0; i < c.kernel[0]; ++i) {
-      for (int64_t j = 0; j < c.kernel[1]; ++j, to += c.kernel[2]) {
-        if (!is_inside(0, at(0, i)) || !is_inside(1, at(1, j))) continue;
-        const int64_t line = base + at(0, i) * strides[0] + at(1, j) * strides[1];
-        for (int64_t k = 0, x = at(2, 0), end = c.kernel[2]; k < end; ++k, x += c.dilation[2]) {
-          if (is_inside(2, x)) to[k] = line + x * strides[2];
+  return lines;
+}
+
+// Calls visit(place, row, count, offset) for each place in the kernel and each line, with the part
+// of the line that sees the input there and not its padding.
+template <class Visit>
+void for_each_run(const sl_convolution& c, const Line* lines, const Line* end, const Visit& visit) {
+  const int64_t *sizes = c.input.sizes, *strides = c.input.strides + 2, stride = c.stride[2];
+  int64_t place = 0;
+  for (int64_t i = 0; i < c.kernel[0]; ++i) {
+    for (int64_t j = 0; j < c.kernel[1]; ++j) {
+      for (int64_t k = 0; k < c.kernel[2]; ++k, ++place) {
+        for (const Line* line = lines; line < end; ++line) {
+          const int64_t z = line->origin[0] + i * c.dilation[0];
+          const int64_t y = line->origin[1] + j * c.dilation[1];
+          if (z < 0 || z >= sizes[0] || y < 0 || y >= sizes[1]) continue;
+          int64_t x = line->origin[2] + k * c.dilation[2];
+          int row = line->row, count = line->count;
+          for (; count && x < 0; x += stride) ++row, --count;
+          while (count && x + (count - 1) * stride >= sizes[2]) --count;
+          if (count)
+            visit(place, row, count, line->base + z * strides[0] + y * strides[1] + x * strides[2]);
         }
       }
     }
-    int axis = 2;
-    for (; axis >= 0 && ++position[axis] == c.output.sizes[axis]; --axis) position[axis] = 0;
-    if (axis < 0) ++image;
   }
-  return offsets;
 }
+
+int64_t step_of(const sl_convolution& c) { return c.stride[2] * c.input.strides[4]; }
 
 // One vector's worth of rows, for the way from one order to the other.
 class Staging {
@@ -87,33 +111,67 @@ void quantize_rows(const Product& product, Order order, const Panel& panel, cons
   }
 }
 
+// With channels side by side, a patch is a few copies.
+void quantize_channels(const Product& product, const std::vector<Line>& lines, Order order,
+                       const Panel& panel) {
+  const sl_convolution& c = *product.given.convolution;
+  const int64_t places = places_of(c), size = element_bytes(product), step = step_of(c);
+  const int64_t channels = product.matrix.cols / places;
+  std::vector<int64_t> offsets(panel.count * places, kPadding);
+  for_each_run(c, lines.data(), lines.data() + lines.size(),
+               [&](int64_t place, int row, int count, int64_t offset) {
+                 for (int i = 0; i < count; ++i)
+                   offsets[(row + i) * places + place] = offset + i * step;
+               });
+  const char* in = static_cast<const char*>(product.given.in);
+  const Buffer<char> patch(places * channels * size);
+  quantize_rows(product, order, panel, [&](int row) -> const char* {
+    const int64_t* offset = offsets.data() + row * places;
+    for (int64_t place = 0, count; place < places; place += count) {
+      char* to = patch.data() + place * channels * size;
+      count = 1;
+      if (offset[place] == kPadding) {
+        std::memset(to, 0, channels * size);
+        continue;
+      }
+      while (place + count < places && offset[place + count] == offset[place] + count * channels)
+        ++count;
+      if (count == places) return in + *offset * size;
+      std::memcpy(to, in + offset[place] * size, count * channels * size);
+    }
+    return patch.data();
+  });
+}
+
 // Each lane of a vector is an output position, so neighbours in the image load together.
-void quantize_lanes(const Product& product, const std::vector<int64_t>& offsets, Order order,
+void quantize_lanes(const Product& product, const std::vector<Line>& lines, Order order,
                     const Panel& panel) {
   const sl_convolution& c = *product.given.convolution;
-  const int lanes = product.kernels.lanes, vectors = divide_up(panel.room, lanes);
-  const int64_t places = places_of(c), channels = product.matrix.cols / places;
-  const int step = c.stride[2] * c.input.strides[4] == 2 ? 2 : 1;
+  const int lanes = product.kernels.lanes, vectors = panel.room / lanes;
+  const int64_t places = places_of(c), channels = product.matrix.cols / places, apart = step_of(c);
+  const int step = apart == 2 ? 2 : 1;
   std::vector<Piece> pieces;
-  std::vector<int64_t> firsts{0};
-  pieces.reserve(2 * vectors * places);
-  firsts.reserve(vectors * places + 1);
-  for (int first = 0; first < panel.room; first += lanes) {
-    for (int64_t place = 0; place < places; ++place) {
-      Piece piece{0, 0};
-      for (int lane = 0; lane < std::min(lanes, panel.count - first); ++lane) {
-        const int64_t offset = offsets[(first + lane) * places + place];
-        if (offset == kPadding) continue;
-        if (offset - lane * step != piece.offset) {
-          if (piece.lanes) pieces.push_back(piece);
-          piece = {offset - lane * step, 0};
+  pieces.reserve(lines.size() * places);
+  std::vector<int64_t> firsts(vectors * places + 1);
+  const Line *next = lines.data(), *const end = next + lines.size();
+  for (int v = 0; v < vectors; ++v) {
+    const Line* const begin = next;
+    while (next < end && next->row < (v + 1) * lanes) ++next;
+    for_each_run(c, begin, next, [&](int64_t place, int row, int count, int64_t offset) {
+      int64_t& made = firsts[v * places + place + 1];
+      const int together = apart == step ? count : 1;
+      for (int i = 0, lane = row - v * lanes; i < count; i += together, lane += together) {
+        const Piece piece{offset + i * apart - lane * step, ((1u << together) - 1) << lane};
+        if (made && pieces.back().offset == piece.offset) {
+          pieces.back().lanes |= piece.lanes;
+        } else {
+          pieces.push_back(piece);
+          ++made;
         }
-        piece.lanes |= 1u << lane;
       }
-      if (piece.lanes) pieces.push_back(piece);
-      firsts.push_back(pieces.size());
-    }
+    });
   }
+  std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
 
   int64_t extent = 1 + (c.batch - 1) * c.input.strides[0];
   extent += (channels * c.groups - 1) * c.input.strides[1];
@@ -144,29 +202,17 @@ void quantize_lanes(const Product& product, const std::vector<int64_t>& offsets,
 
 void quantize(const Product& product, int64_t convolution_group, int64_t first_row, Order order,
               const Panel& panel) {
-  const char* in = static_cast<const char*>(product.given.in);
-  const int64_t size = element_bytes(product), cols = product.matrix.cols;
+  const int64_t cols = product.matrix.cols;
   if (const sl_convolution* c = product.given.convolution) {
-    const int64_t places = places_of(*c), channels = cols / places;
-    const auto offsets = offsets_of(*c, convolution_group * channels, first_row, panel.count);
-    if (c->input.strides[1] != 1 || channels < product.kernels.lanes) {
-      quantize_lanes(product, offsets, order, panel);
-    } else {
-      const Buffer<char> patch(cols * size);
-      quantize_rows(product, order, panel, [&](int row) -> const char* {
-        const int64_t* offset = offsets.data() + row * places;
-        if (places == 1 && *offset != kPadding) return in + *offset * size;
-        for (char* to = patch.data(); to < patch.data() + cols * size; to += channels * size) {
-          if (*offset == kPadding) std::memset(to, 0, channels * size);
-          if (*offset != kPadding) std::memcpy(to, in + *offset * size, channels * size);
-          ++offset;
-        }
-        return patch.data();
-      });
-    }
+    const int64_t channels = cols / places_of(*c);
+    const int lanes = product.kernels.lanes;
+    const auto lines = lines_of(*c, convolution_group * channels, first_row, panel.count, lanes);
+    const bool by_lanes = c->input.strides[1] != 1 || channels < lanes;
+    (by_lanes ? quantize_lanes : quantize_channels)(product, lines, order, panel);
   } else {
-    quantize_rows(product, order, panel,
-                  [&](int row) { return in + (first_row + row) * cols * size; });
+    const int64_t row_bytes = cols * element_bytes(product);
+    const char* in = static_cast<const char*>(product.given.in) + first_row * row_bytes;
+    quantize_rows(product, order, panel, [&](int row) { return in + row * row_bytes; });
   }
   if (order == Order::kColumns) product.kernels.to_columns(panel);
 }

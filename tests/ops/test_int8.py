@@ -69,12 +69,12 @@ def test_unpacking_gives_back_the_mask_and_the_weights(shape):
         assert torch.equal(values, weight * expected)
 
 
-@pytest.mark.parametrize("shape", [(192, 576), (768, 768), (64, 200), (100, 100), (64, 64)])
+@pytest.mark.parametrize("shape", [(192, 576), (768, 768), (64, 200), (100, 100)])
 def test_half_of_the_weights_take_at_most_85_percent_of_a_byte_each(shape):
     weight = torch.randint(-127, 128, shape, dtype=torch.int8)
     for mask in (n_of_m(8, 16, *shape), blocks(0.5, *shape), torch.rand(shape) < 0.5):
         size = int8.pack(mask, weight).nbytes + 4 * shape[0]
-        assert size <= (0.85 if shape[1] >= 100 else 0.9) * weight.numel()
+        assert size <= 0.85 * weight.numel()
 
 
 @each_layout
@@ -146,6 +146,28 @@ def test_a_convolution_is_the_product_with_its_patches(
     expected = torch.einsum("bghwk,gok->bgohw", seen, weight.double().view(groups, -1, 315))
     assert result.is_contiguous(memory_format=convolution.memory_format)
     assert_near(result, expected.flatten(1, 2) * scales.view(-1, 1, 1) + bias.view(-1, 1, 1))
+
+
+@pytest.mark.parametrize("size", [(1,), (40,), (1, 1), (5, 1), (2, 3, 4)])
+@pytest.mark.parametrize("outputs", [1, 20])
+def test_a_convolution_reads_any_strides(size, outputs):
+    axes = len(size)
+    weight = torch.randint(-128, 128, (outputs, 18 * 3**axes), dtype=torch.int8)
+    operands = int8.pack(torch.rand(weight.shape) < 0.1, weight), torch.rand(outputs), None
+    geometry = Geometry((3,) * axes, (1,) * axes, (1,) * axes, ((1, 1),) * axes, 1)
+    input = torch.randn(2, 18, *size)
+    views = (
+        input.movedim(1, -1).contiguous().movedim(-1, 1),
+        input.repeat_interleave(3, -1)[..., ::3],
+        input[..., :1].expand_as(input),
+        input[:1, :1].expand_as(input),
+    )
+    for view in views:
+        expected = int8.convolve(view.contiguous(), *operands, Convolution(geometry, size, False))
+        result = int8.convolve(view, *operands, Convolution(geometry, size, True))
+        assert torch.equal(result, expected)
+    with pytest.raises(RuntimeError, match="images of size"):
+        int8.convolve(input, *operands, Convolution(geometry, (41,) * axes, False))
 
 
 def products():

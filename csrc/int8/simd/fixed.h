@@ -154,7 +154,8 @@ struct Fixed {
     for (int done = 0; done < strips; ++done) {
       float* to = sums.data + done * kStripRows;
       if (panel.count < kTileRows) {
-        add_strips<1, false>(matrix, first_strip + done, panel, to, sums.stride, warmer);
+        add_strips<kStripVectors, false>(matrix, first_strip + done, panel, to, sums.stride,
+                                         warmer);
       } else if (done + kStrips > strips) {
         add_strips<1, true>(matrix, first_strip + done, panel, to, sums.stride, warmer);
       } else {

@@ -92,40 +92,43 @@ void quantize_row(const void* from, int64_t cols, const Panel& rows, int row) {
   quantize_groups<Format, kMaskedGroup>(stored, cols, rows, row);
 }
 
-// Near the ends of the input, where a whole vector would reach outside it.
-template <class Format>
-__attribute__((noinline)) Floats load_lanes(const Patches& patches, int64_t at, uint32_t lanes) {
-  const auto* data = static_cast<const typename Format::Stored*>(patches.data);
-  typename Format::Stored staged[kWidth] = {};
-  for (int lane = 0; lane < kWidth; ++lane) {
-    if (lanes >> lane & 1) staged[lane] = data[at + lane * patches.step];
-  }
-  return Format::load(staged);
-}
-
 // Puts a piece of `count` channels into `staged`, and returns the largest magnitudes so far.
 template <class Format, int Step>
 SL_INLINE Ints stage(const Patches& patches, const Piece& piece, int64_t channel, int count,
                      bool is_first, Ints* staged, Ints largest) {
   const auto* data = static_cast<const typename Format::Stored*>(patches.data);
   Unsigneds bit;
+  SL_UNROLL
   for (int lane = 0; lane < kWidth; ++lane) bit[lane] = 1u << lane;
   const Ints wanted = (bit & piece.lanes) != 0;
-  const int64_t stride = patches.channel_stride, last = patches.extent - Step * kWidth;
-  int64_t at = piece.offset + channel * stride;
-  for (int i = 0; i < count; ++i, at += stride) {
-    Floats values;
-    if (at < 0 || at > last) {
-      values = load_lanes<Format>(patches, at, piece.lanes);
-    } else if constexpr (Step == 1) {
-      values = Format::load(data + at);
-    } else {
-      values = pick<float>(Format::load(data + at), Format::load(data + at + kWidth),
-                           [](int lane) { return 2 * lane; });
-    }
+  const auto put = [&](int i, Floats values) SL_INLINE_LAMBDA {
     const Ints kept = (Ints)values & wanted;
     largest = larger_magnitude(largest, (Floats)kept);
     staged[i] = is_first ? kept : staged[i] | kept;
+  };
+  const int64_t stride = patches.channel_stride, first = piece.offset + channel * stride;
+  if (first < 0 || first + (count - 1) * stride + Step * kWidth > patches.extent) {
+    // A whole vector would reach outside the input.
+    for (int i = 0; i < count; ++i) {
+      typename Format::Stored lanes[kWidth] = {};
+      for (uint32_t left = piece.lanes; left; left &= left - 1) {
+        const int lane = __builtin_ctz(left);
+        lanes[lane] = data[first + i * stride + lane * Step];
+      }
+      put(i, Format::load(lanes));
+    }
+    return largest;
+  }
+  for (int i = 0; i < count; ++i) {
+    const auto* from = data + first + i * stride;
+    // The next panel's part: there are too many channels for the processor to follow.
+    prefetch(from, Step * kPanelVectors * kWidth * sizeof *from);
+    if constexpr (Step == 1) {
+      put(i, Format::load(from));
+    } else {
+      put(i, pick<float>(Format::load(from), Format::load(from + kWidth),
+                         [](int lane) { return 2 * lane; }));
+    }
   }
   return largest;
 }
@@ -190,31 +193,6 @@ void to_quads(const Panel& rows, const Panel& quads, int vector) {
 
 void to_rows(const Panel& quads, int vector, const Panel& rows) {
   reorder<false>(rows, quads, vector);
-}
-
-// A column's rows come in the order that `interleave` turns back into that of the quads.
-void to_columns(const Panel& quads) {
-  const int room = quads.room, sets = room / kVectorBytes;
-  for (int64_t group = 0; group < quads.groups; ++group) {
-    char* at = quads.bytes + group * quads.group_bytes;
-    for (int col = 0; col < kMaskedGroup; col += 4, at += 4 * room) {
-      Bytes vectors[kPanelVectors];
-      SL_UNROLL
-      for (int i = 0; i < kPanelVectors; ++i) {
-        vectors[i] = i < 4 * sets ? read<Bytes>(at + i * kVectorBytes) : Bytes{};
-      }
-      SL_UNROLL
-      for (int set = 0; set < kPanelVectors / 4; ++set) {
-        if (set >= sets) break;
-        Bytes* four = vectors + 4 * set;
-        interleave(four);
-        interleave(four);
-        SL_UNROLL
-        for (int i = 0; i < 4; ++i) write(at + i * room + set * kVectorBytes, four[i]);
-      }
-    }
-    memset(at, 0, room);
-  }
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernels.h"
+#include "entries.h"
 #include "fixed.h"
 #include "masks.h"
 #include "warmer.h"
@@ -134,41 +135,6 @@ struct Masked {
     }
   }
 
-  // Any four weights make a block, once their columns are interleaved.
-  template <int Vectors>
-  static SL_INLINE void add_entries(Ints* sums, const char* columns, const uint8_t* list, int count,
-                                    const char*& values) {
-    for (int at = 0; at < count; at += 4) {
-      const Bytes weights = repeat_quad(values + at);
-      SL_UNROLL
-      for (int set = 0; set < Vectors / 4; ++set) {
-        Bytes four[4];
-        SL_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          four[i] = read<Bytes>(columns + list[at + i] * (Vectors * kWidth) + set * kVectorBytes);
-        }
-        interleave(four);
-        SL_UNROLL
-        for (int i = 0; i < 4; ++i) sums[4 * set + i] = dot(sums[4 * set + i], four[i], weights);
-      }
-    }
-    values += count;
-  }
-
-  // The columns of each segment's weights. A last block is filled up with the column of zeros.
-  struct Lists {
-    uint8_t columns[kStripRows][kMaskedGroup + 64];
-    int counts[kStripRows];
-
-    SL_INLINE void fill(const char* masks) {
-      for (int row = 0; row < kStripRows; ++row, masks += kMaskBytes) {
-        uint8_t* end = list_bits(masks + 8, 64, list_bits(masks, 0, columns[row]));
-        write<uint32_t>(end, kMaskedGroup * 0x01010101u);
-        counts[row] = end - columns[row];
-      }
-    }
-  };
-
   template <int Vectors>
   static SL_INLINE const char* add_chunk(const Matrix& matrix, int64_t chunk, const char* values,
                                          const char* next_values, const char* inputs,
@@ -180,8 +146,8 @@ struct Masked {
     for (int row = 0; row < kStripRows; row += kWidth) {
       write(starts + row, starts_for<kSkewed>(matrix, chunk, row));
     }
-    [[maybe_unused]] Lists lists;
-    if constexpr (Unit == 1) lists.fill(masks);
+    [[maybe_unused]] Entries entries;
+    if constexpr (Unit == 1) entries.list(masks, values);
     const int64_t ahead = next_values - values;
     Floats scale[Vectors];
     SL_UNROLL
@@ -194,7 +160,7 @@ struct Masked {
       SL_UNROLL
       for (Ints& sum : sums) sum = kInputOffset || kSkewed ? splat(starts[row]) : Ints{};
       if constexpr (Unit == 1) {
-        add_entries<Vectors>(sums, inputs, lists.columns[row], lists.counts[row], values);
+        entries.add<Vectors>(row, sums, inputs, values);
       } else {
         add_blocks<Vectors>(sums, inputs, read<uint32_t>(masks + row * kMaskBytes), values);
       }

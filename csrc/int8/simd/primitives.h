@@ -9,6 +9,13 @@
 #include <arm_neon.h>
 #endif
 
+// AVX2 multiplies inputs by the weights' magnitudes, and the signs must reach the inputs somehow.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#define SL_UNSIGNED_WEIGHTS 1
+#else
+#define SL_UNSIGNED_WEIGHTS 0
+#endif
+
 namespace sl {
 namespace {
 
@@ -26,20 +33,18 @@ constexpr uint8_t kInputOffset = 128;
 #else
 constexpr uint8_t kInputOffset = 0;
 #endif
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-constexpr bool kIsSkewed = true;  // whether skewed_dot differs from dot
-#else
-constexpr bool kIsSkewed = false;
-#endif
+constexpr bool kIsSkewed = SL_UNSIGNED_WEIGHTS;  // whether skewed_dot differs from dot
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-// Adds up the products of |weights| with `inputs`, through sums of two that have only 16 bits.
-SL_INLINE Ints dot_magnitudes(Ints sums, Bytes inputs, Bytes weights) {
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), (__m256i)inputs);
+#if SL_UNSIGNED_WEIGHTS
+// Adds up the products of `magnitudes` with `inputs`, through sums of two that have only 16 bits.
+SL_INLINE Ints dot_magnitudes(Ints sums, Bytes inputs, Bytes magnitudes) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)magnitudes, (__m256i)inputs);
   sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   asm volatile("" : "+x"(sums));  // or the compiler regroups the additions, and spills the sums
   return sums;
 }
+
+SL_INLINE Bytes magnitudes_of(Bytes weights) { return (Bytes)_mm256_abs_epi8((__m256i)weights); }
 #endif
 
 // Adds the four products of each 32-bit lane to it. Inputs are within ±127, and weights any int8.
@@ -48,7 +53,8 @@ SL_INLINE Ints dot(Ints sums, Bytes inputs, Bytes weights) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)inputs, (__m512i)weights);
 #elif defined(__AVX2__)
   // With the weight's sign moved to the input, a pair is at most 2 × 128 × 127 and cannot saturate.
-  return dot_magnitudes(sums, (Bytes)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights), weights);
+  return dot_magnitudes(sums, (Bytes)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights),
+                        magnitudes_of(weights));
 #elif defined(__ARM_FEATURE_DOTPROD)
   return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs, (int8x16_t)weights);
 #else
@@ -63,10 +69,10 @@ SL_INLINE Ints dot(Ints sums, Bytes inputs, Bytes weights) {
 // negative ones. An XOR turns x into -x - 1, and unlike a negation leaves the multipliers free.
 // A pair is then at least 2 × 128 × -128, which still fits.
 SL_INLINE Ints skewed_dot(Ints sums, Bytes inputs, Bytes weights) {
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if SL_UNSIGNED_WEIGHTS
   Bytes is_negative = (Bytes)((Vector<int8_t>)weights < 0);
   asm("" : "+x"(is_negative));  // or the compiler makes a blend of the XOR
-  return dot_magnitudes(sums, inputs ^ is_negative, weights);
+  return dot_magnitudes(sums, inputs ^ is_negative, magnitudes_of(weights));
 #else
   return dot(sums, inputs, weights);
 #endif

@@ -22,6 +22,7 @@ extern const Kernels SL_ISA;
 const Kernels SL_ISA = {
     SL_NAME(SL_ISA),
     kWidth,
+    kGroupColumns,
     kExpandCycles,
     kIsSkewed ? 1.7 : 1.15,
     {kernels_for<Float32>(), {}, kernels_for<BFloat16>(), kernels_for<Float16>()},

@@ -60,6 +60,10 @@ def empty_result(
         return input.new_empty(*input.shape[:-1], rows)
     geometry = convolution.geometry
     geometry.check(convolution.size)
+    if input.shape[2:] != convolution.size:
+        raise RuntimeError(
+            f"expected images of size {convolution.size}, got shape {tuple(input.shape)}."
+        )
     if rows % geometry.groups != 0:
         raise RuntimeError(f"expected outputs for {geometry.groups} equal groups, got {rows}.")
     if any(length == 0 for length in convolution.size) and input.shape[0] != 0:
