@@ -2,6 +2,8 @@
 #include "product.h"
 
 #include <numeric>
+#include <optional>
+#include <vector>
 
 #include "../machine.h"
 #include "../workers.h"
@@ -41,6 +43,15 @@ Order order_for(const Product& product, int count) {
   return layout == SL_BITMASK ? Order::kColumns : Order::kQuads;
 }
 
+// All but its memory.
+Panel panel_for(const Product& product, Order order, int count) {
+  const Matrix& matrix = product.matrix;
+  const int room =
+      round_up(count, order == Order::kRows ? product.kernels.lanes : rows_per_step(product));
+  const int columns = order == Order::kColumns ? product.kernels.group_columns : matrix.group;
+  return {nullptr, nullptr, matrix.group, matrix.groups, room * columns, count, room};
+}
+
 struct Range {
   int64_t first, end;
 };
@@ -56,50 +67,57 @@ Runs runs_of(const Product& product, Range rows, Range features) {
   return {first, std::min(row_count, plane - position) * size, plane * size, feature_count};
 }
 
-void multiply_panel(const Product& product, int64_t convolution_group, Range rows, Range features) {
-  const Matrix& matrix = product.matrix;
-  const Kernels& kernels = product.kernels;
-  const sl_int8_product& given = product.given;
-  const int count = rows.end - rows.first;
-  const Order order = order_for(product, count);
-  const bool by_feature = order != Order::kRows;
-  const int room = round_up(count, by_feature ? rows_per_step(product) : kernels.lanes);
-
-  const int64_t group_bytes =
-      room * (order == Order::kColumns ? kernels.group_columns : matrix.group);
-  const Scratch bytes(Scratch::kPanel, matrix.groups * group_bytes);
-  const Scratch scales(Scratch::kSharedPanels, matrix.groups * room * sizeof(float));
-  const Panel panel{bytes.data(), reinterpret_cast<float*>(scales.data()),
-                    matrix.group, matrix.groups,
-                    group_bytes,  count,
-                    room};
-  quantize(product, convolution_group, rows.first, order, panel);
-
-  const int64_t most =
-      by_feature ? kMaxStrips : std::clamp<int64_t>(256 / count, 2, kMaxStrips) & -2;
-  const int64_t stride = by_feature ? room : (most + 1) * kStripRows;
-  const int64_t floats =
-      by_feature ? (most + 2) * kStripRows * room : (room + kernels.lanes) * stride;
-  const Scratch block(Scratch::kBlock, floats * sizeof(float));
-  Sums sums{reinterpret_cast<float*>(block.data()), stride, by_feature, {}};
-  const Multiply kernel = (by_feature ? kernels.by_feature : kernels.by_row)[matrix.layout];
-  for (int64_t first = features.first; first < features.end;) {
-    const int64_t strip = first / kStripRows;
-    const int64_t end = std::min(features.end, (strip + most) * kStripRows);
-    sums.destination = runs_of(product, rows, {first, end});
-    if (!kernel(matrix, strip, divide_up(end, kStripRows) - strip, panel, sums)) {
-      throw Failure{SL_BAD_INDICES};
-    }
-    // A convolution's group may begin inside a strip.
-    Sums wanted = sums;
-    wanted.data += first % kStripRows * (by_feature ? stride : 1);
-    const Output output{given.out,   given.scales,  given.bias, given.bias_dtype == SL_FLOAT32,
-                        matrix.rows, product.plane, rows.first, count,
-                        first,       end - first};
-    kernels.formats[given.dtype].finish(wanted, output);
-    first = end;
+// Some rows of the input, quantised, and the memory for their sums.
+class Rows {
+ public:
+  Rows(const Product& product, int64_t convolution_group, Range rows)
+      : product_(product),
+        rows_(rows),
+        order_(order_for(product, rows.end - rows.first)),
+        panel_(panel_for(product, order_, rows.end - rows.first)),
+        bytes_(Scratch::kPanel, panel_.groups * panel_.group_bytes),
+        scales_(Scratch::kSharedPanels, panel_.groups * panel_.room * sizeof(float)) {
+    panel_.bytes = bytes_.data();
+    panel_.scales = reinterpret_cast<float*>(scales_.data());
+    quantize(product, convolution_group, rows.first, order_, panel_);
   }
-}
+
+  void multiply(Range features) const {
+    const Matrix& matrix = product_.matrix;
+    const Kernels& kernels = product_.kernels;
+    const sl_int8_product& given = product_.given;
+    const bool by_feature = order_ != Order::kRows;
+    // By feature the sums lie in L2, and by row in L1. `finish` loads a little beyond them.
+    const int64_t most =
+        by_feature ? kMaxStrips : std::clamp(256 / panel_.count, 2, kMaxStrips) & -2;
+    const int64_t stride = by_feature ? panel_.room : (most + 1) * kStripRows;
+    const int64_t lines = by_feature ? (most + 2) * kStripRows : panel_.room + kernels.lanes;
+    const Scratch block(Scratch::kBlock, lines * stride * sizeof(float));
+    const Multiply kernel = (by_feature ? kernels.by_feature : kernels.by_row)[matrix.layout];
+    for (int64_t first = features.first, end; first < features.end; first = end) {
+      const int64_t strip = first / kStripRows;
+      end = std::min(features.end, (strip + most) * kStripRows);
+      Sums sums{reinterpret_cast<float*>(block.data()), stride, by_feature,
+                runs_of(product_, rows_, {first, end})};
+      if (!kernel(matrix, strip, divide_up(end, kStripRows) - strip, panel_, sums)) {
+        throw Failure{SL_BAD_INDICES};
+      }
+      // A convolution's group may begin inside a strip.
+      sums.data += first % kStripRows * (by_feature ? stride : 1);
+      const Output output{given.out,   given.scales,   given.bias,  given.bias_dtype == SL_FLOAT32,
+                          matrix.rows, product_.plane, rows_.first, panel_.count,
+                          first,       end - first};
+      kernels.formats[given.dtype].finish(sums, output);
+    }
+  }
+
+ private:
+  const Product& product_;
+  Range rows_;
+  Order order_;
+  Panel panel_;
+  Scratch bytes_, scales_;
+};
 
 }  // namespace
 
@@ -121,18 +139,41 @@ void multiply(const Product& product) {
 
   const int64_t features = matrix.rows / groups, strips = divide_up(features, kStripRows);
   const int64_t whole = panels * groups;
-  const int64_t parts = std::min(
-      {workers / std::gcd<int64_t>(whole, workers), divide_up(4 * workers, whole), strips});
-  run_tasks(workers, whole * parts, [&](int64_t task) {
-    const int64_t part = task % parts, group = task / parts % groups, panel = task / parts / groups;
-    const auto row_at = [&](int64_t index) {
-      return std::min(width, share(steps, panels, index) * step);
-    };
-    const auto feature_at = [&](int64_t index) {
-      return group * features + std::min(features, share(strips, parts, index) * kStripRows);
-    };
-    multiply_panel(product, group, {row_at(panel), row_at(panel + 1)},
-                   {feature_at(part), feature_at(part + 1)});
+  const int64_t even_parts =
+      std::min(workers / std::gcd<int64_t>(whole, workers), divide_up(4 * workers, whole));
+  const int64_t spare_parts = workers > 1 ? strips / even_parts / kMaxStrips : 1;
+  const int64_t parts = std::min(even_parts * std::max<int64_t>(spare_parts, 1), strips);
+  const auto row_at = [&](int64_t panel) {
+    return std::min(width, share(steps, panels, panel) * step);
+  };
+  const auto feature_at = [&](int64_t group, int64_t part) {
+    return group * features + std::min(features, share(strips, parts, part) * kStripRows);
+  };
+
+  // A worker takes a run of pieces, so that it quantises a panel once and its neighbour in memory
+  // is its own. Then it helps the others with theirs.
+  struct alignas(kLineBytes) Taken {
+    std::atomic<int64_t> count{0};
+  };
+  std::vector<Taken> taken(workers);
+  run_tasks(workers, workers, [&](int64_t worker) {
+    std::optional<Rows> rows;
+    int64_t quantized = -1;
+    for (int64_t turn = 0; turn < workers; ++turn) {
+      const int64_t owner = (worker + turn) % workers;
+      const int64_t first = share(whole * parts, workers, owner),
+                    end = share(whole * parts, workers, owner + 1);
+      // The first piece is left to its owner, who may only be waking up and has it in its caches.
+      const auto next = [&] { return first + 1 + taken[owner].count++; };
+      for (int64_t piece = turn ? next() : first; piece < end; piece = next()) {
+        const int64_t part = piece % parts, group = piece / parts % groups;
+        if (const int64_t panel = piece / parts / groups; piece / parts != quantized) {
+          rows.emplace(product, group, Range{row_at(panel), row_at(panel + 1)});
+          quantized = piece / parts;
+        }
+        rows->multiply({feature_at(group, part), feature_at(group, part + 1)});
+      }
+    }
   });
 }
 

@@ -16,6 +16,7 @@ from sparselayers.ops.backends.packed import DAMAGED, shape_of, weight_of
 
 _NATIVE = BACKENDS["native"]
 NATIVE_NAMES = (AUTO, _NATIVE.name)
+_FEW_CHANNELS = 16
 
 
 def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -124,7 +125,9 @@ def run(
     cols = _check_matrix(input, packed, scales, convolution)
     if not (_is_native(backend, input) and input.numel() and result.numel()):
         return _dequantized(input, packed, scales, bias, convolution)
-    input = input if convolution else input.contiguous()
+    # Where a group has few channels, the kernels can fill a vector only along the image's rows.
+    if convolution is None or input.shape[1] < _FEW_CHANNELS * convolution.geometry.groups:
+        input = input.contiguous()
     if bias is not None:
         bias = (bias if bias.dtype == input.dtype else bias.float()).contiguous()
     packed, scales = packed.contiguous(), scales.float().contiguous()
