@@ -134,6 +134,7 @@ def pack(mask: Tensor | None, weight: Tensor) -> Tensor:
         raise TypeError(
             f"expected a matrix of int8, got {weight.dtype} of shape {tuple(weight.shape)}."
         )
+    layout: _Fixed | _Masked
     if mask is None:
         mask, layout = torch.ones_like(weight, dtype=torch.bool), _DENSE
     elif mask.dtype != torch.bool or mask.shape != weight.shape:

@@ -96,7 +96,9 @@ def multiply(
     unless it has the input's dtype.
     """
     kernels, dtype = library(), DTYPE_CODES[input.dtype]
-    images = convolution and in_c(convolution, input.shape[0], input.stride(), result.stride())
+    images = None
+    if convolution is not None:
+        images = in_c(convolution, input.shape[0], input.stride(), result.stride())
     product = _PRODUCT(
         _index_beside(kernels.instruction_set),
         torch.get_num_threads(),
