@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,29 @@ def onnx_int8(ids: torch.Tensor, path: Path) -> Callable[[], object]:
     return functools.partial(onnx_session(path).run, None, {"ids": ids.numpy()})
 
 
+def profile(model: nn.Module, call: Callable[[], object], rounds: int) -> str:
+    """The median milliseconds in each class of module, without those in its children."""
+    spent, running = Counter[str](), list[str]()
+
+    def switch(name: str | None, *_: object) -> None:
+        """Enter a module of this class, or with None leave one."""
+        now = time.perf_counter()
+        spent.update(dict.fromkeys(running[-1:], now))
+        running.append(name) if name else running.pop()
+        spent.subtract(dict.fromkeys(running[-1:], now))
+
+    for module in model.modules():
+        module.register_forward_pre_hook(functools.partial(switch, type(module).__name__))
+        module.register_forward_hook(functools.partial(switch, None))
+    samples = []
+    for _ in range(rounds):
+        spent.clear()
+        call()
+        samples.append(spent.copy())
+    medians = Counter({name: statistics.median(each[name] for each in samples) for name in spent})
+    return ", ".join(f"{name} {seconds * 1e3:.1f}" for name, seconds in medians.most_common(5))
+
+
 def encoder(options: argparse.Namespace, cache: Path) -> None:
     models = {"float32": distilbert()}
     models[TORCH_INT8] = torch_int8(models["float32"])
@@ -94,6 +118,9 @@ def encoder(options: argparse.Namespace, cache: Path) -> None:
     print(f"DistilBERT, 8 × 128 tokens, beside {rival}")
     for name, each in seconds.items():
         print(f"  {name}: {each * 1e3:.1f} ms, {seconds[rival] / each:.2f}×", flush=True)
+    with torch.inference_mode():
+        for name in ("1x4 int8 at 70%", "1x4 int8 at 90%"):
+            print(f"  ms in {name}: {profile(models[name], calls[name], options.rounds)}")
 
 
 def seconds_per_token(model: Any) -> float:
