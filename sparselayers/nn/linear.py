@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
 from sparselayers.nn.int8_module import Int8Module
@@ -94,8 +95,19 @@ class Int8Linear(Int8Module):
     out_features: int
 
     def forward(self, input: Tensor, outputs: Any = None) -> Tensor:
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
-        output = self._product(input, bias)
+        parameters: dict[str, Any] = self._parameters
+        buffers: dict[str, Any] = self._buffers
+        # The usual case is spelt out: three more calls take 5% of a small language model's time.
+        if (
+            outputs is None
+            and type(input) is Tensor
+            and "bias" in parameters
+            and input.dtype is parameters["placeholder"].dtype
+            and input.layout is torch.strided
+            and not (input.is_nested or is_any_autocast_enabled())
+        ):
+            return int8.linear(input, buffers["packed"], buffers["scales"], parameters["bias"])
+        output = self._product(input, self.bias)
         return output if outputs is None else output[..., outputs]
 
     def _product(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
