@@ -23,7 +23,11 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[An
 
 
 class Moments:
-    """XᵀX over all rows X that were added, or without `full` only its diagonal."""
+    """XᵀX over all rows X that were added, or without `full` only its diagonal.
+
+    The full sums are taken about the first rows' mean. Otherwise rounding would drown the
+    variance of an input that is nearly constant, and the centred Hessian would not be definite.
+    """
 
     # EᵀX, where E is what the unpruned weight's outputs lack of those in the unpruned model.
     pull: Tensor | None = None
@@ -34,11 +38,19 @@ class Moments:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._sums = like.new_zeros((features, features) if full else features, dtype=dtype)
         self._made: dict[object, Any] = {}
-        self.total, self.count = like.new_zeros(features, dtype=dtype), 0  # of the rows
+        self._origin, self._offset = like.new_zeros(2, features, dtype=dtype)  # the rows' sum about it
+        self.count = 0
+
+    @property
+    def mean(self) -> Tensor:
+        return self._origin + self._offset / self.count
 
     def add(self, rows: Tensor) -> None:
         rows = rows.to(self._sums)
-        self.total += rows.sum(0)
+        if self._sums.dim() == 2 and len(rows):
+            self._origin = self._origin if self.count else rows.mean(0)
+            rows = rows - self._origin
+        self._offset += rows.sum(0)
         self.count += len(rows)
         if self._sums.dim() == 1:
             self._sums += rows.square().sum(0)
@@ -60,14 +72,17 @@ class Moments:
 
     def squared_norms(self) -> Tensor:
         norms = self._sums if self._sums.dim() == 1 else self._sums.diagonal()
+        whole = norms + self._origin * (2 * self._offset + self.count * self._origin)
         if self._is_centred:
-            norms = torch.maximum(norms - self.total * (self.total / self.count), _ROUNDING * norms)
+            norms = norms - self._offset * (self._offset / self.count)
+        norms = torch.maximum(norms, _ROUNDING * whole) if self._is_centred else whole
         return norms if self._order is None else norms[self._order]
 
     def hessian(self) -> Tensor:
         hessian = self._sums.triu().add_(self._sums.triu(1).t())
-        if self._is_centred:
-            hessian.addr_(self.total, self.total / self.count, alpha=-1)
+        hessian.addr_(self._offset, self._offset / self.count, alpha=-1)
+        if not self._is_centred:
+            hessian.addr_(self.mean, self.mean, alpha=self.count)
         if self._order is not None:
             hessian = hessian.index_select(0, self._order).index_select(1, self._order)
         hessian.diagonal().copy_(self.squared_norms())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparselayers.nn.entries import entries_of
 from sparselayers.pruning.calibration.gather import Inputs
+from sparselayers.pruning.calibration.norms import gains_of
 from sparselayers.pruning.methods import Job
 from sparselayers.pruning.moments import Moments, full_precision
 from sparselayers.pruning.structures import select
@@ -42,28 +43,40 @@ def prune_matrix(
         weight, present = weight[:, order], present[:, order]
     is_transposed = inputs.use.is_transposed and bool(inputs.use.calls)
     with torch.no_grad(), full_precision(weight.device):
+        gains = _gains(job, inputs, rows, weight)
+        weight = weight * gains
         views = [
-            _view(inputs, part, None if is_transposed else order, is_centred)
-            for part in range(layout.parts)
+            _view(inputs, part, None if is_transposed else order, is_centred, own)
+            for part, own in enumerate(gains.chunk(layout.parts))
         ]
         if is_transposed:
             kept, weight = _prune_transposed(weight, present, views[0], job)
         else:
             kept, weight = _prune_parts(weight, present, views, job)
+        weight = weight / gains
     if order is not None:
         kept, weight = kept[:, order.argsort()], weight[:, order.argsort()]
     blind = [part for part, view in enumerate(views) if view is None]
     return Pruned(kept.contiguous(), weight.masked_fill(~kept, 0).contiguous(), blind)
 
 
-def _view(inputs: Inputs, part: int, order: Tensor | None, is_centred: bool) -> Moments | None:
+def _gains(job: Job, inputs: Inputs, rows: Tensor | None, weight: Tensor) -> Tensor:
+    """A factor for each row, since an error counts as it comes out of the layer's BatchNorm."""
+    if inputs.use.norm is None or not job.method.fits_dense:
+        return weight.new_ones(len(weight), 1)
+    return gains_of(inputs.use.norm).to(weight)[slice(None) if rows is None else rows, None]
+
+
+def _view(
+    inputs: Inputs, part: int, order: Tensor | None, is_centred: bool, gains: Tensor
+) -> Moments | None:
     moments, shortfall = inputs.moments[part], inputs.shortfalls[part]
     if moments is None:
         return None
     pull = None if shortfall is None else shortfall.pull
     if shortfall is not None and is_centred:
-        pull = shortfall.pull.addr(shortfall.total, moments.total / moments.count, alpha=-1)
-    return moments.arranged(order, is_centred, pull)
+        pull = shortfall.pull.addr(shortfall.total, moments.mean, alpha=-1)
+    return moments.arranged(order, is_centred, None if pull is None else pull * gains)
 
 
 def _prune_transposed(

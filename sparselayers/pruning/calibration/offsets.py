@@ -49,7 +49,7 @@ def _statistics(
     dense: Tensor, pruned: Tensor, moments: Moments, shortfall: Shortfall | None, spread: bool
 ) -> Tensor:
     """Each output's mean in the dense and in the pruned model, and the ratio of its variances."""
-    mean = moments.total / moments.count
+    mean = moments.mean
     old, new, ratio = dense @ mean, pruned @ mean, torch.ones_like(dense[:, 0])
     if spread:
         hessian = moments.arranged(is_centred=True).hessian()
