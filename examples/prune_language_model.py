@@ -47,7 +47,7 @@ def main() -> None:
     recipe = sl.Recipe.load(arguments.config)
     settings = recipe.train
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model).eval()
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).eval()
     calibration, test = (
         read_windows(arguments.data / name, tokenizer, settings[count], settings["window"])
         for name, count in (("valid.txt", "calibration_windows"), ("test.txt", "test_windows"))

@@ -38,7 +38,9 @@ class Moments:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._sums = like.new_zeros((features, features) if full else features, dtype=dtype)
         self._made: dict[object, Any] = {}
-        self._origin, self._offset = like.new_zeros(2, features, dtype=dtype)  # the rows' sum about it
+        self._origin, self._offset = like.new_zeros(
+            2, features, dtype=dtype
+        )  # the rows' sum about it
         self.count = 0
 
     @property

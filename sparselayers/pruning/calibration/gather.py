@@ -48,6 +48,7 @@ class Inputs:
     use: Use
     moments: list[Moments | None]  # shared by the layers that have the same input
     shortfalls: list[Shortfall | None]
+    gains: Tensor | None = None  # by which each row's error counts
 
 
 def gather(

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from sparselayers.nn.entries import entries_of
 from sparselayers.pruning.calibration.gather import Inputs
-from sparselayers.pruning.calibration.norms import gains_of
 from sparselayers.pruning.methods import Job
 from sparselayers.pruning.moments import Moments, full_precision
 from sparselayers.pruning.structures import select
@@ -43,7 +42,8 @@ def prune_matrix(
         weight, present = weight[:, order], present[:, order]
     is_transposed = inputs.use.is_transposed and bool(inputs.use.calls)
     with torch.no_grad(), full_precision(weight.device):
-        gains = _gains(job, inputs, rows, weight)
+        gains = weight.new_ones(layout.matrix_shape[0]) if inputs.gains is None else inputs.gains
+        gains = gains.to(weight)[slice(None) if rows is None else rows, None]
         weight = weight * gains
         views = [
             _view(inputs, part, None if is_transposed else order, is_centred, own)
@@ -60,13 +60,6 @@ def prune_matrix(
     return Pruned(kept.contiguous(), weight.masked_fill(~kept, 0).contiguous(), blind)
 
 
-def _gains(job: Job, inputs: Inputs, rows: Tensor | None, weight: Tensor) -> Tensor:
-    """A factor for each row, since an error counts as it comes out of the layer's BatchNorm."""
-    if inputs.use.norm is None or not job.method.fits_dense:
-        return weight.new_ones(len(weight), 1)
-    return gains_of(inputs.use.norm).to(weight)[slice(None) if rows is None else rows, None]
-
-
 def _view(
     inputs: Inputs, part: int, order: Tensor | None, is_centred: bool, gains: Tensor
 ) -> Moments | None:
@@ -76,7 +69,9 @@ def _view(
     pull = None if shortfall is None else shortfall.pull
     if shortfall is not None and is_centred:
         pull = shortfall.pull.addr(shortfall.total, moments.mean, alpha=-1)
-    return moments.arranged(order, is_centred, None if pull is None else pull * gains)
+    return moments.arranged(
+        order, is_centred, pull if inputs.gains is None or pull is None else pull * gains
+    )
 
 
 def _prune_transposed(

@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -15,7 +14,6 @@ from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.products import Product
 
 _STATISTICS = ("running_mean", "running_var")
-_GAINS = (1e-4, 1e4)  # within these, a row can be divided by its gain again
 
 
 class NormFinder:
@@ -72,11 +70,10 @@ class NormFinder:
 
 
 def gains_of(norm: Any) -> Tensor:
-    """How much the norm magnifies an error in each channel, against the median channel."""
-    gains = (norm.running_var.float() + getattr(norm, "eps", 0)).rsqrt()
-    if isinstance(scale := getattr(norm, "weight", None), Tensor):
-        gains = gains * scale.detach().abs()
-    return (gains / gains.masked_fill(gains == 0, torch.nan).nanmedian()).nan_to_num(1).clamp(*_GAINS)
+    """How much the norm magnifies an error in each channel."""
+    gains: Tensor = (norm.running_var.float() + getattr(norm, "eps", 0)).rsqrt()
+    scale = getattr(norm, "weight", None)
+    return gains * scale.detach().abs() if isinstance(scale, Tensor) else gains
 
 
 def moved_statistics(

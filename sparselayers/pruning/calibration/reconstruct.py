@@ -10,28 +10,28 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sparselayers.core.process import finish
-from sparselayers.core.torch_compat import call_with_hooks
 from sparselayers.nn.slot import Slot, sparse_slots
-from sparselayers.pruning.calibration.batches import real_tokens, tensors_in, token_masks
+from sparselayers.pruning.calibration.batches import token_masks
+from sparselayers.pruning.calibration.block_error import collecting, relative_errors
 from sparselayers.pruning.calibration.replay import Stream
 from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.calibration.survey import Block, Survey
 
 _JUDGING_BATCHES = 8  # on which the result must beat the start
 _VECTOR_SIZE = 0.1  # what a bias's or a norm's entries are taken to measure, for their step size
-_QUIET = 0.01  # a token counts as at least this share of the mean, in mean square
+_WARMUP = 0.05  # of the steps. Adam's first ones go by the gradient's sign alone.
 
 
 class Training(NamedTuple):
     epochs: int
-    rate: float  # the first step's size, as a share of a weight's root mean square
+    rate: float
 
 
 def reconstruct(
@@ -52,39 +52,30 @@ def reconstruct(
 
     def error() -> float:
         losses = [trainee.loss(number, targets[number], False) for number in judge]
-        return sum((float(loss) for loss in losses if loss is not None), 0.0)
+        return sum((float(loss) for loss in losses if loss is not None), 0.0) / len(judge)
 
     if not trainee.masters or not any(targets.values()):
         return False
     before, epochs = error(), max(training.epochs for training in trainings.values())
     generator = np.random.default_rng(0)
     order = [int(number) for _ in range(epochs) for number in generator.permutation(numbers)]
-    adam = _Adam(trainee.masters, trainee.rates)
+    # A block that is nearly right would only be shaken up by the steps that a poor one needs.
+    relative_error = math.sqrt(min(before, 1))
+    adam = _Adam(trainee.masters, [relative_error * each for each in trainee.step_sizes()])
     for step, number in enumerate(order if before > 0 else ()):
         loss = trainee.loss(number, targets[number], True)
         if loss is not None and loss.requires_grad and loss.isfinite():
             scale = torch.full_like(loss, 1 / before)  # keeps the gradients far from Adam's epsilon
             gradients = torch.autograd.grad(loss, trainee.masters, scale, allow_unused=True)
-            adam.step(gradients, 1 - step / len(order))
+            adam.step(gradients, min((step + 1) / (_WARMUP * len(order)), 1 - step / len(order)))
     if error() < before:
         trainee.commit()
     return True
 
 
 def _outputs(stream: Stream, block: Block, number: int, has_grad: bool = False) -> list[Tensor]:
-    """The first floating-point tensor that each call of the block returns."""
     outputs: list[Tensor] = []
-
-    def call(unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if unit is not block.unit:
-            return call_with_hooks(unit, *args, **kwargs)
-        with torch.set_grad_enabled(has_grad):
-            output = call_with_hooks(unit, *args, **kwargs)
-            floats = [each for each in tensors_in(output) if each.is_floating_point()]
-            outputs.extend(each.clone() for each in floats[:1])
-        return output
-
-    stream.run(number, block.spans[number], call=call)
+    stream.run(number, block.spans[number], call=collecting(block, outputs, has_grad))
     return outputs
 
 
@@ -99,9 +90,8 @@ class _Trainee:
     ) -> None:
         self._survey, self._block, self._stream = survey, block, stream
         self._snapshot = Snapshot(block.unit)
-        self._has_maps = any(slot.kind.weight_rank > 3 for slot in trainings)
         values = {id(slot.parameter): slot for _, slot in sparse_slots(block.unit)}
-        rate = min(training.rate for training in trainings.values())
+        self._rates = {id(slot.parameter): each.rate for slot, each in trainings.items()}
         self._places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
         for module in block.unit.modules():
             for key, each in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -110,14 +100,20 @@ class _Trainee:
                     self._places.setdefault(each, []).append((module, key))
         # What is tied to another block would change that one too.
         self._places = {p: at for p, at in self._places.items() if holders[id(p)] <= len(at)}
-        self.masters, self.rates = [], []
-        for each in self._places:
-            master = each.detach().to(torch.promote_types(each.dtype, torch.float32), copy=True)
-            self.masters.append(master.requires_grad_())
-            if id(each) in values:
-                self.rates.append(trainings[values[id(each)]].rate * _size_of(master))
-            else:
-                self.rates.append(rate * _VECTOR_SIZE)
+        self.masters = [
+            each.detach()
+            .to(torch.promote_types(each.dtype, torch.float32), copy=True)
+            .requires_grad_()
+            for each in self._places
+        ]
+
+    def step_sizes(self) -> list[float]:
+        rates = self._rates
+        for_vectors = min(rates.values()) * _VECTOR_SIZE
+        return [
+            rates[id(each)] * _size_of(master) if id(each) in rates else for_vectors
+            for each, master in zip(self._places, self.masters, strict=True)
+        ]
 
     def loss(self, number: int, targets: list[Tensor], has_grad: bool) -> Tensor | None:
         masks = token_masks(self._survey.model, self._survey.batches[number])
@@ -129,7 +125,7 @@ class _Trainee:
             outputs = _outputs(self._stream, self._block, number, has_grad)
         with torch.set_grad_enabled(has_grad):
             errors = [
-                self._errors(output, target, masks)
+                relative_errors(self._block, output, target, masks).square().mean(1)
                 for output, target in zip(outputs, targets, strict=False)
                 if output.shape == target.shape and target.numel()
             ]
@@ -138,21 +134,6 @@ class _Trainee:
     def commit(self) -> None:
         pairs = zip(self._places, self.masters, strict=True)
         finish(*(functools.partial(write, parameter, master) for parameter, master in pairs))
-
-    def _errors(self, output: Tensor, target: Tensor, masks: list[Tensor]) -> Tensor:
-        """Each token's or image's squared error, over its mean square."""
-        dtype, is_real = torch.promote_types(target.dtype, torch.float32), None
-        if self._has_maps and target.dim() > 3:
-            output, target = output.flatten(1), target.flatten(1)
-        else:
-            is_real = real_tokens(target.shape[:-1], masks)
-            output, target = (torch.atleast_2d(each).flatten(0, -2) for each in (output, target))
-        if is_real is not None:
-            output, target = (each[is_real.to(each.device)] for each in (output, target))
-        output, target = output.to(dtype), target.to(dtype)
-        sizes = target.square().mean(1)
-        floor = _QUIET * sizes.median().nan_to_num() + torch.finfo(dtype).tiny ** 0.5
-        return (output - target).square().mean(1) / (sizes + floor)
 
 
 def _size_of(values: Tensor) -> float:

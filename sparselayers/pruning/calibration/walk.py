@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.kinds import kind_of
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.calibration.batches import as_batches
+from sparselayers.pruning.calibration.gains import row_gains
 from sparselayers.pruning.calibration.gather import Inputs, gather
 from sparselayers.pruning.calibration.matrices import prune_matrix
 from sparselayers.pruning.calibration.offsets import Offsets
@@ -67,11 +69,12 @@ def measure(
 ) -> Generator[tuple[Job, Inputs], None, None]:
     """What each job's weight receives in the unchanged model, which is in eval mode meanwhile."""
     with surveyed(model, jobs, as_batches(batches)) as survey:
-        stream = Stream(survey, can_skip(survey))
+        stream = Stream(survey, can_skip(survey), Snapshot(model))
         for block in track(survey.blocks, "Measuring blocks"):
+            gains = row_gains(survey, block, stream)
             inputs = gather(survey, block, block.jobs, stream)
             for job in block.jobs:
-                yield job, inputs.pop(job.slot)
+                yield job, replace(inputs.pop(job.slot), gains=gains.get(job.slot))
 
 
 class _Walk:
@@ -89,10 +92,11 @@ class _Walk:
         return self._holders[id(slot.parameter)] > 1
 
     def prune(self, block: Block) -> None:
+        gains = {} if self._dense is None else row_gains(self._survey, block, self._dense)
         for jobs in self._stages(block.jobs):
             inputs = gather(self._survey, block, jobs, self._stream, self._dense)
             for job in jobs:
-                self._prune_weight(job, inputs.pop(job.slot))
+                self._prune_weight(job, replace(inputs.pop(job.slot), gains=gains.get(job.slot)))
 
     def train(self, block: Block, trainings: Mapping[Slot, Training]) -> None:
         slots = (slot for _, slot in sparse_slots(block.unit))

@@ -91,16 +91,16 @@ class Regrow:
 class Reconstruct:
     """Train each pruned block toward the dense one's outputs, `epochs` times over the batches.
 
-    `rate` is the first step's size, as a share of a weight's root mean square.
+    The largest step is `rate` × the weight's root mean square × the block's relative error.
     """
 
     epochs: Count = 3
-    rate: Annotated[float, as_fraction] = 0.02
+    rate: Annotated[float, as_fraction] = 0.07
 
     def __post_init__(self) -> None:
         convert_keys(self)
         if not self.rate:
-            raise FieldError("0 would train nothing. Give a share like 0.02, or omit it.", "rate")
+            raise FieldError("0 would train nothing. Give a share like 0.07, or omit it.", "rate")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import tree_leaves
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import call_model, describe, evaluating, token_masks
+from sparselayers.pruning.calibration.block_error import random_signs
 
 # Gets a gradient like the slot's Parameter, and the factor that its squares are to be taken with.
 Receiver = Callable[[Slot, Tensor, float], None]
@@ -140,15 +141,10 @@ def _real_rows(output: Tensor, masks: Sequence[Tensor]) -> Tensor:
 def _along_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
     """Its covariance is half the softmax's Fisher information."""
     chances = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    scaled = _signs(chances, generator).mul_((chances / 2).sqrt_())
+    scaled = random_signs(chances, generator).mul_((chances / 2).sqrt_())
     return scaled.addcmul_(chances, scaled.sum(1, keepdim=True), value=-1)
 
 
 def _along_features(output: Tensor, generator: torch.Generator) -> Tensor:
     wide = output.to(torch.promote_types(output.dtype, torch.float32))
-    return _signs(wide, generator).div_(float(wide.square().sum(1).mean().sqrt()) or 1.0)
-
-
-def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
-    return bits.to(like).mul_(2).sub_(1)
+    return random_signs(wide, generator).div_(float(wide.square().sum(1).mean().sqrt()) or 1.0)

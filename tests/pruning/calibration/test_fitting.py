@@ -100,7 +100,7 @@ def resnet():
 def test_reconstruction_lowers_the_error_on_other_data(build, method):
     dense, (test, *batches) = build()
     plain = pruned(dense, batches, method=method)
-    trained = pruned(dense, batches, method=method, reconstruct={"epochs": 4, "rate": 0.05})
+    trained = pruned(dense, batches, method=method, reconstruct={"epochs": 4, "rate": 0.15})
     errors = [(model(test)[0] - dense(test)[0]).norm() for model in (plain, trained)]
     assert errors[1] < 0.97 * errors[0]
     assert sl.summary(trained).sparsity == sl.summary(plain).sparsity

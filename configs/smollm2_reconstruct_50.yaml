@@ -1,0 +1,13 @@
+# For examples/prune_language_model.py --model HuggingFaceTB/SmolLM2-135M:
+# its blocks at 50%, each then trained.
+version: 1
+prune:
+  - targets: ["model.layers.*"]
+    sparsity: 0.5
+    method: admm
+    reconstruct: {epochs: 3}
+train:
+  window: 256
+  calibration_windows: 32
+  test_windows: 16
+  batch_size: 1

@@ -1,0 +1,88 @@
+"""How much a block magnifies an error in each row of a weight.
+
+Rows differ a hundredfold: a unit that seldom fires, a channel that its norm scales down, a query
+beside a value. Random directions, sent back from the block's output, measure all of that at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration.batches import token_masks
+from sparselayers.pruning.calibration.block_error import collecting, random_signs, relative_errors
+from sparselayers.pruning.calibration.listening import Listener
+from sparselayers.pruning.calibration.norms import gains_of
+from sparselayers.pruning.calibration.products import Product
+from sparselayers.pruning.calibration.replay import Stream
+from sparselayers.pruning.calibration.survey import Block, Survey
+
+_MOST_BATCHES = 8
+_LEAST = 0.01  # of the median square: a row that these batches leave idle may matter on others
+_MOST = 1e8  # likewise, so that a row can be multiplied and divided by its gain
+
+
+def row_gains(survey: Survey, block: Block, dense: Stream) -> dict[Slot, Tensor]:
+    """For the weights whose method aims at the dense outputs. `dense` must run on a snapshot."""
+    # N:M gives every row the same number of weights, whatever it is worth.
+    slots = [job.slot for job in block.jobs if job.method.fits_dense and job.structure != "n:m"]
+    is_lone = len(block.jobs) == 1 and block.jobs[0].slot.module is block.unit
+    called = [slot for slot in slots if not (is_lone or survey.uses[slot].is_read)]
+    squares = _measured(survey, block, called, dense) if called else {}
+    inside = set(block.unit.modules())
+    for slot in slots:
+        norm = survey.uses[slot].norm
+        if norm is not None and not (slot in squares and norm in inside):
+            squares[slot] = gains_of(norm).square() * squares.get(slot, 1)
+    return {slot: _about_median(each, slot.layout.parts).sqrt() for slot, each in squares.items()}
+
+
+def _about_median(squares: Tensor, parts: int) -> Tensor:
+    squares = squares.view(parts, -1)
+    medians = squares.masked_fill(squares == 0, math.nan).nanmedian(1, keepdim=True).values
+    return (squares / medians).nan_to_num(1).clamp(max=_MOST).add(_LEAST).view(-1)
+
+
+def _measured(
+    survey: Survey, block: Block, slots: Sequence[Slot], dense: Stream
+) -> dict[Slot, Tensor]:
+    numbers, taps = sorted(block.spans), _Taps()
+    for number in numbers[:: math.ceil(len(numbers) / _MOST_BATCHES) or 1]:
+        outputs: list[Tensor] = []
+        masks = token_masks(survey.model, survey.batches[number])
+        generator = torch.Generator().manual_seed(number)
+        # A block that has no backward pass gets no gains. Its other faults show in the next pass.
+        with contextlib.suppress(RuntimeError):
+            call = collecting(block, outputs, has_grad=True)
+            dense.run(number, block.spans[number], slots, lambda: taps, call)
+            with torch.enable_grad():
+                errors = [relative_errors(block, each, each.detach(), masks) for each in outputs]
+            directions = [random_signs(each, generator) for each in errors]
+            torch.autograd.grad(errors, taps.anchor, directions, allow_unused=True)
+    return {slot: each for slot, each in taps.squares.items() if each.isfinite().all()}
+
+
+class _Taps(Listener):
+    """Sums the squared gradients of the products' outputs."""
+
+    def __init__(self) -> None:
+        # The weights are frozen, so that none gets a gradient, and the graph starts here.
+        self.anchor = torch.zeros((), device="cpu", requires_grad=True)
+        self.squares: dict[Slot, Tensor] = {}
+
+    def after(self, product: Product, output: Any) -> None:
+        if torch.is_grad_enabled() and isinstance(output, Tensor):
+            tapped = output if output.requires_grad else output.add_(self.anchor)
+            tapped.register_hook(functools.partial(self._add, product.slot, product.part))
+
+    def _add(self, slot: Slot, part: int | None, gradient: Tensor) -> None:
+        rows = slot.kind.output_rows(slot.module, gradient).float()
+        total = self.squares.setdefault(slot, rows.new_zeros(slot.layout.matrix_shape[0]))
+        (total if part is None else total.chunk(slot.layout.parts)[part]).add_(rows.square().sum(0))
