@@ -90,10 +90,10 @@ class Moments:
         hessian.diagonal().copy_(self.squared_norms())
         return hessian
 
-    def of_hessian(self, make: Callable[[Tensor], _Made]) -> _Made:
-        """`make(hessian)`, computed once for all the layers that have this input."""
-        key = (make, self._is_centred, self._order is None)
+    def of_hessian(self, make: Callable[..., _Made], *options: Any) -> _Made:
+        """`make(hessian, *options)`, computed once for all the layers that have this input."""
+        key = (make, options, self._is_centred, self._order is None)
         if key not in self._made:
-            self._made[key] = make(self.hessian())
+            self._made[key] = make(self.hessian(), *options)
         made: _Made = self._made[key]
         return made

@@ -18,6 +18,9 @@ from sparselayers.pruning.structures import select
 _ITERATIONS, _RAMP, _REFINEMENTS = 25, 18, 6
 _DAMPINGS = (0.03, 0.3)  # of inputs with unit norm; the second is tried if rounding beats the first
 _PENALTY = 1.0
+# The fewer rows for each input, the less they say about other data. With that ratio, the damping
+# grows, and so does the share of the median that an input's squared norm is given on top.
+_EXTRA_DAMPING, _EXTRA_NORM = 0.2, 2.5
 _DEAD = 1e-6  # an input's squared norm counts as at least this share of the mean
 
 
@@ -28,7 +31,9 @@ class Admm(Method):
     def prune(
         self, weight: Tensor, present: Tensor, moments: Moments, job: Job
     ) -> tuple[Tensor, Tensor]:
-        norms, hessian, inverse = (each.to(weight) for each in moments.of_hessian(_prepare))
+        scarcity = min(weight.shape[1] / moments.count, 1)
+        prepared = moments.of_hessian(_prepare, scarcity)
+        norms, hessian, inverse = (each.to(weight) for each in prepared)
         top = norms.max()  # taken out, so that no square overflows
         start = weight * (norms / top)
         pull = torch.zeros_like(start) if moments.pull is None else moments.pull / norms / top
@@ -37,14 +42,14 @@ class Admm(Method):
         return kept, _refine(values, residual, kept, hessian) / (norms / top)
 
 
-def _prepare(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _prepare(hessian: Tensor, scarcity: float) -> tuple[Tensor, Tensor, Tensor]:
     """The inputs' norms, their damped Hessian at unit norm, and its inverse with the penalty."""
-    squares = hessian.diagonal()
+    squares = hessian.diagonal() + min(_EXTRA_NORM * scarcity, 1) * hessian.diagonal().median()
     floor = (squares / len(squares)).sum() * _DEAD
     norms = squares.clamp(min=floor).sqrt() if floor > 0 else torch.ones_like(squares)
     hessian = hessian.div_(norms).div_(norms[:, None])
     for damping in _DAMPINGS:
-        hessian.diagonal().add_(damping + _PENALTY)
+        hessian.diagonal().add_(damping + _EXTRA_DAMPING * scarcity + _PENALTY)
         lower, failure = torch.linalg.cholesky_ex(hessian)
         hessian.diagonal().sub_(_PENALTY)
         if not failure:

@@ -47,7 +47,8 @@ def test_each_layer_is_the_ridge_fit_from_pruned_inputs_to_dense_outputs(has_bia
             assert_close(x.mean(0), wanted.mean(0))
             inputs, targets = inputs - inputs.mean(0), wanted - wanted.mean(0)
         # At the optimum, the gradient vanishes on the pattern.
-        weight, damping = after.to_dense().detach(), 0.03 * inputs.square().sum(0)
+        weight, squares, scarcity = after.to_dense().detach(), inputs.square().sum(0), 10 / 300
+        damping = (0.03 + 0.2 * scarcity) * (squares + 2.5 * scarcity * squares.median())
         gradient = (inputs @ weight.t() - targets).t() @ inputs + (weight - before.weight) * damping
         on_pattern = gradient[mask_of(after.pattern)]
         assert on_pattern.norm() < 1e-3 * gradient.norm()
