@@ -20,7 +20,8 @@ from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.checkpoint.restore import restore
 from sparselayers.core.torch_compat import IncompatibleKeys
 from sparselayers.integrations.transformers_folder import write_folder
-from sparselayers.nn.slot import Slot, is_converted, slots_of
+from sparselayers.nn.int8_change import FROZEN
+from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of
 
 _UNSUPPORTED_OPTIONS = {
     "push_to_hub": "Call model.push_to_hub(), or upload the saved folder.",
@@ -37,6 +38,7 @@ def wrap_stock_methods() -> None:
         _wrapped.add(base)
         base.save_pretrained = _saving_sparse(base.save_pretrained)
         base.load_state_dict = _loading_sparse(base.load_state_dict)
+        base.resize_token_embeddings = _refusing_int8(base.resize_token_embeddings)
         if hasattr(base, "get_parameter_or_buffer"):
             base.get_parameter_or_buffer = _finding_sparse(base.get_parameter_or_buffer)
         if hasattr(base, "get_expanded_tied_weights_keys"):
@@ -71,6 +73,17 @@ def _loading_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(self, state_dict, *args, **kwargs)
 
     return load_state_dict
+
+
+def _refusing_int8(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # The stock method would fail at the head, with the table already resized.
+        if (head := self.get_output_embeddings()) is not None and any(int8_slots(head)):
+            raise RuntimeError(f"the model's head is quantised, and {FROZEN}")
+        return stock(self, *args, **kwargs)
+
+    return resize_token_embeddings
 
 
 def _finding_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:

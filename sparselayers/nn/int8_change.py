@@ -28,7 +28,7 @@ from sparselayers.nn.ties import Tie
 
 FROZEN = (
     "an int8 weight cannot be trained or changed. Do that before sl.quantize, or make the "
-    "weights float again with sl.densify(model)."
+    "weights float again with sl.densify, on the model or on that layer alone."
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,8 +16,8 @@ from sparselayers.nn.change import check_can_change
 from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.nn.ties import find_ties, why_not_with_ties
 from sparselayers.pruning.matching import closest, prunable_kind
-from sparselayers.pruning.targets import Target
-from sparselayers.pruning.updates import Update
+from sparselayers.pruning.targets import Selection, Target
+from sparselayers.pruning.updates import Update, aims_at_dense
 
 Masks = dict[Target, Tensor]
 
@@ -45,7 +46,13 @@ def read_masks(model: nn.Module, masks: Any, optimizers: Sequence[Optimizer]) ->
     return dict(firsts.values())
 
 
-def apply_masks(masks: Masks, update: Update) -> None:
+def apply_masks(masks: Masks, update: Update, selection: Selection) -> None:
+    if masks and any(aims_at_dense(rule) for rule, _ in selection.groups):
+        warnings.warn(
+            "masks are applied first, so `admm` and `reconstruct` aim at the masked model and do "
+            "not make up for them. For that, give a function as `method` that scores by the mask.",
+            stacklevel=3,
+        )
     update = replace(update, targets=list(masks))
 
     def apply() -> None:

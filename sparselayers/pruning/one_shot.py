@@ -58,7 +58,7 @@ def sparsify(
     update = Update(model, optimizers, batches, seed, 0, group, selection.targets)
     meet(update.group)
     try:
-        apply_masks(own, update)
+        apply_masks(own, update, selection)
         if recipe is None:
             _adopt_zeros(selection.targets, update)
         else:

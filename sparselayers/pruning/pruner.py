@@ -83,7 +83,7 @@ class Pruner:
         ]
         meet(self._update().group)
         try:
-            apply_masks(own, self._update())
+            apply_masks(own, self._update(), self._selection)
             self._update().prune(goals)
         finally:
             finish(lambda: adapt_parents(self._model))

@@ -22,6 +22,7 @@ from sparselayers.nn.weight import sparse_weights
 from sparselayers.pruning.targets import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_MANY_WEIGHTS = 8
 
 
 def quantize(model: _Model, *, dense: bool = False) -> _Model:
@@ -43,14 +44,25 @@ def quantize(model: _Model, *, dense: bool = False) -> _Model:
         return model
     if not taken:
         raise ValueError(_why_nothing(left, names, dense))
-    ties, weights = find_ties(inner), []
+    ties, weights, deafened = find_ties(inner), [], []
     for slots in holders.values():
         source = next((slot for slot in slots if slot not in taken), None)
         # A Conv1D and a Linear see one Parameter as two matrices.
         for layout in dict.fromkeys(slot.layout for slot in slots if slot in taken):
             own = [slot for slot in slots if slot in taken and slot.layout == layout]
             for group in _by_pattern(own):
-                weights.append(freezing(group, _rounded(group[0], names[group[0]]), ties, source))
+                matrix, lost = _rounded(group[0], names[group[0]])
+                weights.append(freezing(group, matrix, ties, source))
+                if lost:
+                    deafened.append(f"{lost} of {names[group[0]]!r}")
+    if deafened:
+        others = f", and some of {len(deafened) - 1} more layers" if deafened[1:] else ""
+        warnings.warn(
+            f"in int8, all the weights of some inputs round to zero: {deafened[0]}{others}. That "
+            "does harm if those inputs are far larger than the rest. Compare the outputs, and if "
+            "need be normalise the inputs or quantise only the other parts of the model.",
+            stacklevel=2,
+        )
     if left:
         warnings.warn(f"sl.quantize leaves in float: {_listed(left, names)}.", stacklevel=2)
     finish(*steps_to_int8(weights), lambda: adapt_parents(inner))
@@ -92,22 +104,24 @@ def _by_pattern(slots: list[Slot]) -> list[list[Slot]]:
 
 
 @torch.no_grad()
-def _rounded(slot: Slot, name: str) -> Rounded:
+def _rounded(slot: Slot, name: str) -> tuple[Rounded, int]:
+    """The int8 matrix, and how many inputs it no longer depends on."""
     if slot.parameter.is_meta:
         raise ValueError(
             f"expected weights to quantise, but those of {name!r} are on device meta. Load them "
             "first. sl.load needs no sl.quantize before it."
         )
     stock = slot.stock_tensor()
-    matrix = rounded(
-        slot.layout.as_matrix(stock), mask_of(slot.pattern) if slot.is_sparse else None
-    )
+    exact = slot.layout.as_matrix(stock)
+    matrix = rounded(exact, mask_of(slot.pattern) if slot.is_sparse else None)
     if not matrix.scales.isfinite().all():
         raise ValueError(
             f"expected finite weights to quantise, got {stock[~stock.float().isfinite()][0]} in "
             f"{name!r}. Nothing was changed."
         )
-    return matrix
+    # One or two small weights may round to zero by chance.
+    is_lost = ((exact != 0).sum(0) >= _MANY_WEIGHTS) & ~matrix.integers.any(0).bool()
+    return matrix, int(is_lost.sum())
 
 
 def _why_nothing(left: Mapping[Slot, str], names: Mapping[Slot, str], dense: bool) -> str:

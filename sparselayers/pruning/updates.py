@@ -51,7 +51,7 @@ class Update:
         """Bring each rule's targets to a sparsity. All are sparse layers afterwards."""
         everyone = [target for _, targets, _ in goals for target in targets]
         self.decide(everyone, lambda: self._prune(goals))
-        if any(rule.reconstruct or METHODS[rule.method].fits_dense for rule, _, _ in goals):
+        if any(aims_at_dense(rule) for rule, _, _ in goals):
             self._share_vectors()
 
     def regrow(
@@ -220,6 +220,10 @@ class Update:
         values, crow, col = (agree(tensor, device, self.group) for tensor in own)
         if not is_first:
             self.change(slot, SparsityPattern(crow, col, slot.layout.matrix_shape), values)
+
+
+def aims_at_dense(rule: Rule) -> bool:
+    return bool(rule.reconstruct or METHODS[rule.method].fits_dense)
 
 
 def job_for(rule: Rule, target: Target, nnz: int) -> Job:

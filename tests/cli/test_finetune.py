@@ -233,6 +233,24 @@ def test_mistakes_are_named_before_training(command, rule, train, options, messa
     assert not Path("out").exists()
 
 
+def test_a_quantised_model_is_refused_at_once(command):
+    tiny.text_classifier()
+    write_recipe()
+    name = FINETUNE.split()[1]
+    sl.hf.save_pretrained(sl.quantize(sl.hf.from_pretrained(name), dense=True), name)
+    status, _, err = command(f"{FINETUNE} --out out")
+    assert status == 1
+    assert "is quantised" in err.splitlines()[-1]
+    assert "Reading" not in err
+
+
+def test_movement_under_distillation_alone_is_warned_of(command):
+    tiny.text_classifier()
+    write_recipe({"method": "movement"})
+    _, _, err = command(f"{FINETUNE} --out out --data missing.csv")
+    assert "`movement` goes by the gradients" in err
+
+
 def test_mistakes_in_a_folder_of_images(command):
     tiny.image_classifier()
     write_recipe()

@@ -135,3 +135,10 @@ def test_movement_says_when_it_has_nothing_to_learn_from():
             prune(nn.Linear(4, 4))
     with pytest.warns(UserWarning, match="movement saw no gradient"):
         sl.Pruner(nn.Linear(4, 4), MOVEMENT, None).step()
+
+
+def test_reconstruction_says_that_it_cannot_make_up_for_masks():
+    model, masks = nn.Sequential(nn.Linear(8, 8)), {"0": torch.eye(8, dtype=torch.bool)}
+    recipe = {"sparsity": 0.9, "reconstruct": {}}
+    with pytest.warns(UserWarning, match="aim at the masked model"):
+        sl.sparsify(model, recipe, masks=masks, calibration=[torch.randn(4, 8)])

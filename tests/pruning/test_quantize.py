@@ -218,3 +218,10 @@ def test_sizes_at_half(structure, tmp_path):
     sl.save(sl.quantize(layer), path)
     assert path.stat().st_size <= 0.66 * 768 * 256
     assert sl.summary(layer).bytes <= 0.85 * 768 * 256
+
+
+def test_an_input_whose_weights_all_round_to_zero_is_named():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 8))
+    model[0].weight.data[:, 3] /= 5e4
+    with pytest.warns(UserWarning, match=r"round to zero: 1 of '0'\. "):
+        sl.quantize(model, dense=True)

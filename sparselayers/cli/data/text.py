@@ -14,14 +14,17 @@ from sparselayers.cli.console import CommandError
 ENCODING = "utf-8-sig"  # UTF-8, with or without the mark that Windows puts first
 
 
+def _not_utf8(path: Path) -> CommandError:
+    return CommandError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).")
+
+
 @contextmanager
 def open_text(path: Path, *, newline: str | None = None) -> Iterator[IO[str]]:
-    complaint = CommandError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     try:
         with path.open(encoding=ENCODING, newline=newline) as stream:
             yield stream
     except UnicodeDecodeError:
-        raise complaint from None
+        raise _not_utf8(path) from None
 
 
 def read_text(path: Path, limit: int = -1) -> str:
@@ -29,7 +32,7 @@ def read_text(path: Path, limit: int = -1) -> str:
     with open_text(path) as stream:
         text = stream.read(limit)
     if "\0" in text:
-        raise CommandError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise _not_utf8(path)
     if not text.strip():
         raise CommandError(f"{path} is empty. Give text like the model's inputs.")
     return composed(text)

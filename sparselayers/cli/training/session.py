@@ -26,7 +26,9 @@ from sparselayers.cli.training.tasks import Task, task_of
 from sparselayers.cli.training.trainer import Reporter, Trainer, freeze
 from sparselayers.integrations.hf import PruningCallback
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
+from sparselayers.nn.slot import int8_slots
 from sparselayers.pruning.distillation import Distillation
+from sparselayers.pruning.methods import METHODS
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.report import summary
 
@@ -53,6 +55,12 @@ def _train_and_save(
     say(f"Loading {command.model}")
     # Small updates vanish in 16-bit weights.
     model = pretrained.load_model(command.model, "cpu", "float32")
+    if any(int8_slots(model)):
+        raise CommandError(
+            f"{command.model} is quantised, and int8 weights cannot be trained. Start from the "
+            "float model, and add --quantize."
+        )
+    _warn_if_scores_lack_a_task(recipe, settings)
     processor = pretrained.load_processor(command.model)
     training, scoring = _read_data(command, task_of(model, processor, settings))
     freeze(model, recipe, settings)
@@ -85,6 +93,18 @@ def _train_and_save(
                 _save(model, processor, command)
                 checkpoints.discard()
     return scoring
+
+
+def _warn_if_scores_lack_a_task(recipe: Recipe, settings: Settings) -> None:
+    methods = [METHODS[rule.method] for rule in recipe.prune]
+    method = next((each for each in methods if each.needs_training), None)
+    if method and settings.distill is not None and not settings.distill.label_weight:
+        warnings.warn(
+            f"`{method.name}` goes by the gradients, which are noise while the model equals its "
+            "teacher, and may then prune worse than chance. Write `distill: false`, or take "
+            "another method.",
+            stacklevel=2,
+        )
 
 
 def _save(model: Any, processor: Any, command: argparse.Namespace) -> None:

@@ -41,5 +41,7 @@ def test_the_dtype_and_the_format_are_those_asked_for(tiny, logits, tmp_path):
         sl.quantize(model, dense=True).save_pretrained(tmp_path, format=1)
     model.bfloat16().save_pretrained(tmp_path)
     assert torch.equal(logits(sl.hf.from_pretrained(tmp_path)), logits(model))
-    with pytest.raises((AttributeError, TypeError, RuntimeError), match=r"int8|Int8"):
+    table = model.get_input_embeddings().weight.clone()
+    with pytest.raises(RuntimeError, match=r"head is quantised.*sl\.densify"):
         model.resize_token_embeddings(50, mean_resizing=False)
+    assert torch.equal(model.get_input_embeddings().weight, table)
