@@ -26,7 +26,9 @@ from sparselayers.pruning.calibration.survey import Block, Survey
 
 _MOST_BATCHES = 8
 _LEAST = 0.01  # of the median square: a row that these batches leave idle may matter on others
-_MOST = 1e8  # likewise, so that a row can be multiplied and divided by its gain
+_LEAST_OF_NORM, _MOST = 1e-4, 1e4  # within these, a row can be divided by its gain again
+# Slopes hold for small errors. A saturated softmax has none, yet breaks if its rows are emptied.
+_TRUST = 0.5  # so a measured gain counts to this power, and a norm's own in full
 
 
 def row_gains(survey: Survey, block: Block, dense: Stream) -> dict[Slot, Tensor]:
@@ -36,18 +38,22 @@ def row_gains(survey: Survey, block: Block, dense: Stream) -> dict[Slot, Tensor]
     is_lone = len(block.jobs) == 1 and block.jobs[0].slot.module is block.unit
     called = [slot for slot in slots if not (is_lone or survey.uses[slot].is_read)]
     squares = _measured(survey, block, called, dense) if called else {}
-    inside = set(block.unit.modules())
+    inside, gains = set(block.unit.modules()), {}
     for slot in slots:
-        norm = survey.uses[slot].norm
-        if norm is not None and not (slot in squares and norm in inside):
-            squares[slot] = gains_of(norm).square() * squares.get(slot, 1)
-    return {slot: _about_median(each, slot.layout.parts).sqrt() for slot, each in squares.items()}
+        norm, parts = survey.uses[slot].norm, slot.layout.parts
+        if norm is not None:
+            gains[slot] = _about_median(gains_of(norm), parts).clamp(min=_LEAST_OF_NORM)
+        if slot in squares:
+            exact = gains.get(slot, 1)
+            beyond = squares[slot] / exact**2 if norm in inside else squares[slot]
+            gains[slot] = exact * (_about_median(beyond, parts) + _LEAST) ** (_TRUST / 2)
+    return gains
 
 
-def _about_median(squares: Tensor, parts: int) -> Tensor:
-    squares = squares.view(parts, -1)
-    medians = squares.masked_fill(squares == 0, math.nan).nanmedian(1, keepdim=True).values
-    return (squares / medians).nan_to_num(1).clamp(max=_MOST).add(_LEAST).view(-1)
+def _about_median(sizes: Tensor, parts: int) -> Tensor:
+    sizes = sizes.view(parts, -1)
+    medians = sizes.masked_fill(sizes == 0, math.nan).nanmedian(1, keepdim=True).values
+    return (sizes / medians).nan_to_num(1).clamp(max=_MOST).view(-1)
 
 
 def _measured(
