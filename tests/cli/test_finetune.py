@@ -236,8 +236,8 @@ def test_mistakes_are_named_before_training(command, rule, train, options, messa
 def test_a_quantised_model_is_refused_at_once(command):
     tiny.text_classifier()
     write_recipe()
-    name = FINETUNE.split()[1]
-    sl.hf.save_pretrained(sl.quantize(sl.hf.from_pretrained(name), dense=True), name)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("dense")
+    sl.hf.save_pretrained(sl.quantize(model, dense=True), "dense")
     status, _, err = command(f"{FINETUNE} --out out")
     assert status == 1
     assert "is quantised" in err.splitlines()[-1]
@@ -247,7 +247,8 @@ def test_a_quantised_model_is_refused_at_once(command):
 def test_movement_under_distillation_alone_is_warned_of(command):
     tiny.text_classifier()
     write_recipe({"method": "movement"})
-    _, _, err = command(f"{FINETUNE} --out out --data missing.csv")
+    status, _, err = command(f"{FINETUNE} --out out")
+    assert status == 0
     assert "`movement` goes by the gradients" in err
 
 
