@@ -14,13 +14,13 @@ from sparselayers.pruning import tuning
 @pytest.fixture
 def used(monkeypatch):
     """The (backend, product) of each call."""
-    calls = []
+    calls, fused = [], {"spmm_gradients": ["sddmm", "spmm_t"]}
 
     def spy(backend, product):
         original = getattr(backend, product)
 
         def recording(*arguments):
-            calls.append((backend.name, product))
+            calls.extend((backend.name, each) for each in fused.get(product, [product]))
             return original(*arguments)
 
         monkeypatch.setitem(vars(backend), product, recording)
@@ -28,6 +28,7 @@ def used(monkeypatch):
     for backend in BACKENDS.values():
         for product in ("spmm", "spmm_t", "sddmm"):
             spy(backend, product)
+    spy(BACKENDS["native"], "spmm_gradients")  # the others make it of two products
     return calls
 
 
