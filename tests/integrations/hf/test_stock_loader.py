@@ -12,7 +12,7 @@ import transformers as hf
 from accelerate import Accelerator
 from allocations import Allocations
 from cli import tiny as with_tokenizer
-from released.write_fixtures import run_language_model
+from released.write_ba2e537 import run_language_model
 from torch import nn
 from torch.testing import assert_close
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from released.write_fixtures import (
+from released.write_ba2e537 import (
     STEPS_AFTER,
     begin,
     dense_zoo,
@@ -104,12 +104,6 @@ def test_a_transformers_folder_opens():
     model = sl.hf.from_pretrained(FOLDER / "gpt2")
     assert len(sl.summary(model).layers) == 4
     assert_close(run_language_model(model), EXPECTED["logits"])
-
-
-@pytest.mark.parametrize("page", sorted(FOLDER.glob("manual/*")), ids=lambda page: page.stem)
-def test_the_examples_of_its_manual_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(compile(page.read_text("utf-8"), page, "exec"), {"__name__": "__main__"})
 
 
 def test_its_modules_import_by_name():

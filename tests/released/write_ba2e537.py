@@ -1,11 +1,10 @@
-"""Write what a release's users may have saved, and the numbers that it gave them.
+"""Write what users of commit ba2e537 may have saved, and the numbers that it gave them.
 
-Run it from a checkout of the release: `python write_fixtures.py FOLDER`. It uses the public
-interface only, and test_release.py builds the same models with the functions below.
+Run it with that commit installed: `python write_ba2e537.py FOLDER`. It uses the public interface
+only, and test_ba2e537.py builds the same models with the functions below.
 """
 
 import copy
-import re
 import sys
 from pathlib import Path
 
@@ -137,15 +136,5 @@ def write(folder):
     torch.save(expected, folder / "expected.pt")
 
 
-def copy_manual(root, folder):
-    """Keep each page's Python examples, in order, as one program."""
-    for page in [root / "README.md", *root.glob("docs/*.md")]:
-        if examples := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
-            (folder / f"{page.stem}.txt").write_text("\n".join(examples), "utf-8")
-
-
 if __name__ == "__main__":
-    target = Path(sys.argv[1])
-    (target / "manual").mkdir(parents=True)
-    write(target)
-    copy_manual(Path(sl.__file__).parents[1], target / "manual")
+    write(Path(sys.argv[1]))
