@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -26,7 +26,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _MANY_WEIGHTS = 8
 
 
-def quantize(model: _Model, *, dense: bool = False) -> _Model:
+def quantize(model: _Model, *, dense: bool = False, calibration: Any = None) -> _Model:
     """Turn sparse linear layers, convolutions and experts into int8, in place, for inference.
 
     With `dense`, linear layers and experts that are not pruned follow, and so does a head that is
