@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparselayers.core.indexing import indices_of
+from sparselayers.core.indexing import indices_of, repeated
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern, verify
 from sparselayers.core.positions import pattern_at, positions_of
-from sparselayers.core.ranking import keep_largest
+from sparselayers.core.ranking import comparable, keep_largest
 from sparselayers.core.validation import nnz_for
 from sparselayers.nn.slot import Slot
 
@@ -36,6 +36,27 @@ class Entries:
         verify(self.pattern)
         crow = torch.searchsorted(kept, self.pattern.crow_indices.long())
         return trusted_pattern(crow, self.pattern.col_indices.index_select(0, kept), self.shape)
+
+    def row_maxima(self) -> Tensor:
+        """The number of each row's first largest entry, for the rows that have any."""
+        values, (rows, cols) = comparable(self.values), self.shape
+        row_numbers = torch.arange(rows, device=values.device)
+        if self.pattern is None:
+            return (
+                values.view(rows, cols).argmax(1) + row_numbers * cols if cols else row_numbers[:0]
+            )
+        row_of = repeated(row_numbers, self.pattern.crow_indices.diff(), len(values))
+        largest = values.new_full((rows,), -math.inf).scatter_reduce_(0, row_of, values, "amax")
+        best = indices_of(values == largest[row_of])
+        return best[row_of[best].diff(prepend=row_numbers[:1] - 1) > 0]
+
+
+def preferring(scores: Tensor, favoured: Tensor) -> Tensor:
+    """A copy of the scores in which the entries `favoured` beat all others."""
+    scores = comparable(scores)
+    scores = scores.clamp(max=torch.finfo(scores.dtype).max)
+    scores[favoured] = math.inf
+    return scores
 
 
 def count_of(slot: Slot) -> int:
@@ -67,24 +88,32 @@ def marks_of_pruning(slot: Slot) -> Tensor | None:
 
 
 def is_mostly_zero(weight: Tensor) -> bool:
-    return 2 * int(weight.count_nonzero()) <= weight.numel()
+    return int(weight.count_nonzero()) <= nnz_for(weight.numel(), 0.5)
 
 
 def largest_in(slot: Slot, sparsity: float | None) -> tuple[SparsityPattern, Tensor]:
     """A stock weight's largest entries, or with None what its mask keeps, or its non-zeros."""
     as_matrix, mask = slot.layout.as_matrix, slot.mask
     matrix = as_matrix(slot.stock_tensor())
-    return largest_of(matrix, sparsity, None if mask is None else as_matrix(mask))
+    marks = None if mask is None else as_matrix(mask)
+    return largest_of(matrix, sparsity, marks, keeps_rows=slot.kind.is_table)
 
 
 def largest_of(
-    matrix: Tensor, sparsity: float | None, mask: Tensor | None = None
+    matrix: Tensor, sparsity: float | None, mask: Tensor | None = None, *, keeps_rows: bool = False
 ) -> tuple[SparsityPattern, Tensor]:
     if matrix.is_meta:
         raise ValueError("expected a weight that holds data, got one on device meta.")
     flat = matrix.detach().reshape(-1)
     kept = (flat if mask is None else mask.reshape(-1)) != 0
+    shape = (matrix.shape[0], matrix.shape[1])
     if sparsity is not None:
-        kept = keep_largest(flat.abs().masked_fill_(~kept, -1), nnz_for(len(flat), sparsity))
+        scores, nnz = flat.abs().masked_fill_(~kept, -1), nnz_for(len(flat), sparsity)
+        if keeps_rows:
+            scores, nnz = (
+                preferring(scores, Entries(shape, scores).row_maxima()),
+                max(nnz, shape[0]),
+            )
+        kept = keep_largest(scores, nnz)
     positions = indices_of(kept)
-    return pattern_at(positions, (matrix.shape[0], matrix.shape[1])), flat[positions]
+    return pattern_at(positions, shape), flat[positions]

@@ -1,6 +1,7 @@
 """How the layers of one rule share a sparsity. Each function gives every layer's nnz.
 
 `present` is what each layer has now, and no layer gets more. `unit` is the size of a block.
+`least` is what a layer keeps whatever the sparsity.
 """
 
 from __future__ import annotations
@@ -21,16 +22,20 @@ Shapes = Sequence[tuple[int, int]]
 _GUARANTEED_SHARE = 0.01
 
 
-def uniform(shapes: Shapes, present: Sequence[int], sparsity: float, unit: int) -> list[int]:
+def uniform(
+    shapes: Shapes, present: Sequence[int], least: Sequence[int], sparsity: float, unit: int
+) -> list[int]:
     return [
-        min(count, _budget([shape], sparsity, unit))
-        for shape, count in zip(shapes, present, strict=True)
+        min(count, max(floor, _budget([shape], sparsity, unit)))
+        for shape, count, floor in zip(shapes, present, least, strict=True)
     ]
 
 
-def erk(shapes: Shapes, present: Sequence[int], sparsity: float, unit: int) -> list[int]:
+def erk(
+    shapes: Shapes, present: Sequence[int], least: Sequence[int], sparsity: float, unit: int
+) -> list[int]:
     """Erdős–Rényi (Mocanu et al. 2018, Evci et al. 2020): nnz follows inputs plus outputs."""
-    floors = [math.ceil(floor / unit) for floor in _floors(shapes, present, sparsity, unit)]
+    floors = [math.ceil(floor / unit) for floor in _floors(shapes, present, least, sparsity, unit)]
     caps = [math.ceil(count / unit) for count in present]
     total = max(sum(floors), min(sum(caps), _budget(shapes, sparsity, unit) // unit))
 
@@ -55,6 +60,7 @@ def erk(shapes: Shapes, present: Sequence[int], sparsity: float, unit: int) -> l
 def ranked_together(
     shapes: Shapes,
     present: Sequence[int],
+    least: Sequence[int],
     sparsity: float,
     scores: Iterable[Entries],
     block: tuple[int, int],
@@ -65,7 +71,7 @@ def ranked_together(
     if total >= sum(present):
         return list(present)
     ranked = [_ranked_units(layer, block) for layer in scores]
-    floors = _floors(shapes, present, sparsity, unit)
+    floors = _floors(shapes, present, least, sparsity, unit)
     counts, competing = list(floors), list(range(len(shapes)))
     while competing:
         won = _compete([ranked[index] for index in competing], max(total, 0))
@@ -103,8 +109,11 @@ def _budget(shapes: Shapes, sparsity: float, unit: int) -> int:
     return nnz_for(sum(rows * cols for rows, cols in shapes) // unit, sparsity) * unit
 
 
-def _floors(shapes: Shapes, present: Sequence[int], sparsity: float, unit: int) -> list[int]:
+def _floors(
+    shapes: Shapes, present: Sequence[int], least: Sequence[int], sparsity: float, unit: int
+) -> list[int]:
+    shares = (int(_GUARANTEED_SHARE * _budget([shape], sparsity, unit) / unit) for shape in shapes)
     return [
-        min(count, unit * max(1, int(_GUARANTEED_SHARE * _budget([shape], sparsity, unit) / unit)))
-        for shape, count in zip(shapes, present, strict=True)
+        min(count, max(floor, unit, unit * share))
+        for count, floor, share in zip(present, least, shares, strict=True)
     ]

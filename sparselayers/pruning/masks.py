@@ -16,8 +16,9 @@ from sparselayers.nn.change import check_can_change
 from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.nn.ties import find_ties, why_not_with_ties
 from sparselayers.pruning.matching import closest, prunable_kind
+from sparselayers.pruning.methods import METHODS
 from sparselayers.pruning.targets import Selection, Target
-from sparselayers.pruning.updates import Update, aims_at_dense
+from sparselayers.pruning.updates import Update
 
 Masks = dict[Target, Tensor]
 
@@ -47,7 +48,8 @@ def read_masks(model: nn.Module, masks: Any, optimizers: Sequence[Optimizer]) ->
 
 
 def apply_masks(masks: Masks, update: Update, selection: Selection) -> None:
-    if masks and any(aims_at_dense(rule) for rule, _ in selection.groups):
+    rules = (rule for rule, _ in selection.groups)
+    if masks and any(rule.reconstruct or METHODS[rule.method].fits_dense for rule in rules):
         warnings.warn(
             "masks are applied first, so `admm` and `reconstruct` aim at the masked model and do "
             "not make up for them. For that, give a function as `method` that scores by the mask.",

@@ -7,16 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from sparselayers.core.errors import RecipeError
 from sparselayers.nn.adapters import adapters
 from sparselayers.nn.kinds import KINDS, Kind, kind_of
 from sparselayers.nn.obstacles import weight_like_names, why_no_kind
+from sparselayers.pruning.heads import task_heads
 from sparselayers.pruning.recipe import Rule
 from sparselayers.pruning.recipe.schema import ALL
 from sparselayers.pruning.recipe.values import matches
 
 ADAPTER = "an adapter is pruned only by a target that names it"
+_HEAD = "a wildcard spares the task head, unless it matches nothing else"
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Match:
     taken: set[nn.Module] = field(default_factory=set)
     left: dict[nn.Module, str] = field(default_factory=dict)
     ignored: set[nn.Module] = field(default_factory=set)
+    idle: RecipeError | None = None  # about a target that finds only layers of other types
 
 
 class Matcher:
@@ -33,31 +37,12 @@ class Matcher:
         self.by_name = dict(model.named_modules(remove_duplicate=False))
         self.spared = {each: why for kind in KINDS for each, why in kind.spared(model).items()}
         self.adapters = adapters(model)
-        self.spared |= dict.fromkeys(self.adapters, ADAPTER)
+        self.heads = task_heads(model)
 
     def match(self, rule: Rule) -> Match:
         match = Match()
         for pattern in rule.targets:
-            modules, is_used = self._matching(pattern), False
-            for module in modules:
-                is_named = self.by_name.get(pattern) is module
-                if module in self.adapters and not (is_named or self.adapters[module] in pattern):
-                    if not prunable_kind(module):
-                        continue
-                    match.left[module] = ADAPTER
-                elif self._takes(rule, module, is_named=is_named):
-                    # A layer's own children, such as attention's projection, are part of it.
-                    inner = module.modules() if prunable_kind(module) else [module]
-                    match.taken.update(
-                        each for each in inner if each is module or prunable_kind(each)
-                    )
-                elif reason := self._why_left(rule, module):
-                    match.left[module] = reason
-                else:
-                    continue
-                is_used = True
-            if not is_used:
-                raise self._no_match(rule, "target", pattern, modules)
+            self._add_target(match, rule, pattern)
         for pattern in rule.ignore:
             modules = self._matching(pattern)
             if not any(map(_is_layer, modules)):
@@ -68,34 +53,48 @@ class Matcher:
         match.left = {each: why for each, why in match.left.items() if each not in match.ignored}
         return match
 
+    def _add_target(self, match: Match, rule: Rule, pattern: str) -> None:
+        modules, taken, left = self._matching(pattern), [], {}
+        layers = {each: kind for each in modules if (kind := prunable_kind(each))}
+        heads = self.heads if rule.spare_head and not self.heads >= layers.keys() else ()
+        for module in modules:
+            kind = layers.get(module)
+            if self.by_name.get(pattern) is module:
+                taken += [module] if _is_layer(module) else []
+            elif kind is None:
+                if ALL in rule.types and _has_matrices(module) and module not in self.adapters:
+                    left[module] = self.spared.get(module, why_no_kind(module))
+            elif module in self.adapters and self.adapters[module] not in pattern:
+                left[module] = ADAPTER
+            elif ALL not in rule.types and kind.rule_type not in rule.types:
+                continue
+            elif module in heads:
+                left[module] = _HEAD
+            elif kind.rule_type in rule.types:
+                taken.append(module)
+            elif kind.is_table:
+                left[module] = "`all` leaves out lookup tables"
+            elif module in self.spared and module not in self.adapters:
+                left[module] = self.spared[module]
+            else:
+                taken.append(module)
+        if not taken and all(each in layers and layers[each].is_table for each in left):
+            match.idle = self._no_match(rule, "target", pattern, modules)
+            others = (each for each in modules if each in layers or _has_matrices(each))
+            left = {each: f"the rule's `types` leave out {type(each).__name__}" for each in others}
+            if not left:
+                raise match.idle
+        # A layer's own children, such as attention's projection, are part of it.
+        parts = (each for module in taken if prunable_kind(module) for each in module.modules())
+        match.taken.update(taken, filter(prunable_kind, parts))
+        match.left |= left
+
     def _matching(self, pattern: str) -> list[nn.Module]:
         # A recipe may have a rule for each layer, so a plain name is looked up.
         if not (pattern.startswith("re:") or set(pattern) & set("*?[")):
             return [self.by_name[pattern]] if pattern in self.by_name else []
         names = (name for name in self.by_name if matches(pattern, name))
         return list(dict.fromkeys(self.by_name[name] for name in names))
-
-    def _takes(self, rule: Rule, module: nn.Module, *, is_named: bool) -> bool:
-        kind = prunable_kind(module)
-        if not rule.types:
-            return _is_layer(module) if is_named else kind is not None and kind.is_default
-        if kind is None or kind.rule_type in rule.types:
-            return kind is not None
-        is_spared = module in self.spared and not is_named and module not in self.adapters
-        return ALL in rule.types and not kind.is_table and not is_spared
-
-    def _why_left(self, rule: Rule, module: nn.Module) -> str | None:
-        """None for a module that nobody would expect this rule to prune."""
-        kind = prunable_kind(module)
-        if ALL in rule.types and kind:
-            return self.spared.get(module) or "`all` leaves out lookup tables"
-        if ALL in rule.types:
-            return self.spared.get(module, why_no_kind(module)) if has_matrices(module) else None
-        if rule.types or (kind and kind.is_table):
-            return None
-        if kind:
-            return why_not_asked(module, kind)
-        return why_no_kind(module) if weight_like_names(module) else None
 
     def _no_match(
         self, rule: Rule, role: str, pattern: str, matched: Sequence[nn.Module]
@@ -106,10 +105,10 @@ class Matcher:
             return RecipeError(f"{start} no module. {closest(pattern, layers)}")
         if not any(map(_is_layer, matched)):
             advice = f"For the layers inside, write {pattern + '.*'!r}."
-        elif not rule.types and (tables := [kind for kind in map(prunable_kind, matched) if kind]):
+        elif tables := [kind for kind in map(prunable_kind, matched) if kind and kind.is_table]:
             advice = f"To prune embeddings by a wildcard, add `types: [{tables[0].rule_type}]`."
         else:
-            advice = f"This rule takes {' and '.join(rule.types or ['linear'])} layers."
+            advice = f"This rule takes {' and '.join(rule.types)} layers."
         found = ", ".join(list(dict.fromkeys(type(module).__name__ for module in matched))[:5])
         return RecipeError(f"{start} no layer to prune, only {found}. {advice}")
 
@@ -119,16 +118,11 @@ def prunable_kind(module: nn.Module) -> Kind | None:
     return kind if kind and kind.rule_type else None
 
 
-def why_not_asked(module: nn.Module, kind: Kind) -> str:
-    first, *others = kind.weight_names(module)
-    weights = f"{first} and others" if others else first
-    types = kind.rule_type if kind.is_table else ALL
-    return (
-        f"only a rule with `types: {types}` or its name takes {type(module).__name__}'s {weights}"
-    )
-
-
-def has_matrices(module: nn.Module) -> bool:
+def _has_matrices(module: nn.Module) -> bool:
+    if weight_like_names(module):
+        return True
+    if isinstance(module, parametrize.ParametrizationList):  # its layer is reported
+        return False
     own = module.parameters(recurse=False)
     return any(nn.parameter.is_lazy(each) or each.dim() > 1 for each in own)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,10 +10,7 @@ import torch
 from sparselayers.core.errors import RecipeError
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.methods import GROWTHS, METHODS
-from sparselayers.pruning.recipe import RecipeLike
-from sparselayers.pruning.targets import (
-    Selection,
-)
+from sparselayers.pruning.targets import Selection
 
 
 def check_trains(selection: Selection, *, has_steps: bool) -> None:
@@ -27,23 +22,17 @@ def check_trains(selection: Selection, *, has_steps: bool) -> None:
             )
 
 
-def batches_for(
-    recipe: RecipeLike | None, selection: Selection, calibration: Iterable[Any] | None
-) -> list[Any]:
-    for rule, _ in selection.groups:
+def batches_for(selection: Selection, calibration: Iterable[Any] | None) -> list[Any]:
+    """Empty, and `calibration` is left unread, if no rule has a use for it."""
+    rules = [rule for rule, _ in selection.groups]
+    if calibration is not None:
+        return as_batches(calibration) if any(rule.uses_calibration for rule in rules) else []
+    for rule in rules:
         if rule.needs_calibration:
-            if calibration is None:
-                raise RecipeError(
-                    f"{rule.location}: {rule.calibrated_by} needs sample inputs. Pass "
-                    "`calibration=`, an iterable of batches for the model."
-                )
-            return as_batches(calibration)
-    if calibration is not None and (recipe is None or isinstance(recipe, numbers.Real)):
-        warnings.warn(
-            "the calibration batches are not used, since the recipe names no method. Write "
-            '{"sparsity": ..., "method": "sparsegpt"}, or "wanda".',
-            stacklevel=3,
-        )
+            raise RecipeError(
+                f"{rule.location}: {rule.calibrated_by} needs sample inputs. Pass "
+                "`calibration=`, an iterable of batches for the model."
+            )
     return []
 
 

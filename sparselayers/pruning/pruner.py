@@ -29,7 +29,7 @@ from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.needs import batches_for, check_trains, seed_for
 from sparselayers.pruning.recipe import RecipeLike, Rule, as_recipe
 from sparselayers.pruning.recipe.schema import SENSITIVITY
-from sparselayers.pruning.recipe.steps import check_has_no_shares
+from sparselayers.pruning.recipe.steps import AUTO, check_has_no_shares
 from sparselayers.pruning.resuming import ResumeGuard
 from sparselayers.pruning.sensitivity import check_batches
 from sparselayers.pruning.sizes import warn_if_larger
@@ -38,9 +38,10 @@ from sparselayers.pruning.targets import (
     select_by_rules,
     unwrapped,
 )
-from sparselayers.pruning.updates import Update, job_for
+from sparselayers.pruning.updates import Update, job_for, keeps_rows
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
+_OLD_RUN = "It is from sparselayers 0.1, whose defaults differ: add `version: 1` to the recipe."
 
 
 class Pruner:
@@ -72,8 +73,8 @@ class Pruner:
         check_has_no_shares(rules := as_recipe(given).prune)
         self._selection = select_by_rules(self._model, rules, self._optimizers)
         check_trains(self._selection, has_steps=True)
-        self._batches = batches_for(recipe, self._selection, calibration)
-        self._warn_if_idle()
+        self._batches = batches_for(self._selection, calibration)
+        self._warn_if_idle(has_data=calibration is not None)
         self._process_group = process_group
         self._seed, self._step = seed_for(self._selection), 0
         self._loaded_nnz: dict[str, int] | None = None
@@ -106,7 +107,7 @@ class Pruner:
             if (sparsity := _sparsity_at(step, rule)) is not None
         ]
         moves = [
-            (target, GROWTHS[rule.regrow.method], fraction)
+            (target, rule, fraction)
             for rule, targets in groups
             if rule.regrow and (fraction := _regrowth_at(step, rule))
             for target in targets
@@ -119,8 +120,8 @@ class Pruner:
             update = self._update(step)
             self._warn_if_blind([target for target, *_ in moves], step)
             update.prune(goals)
-            for target, growth, fraction in moves:
-                update.regrow(target, growth, fraction, self._probes.get(target))
+            for target, rule, fraction in moves:
+                update.regrow(rule, target, fraction, self._probes.get(target))
         self._step = step
         self._guard.note_step(step)
         for rule, targets, _ in goals:
@@ -144,6 +145,12 @@ class Pruner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was taken."""
         _check_state(state, self._nnz())
+        if state["version"] == 1 and any(
+            (rule.method == AUTO and self._batches) or keeps_rows(rule, target)
+            for rule, targets in self._selection.groups
+            for target in targets
+        ):
+            raise CheckpointError(f"this run would go on otherwise than it began. {_OLD_RUN}")
         self._step, self._seed, self._loaded_nnz = state["step"], state["seed"], dict(state["nnz"])
         self._loaded_states = copy.deepcopy(state.get("methods", {}))
         self._guard.note_resumed()
@@ -183,7 +190,7 @@ class Pruner:
         jobs = [
             job_for(rule, target, 0)
             for rule, targets in groups
-            if rule.needs_calibration and rule.schedule is not None
+            if self._batches and rule.uses_calibration and rule.schedule is not None
             for target in targets
             if not target.slot.kind.is_table
         ]
@@ -224,13 +231,19 @@ class Pruner:
             self._check_model_was_loaded()
         self._feed.before_step(optimizer)
 
-    def _warn_if_idle(self) -> None:
+    def _warn_if_idle(self, *, has_data: bool) -> None:
         """Unlike sparsify, a Pruner returns no report that would show this."""
-        if self._selection.skipped and not (self._selection.targets or self._selection.has_warned):
+        if self._selection.skipped and not self._selection.targets:
             reason = next(iter(self._selection.skipped.values()))
             warnings.warn(
                 f"the Pruner has nothing to prune: every module that the recipe asks for is "
                 f"skipped, the first because {reason}. sl.summary(model) lists them.",
+                stacklevel=3,
+            )
+        elif has_data and not self._batches:
+            warnings.warn(
+                "the Pruner has no use for `calibration`, since its rules name methods that need "
+                "no data. Remove it, or leave `method` out of a recipe of version 2.",
                 stacklevel=3,
             )
 
@@ -298,18 +311,19 @@ def _check_state(state: Any, nnz: Mapping[str, int]) -> None:
             f"the keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
         )
         raise CheckpointError(f"expected a Pruner's state with the keys {own}, got {found}.")
-    if state["version"] != _STATE_VERSION:
+    if state["version"] not in (1, _STATE_VERSION):
         raise CheckpointError(
-            f"expected a Pruner's state of version {_STATE_VERSION}, got {state['version']!r}."
+            f"expected a Pruner's state of version 1 or 2, got {state['version']!r}."
         )
     for key in ("step", "seed"):
         if type(state[key]) is not int or state[key] < 0:
             raise CheckpointError(f"expected {key} to be an integer from 0, got {state[key]!r}.")
     saved = state["nnz"] if isinstance(state["nnz"], Mapping) else {}
     if differing := sorted(map(repr, saved.keys() ^ nnz.keys())):
+        fix = _OLD_RUN if state["version"] == 1 else "Resume with the recipe that it began with."
         raise CheckpointError(
             f"expected the state of a Pruner of the same layers, but only one of the two has "
-            f"{', '.join(differing[:5])}. Resume with the recipe that the run began with."
+            f"{', '.join(differing[:5])}. {fix}"
         )
     for name, tensors in state.get("methods", {}).items():
         shapes = [(), (saved.get(name),)]

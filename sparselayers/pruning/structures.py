@@ -7,6 +7,7 @@ proportion to the entries present, never to the dense shape.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from sparselayers.core.indexing import indices_of, quotients, repeated
 from sparselayers.core.pattern import index_dtype
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.ranking import comparable, keep_largest, share_out
-from sparselayers.nn.entries import Entries
+from sparselayers.nn.entries import Entries, preferring
 from sparselayers.nn.weight import Layout
 
 
@@ -97,6 +98,20 @@ def keep(scores: Entries, nnz: int, structure: str, n: int, m: int, positions: i
     if structure == "block":
         return _keep_blocks(scores, nnz, n, m)
     return keep_largest(scores.values, nnz)
+
+
+def keep_in_every_row(scores: Entries, nnz: int, structure: str, n: int, m: int) -> Tensor:
+    """As `keep`, but no row is emptied, even if that takes more than `nnz` entries."""
+    if structure == "n:m":
+        return keep(scores, nnz, structure, n, m)
+    if structure == "block":
+        blocks, sums, _ = blocks_of(scores, n, m)
+        best = replace(scores, values=sums[blocks]).row_maxima()
+        best = indices_of(torch.isin(blocks, blocks[best]))
+    else:
+        best = scores.row_maxima()
+    scores = replace(scores, values=preferring(scores.values, best))
+    return keep(scores, max(nnz, len(best)), structure, n, m)
 
 
 def count_within_n_of_m(entries: Entries, n: int, m: int) -> int:

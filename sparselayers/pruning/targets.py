@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -18,7 +18,7 @@ from sparselayers.nn.entries import is_mostly_zero
 from sparselayers.nn.kinds import Kind, kind_of
 from sparselayers.nn.obstacles import obstacle, weight_like_names, why_no_kind
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.nn.ties import find_ties
+from sparselayers.nn.ties import find_ties, why_not_with_ties
 from sparselayers.nn.weight import sparse_weights
 from sparselayers.pruning.matching import ADAPTER, Match, Matcher, prunable_kind
 from sparselayers.pruning.methods import GROWTHS, METHODS
@@ -39,6 +39,10 @@ class Target:
     def slot(self) -> Slot:
         return Slot(self.module, self.weight_name)
 
+    @property
+    def holds_table(self) -> bool:
+        return any(slot.kind.is_table for slot in (self.slot, *self.tied))
+
 
 @dataclass
 class Selection:
@@ -46,7 +50,6 @@ class Selection:
 
     groups: list[tuple[Rule, list[Target]]] = field(default_factory=list)
     skipped: dict[nn.Module, str] = field(default_factory=dict)
-    has_warned: bool = False  # that most of the model stays dense
 
     @property
     def targets(self) -> list[Target]:
@@ -76,6 +79,10 @@ def select_by_rules(
     matcher = Matcher(model)
     matches = [matcher.match(rule) for rule in rules]
     winners = {module: index for index, match in enumerate(matches) for module in match.taken}
+    for idle in filter(None, (match.idle for match in matches)):
+        if not winners:
+            raise idle
+        warnings.warn(str(idle), stacklevel=3)
     for index in sorted(set(range(len(rules))) - set(winners.values())):
         if matches[index].left and not matches[index].taken:
             continue  # the report gives the reason
@@ -133,8 +140,6 @@ def select_by_rules(
             )
     groups = [(rule, sorted(own, key=lambda each: each.number)) for rule, own in selection.groups]
     selection.groups = [(rule, targets) for rule, targets in groups if targets]
-    unasked = [each for each in left if prunable_kind(each) and each not in matcher.spared]
-    selection.has_warned = _warn_if_mostly_unasked(model, unasked)
     return selection
 
 
@@ -147,34 +152,9 @@ def _why_not_joined(tied: Sequence[Slot], kind: Kind, rule: Rule, match: Match) 
         return ", and the rule ignores one of the two"
     if any(map(_is_table, holders)):
         return None if kind.is_table else "; `types: [all, Embedding]` prunes both"
-    is_asked = ALL in rule.types or not kind.is_default
-    return None if is_asked and holders <= match.taken else ""
-
-
-def _warn_if_mostly_unasked(model: nn.Module, modules: Sequence[nn.Module]) -> bool:
-    """Lookup tables are no part of the count, since `all` would not take them either."""
-
-    def sizes(parameters: Iterable[Tensor]) -> dict[int, int]:
-        return {id(each): each.numel() for each in parameters if not nn.parameter.is_lazy(each)}
-
-    tables = sizes(
-        each for table in filter(_is_table, model.modules()) for each in table.parameters()
-    )
-    own = sizes(each for module in modules for each in module.parameters(recurse=False))
-    unasked = sum(size for key, size in own.items() if key not in tables)
-    total = sum(sizes(model.parameters()).values())
-    if 2 * unasked <= total - sum(tables.values()):
-        return False
-    classes = ", ".join(
-        dict.fromkeys(type(each).__name__ for each in modules if not _is_table(each))
-    )
-    warnings.warn(
-        f"{unasked / total:.0%} of the model's parameters stay dense in {classes} layers, since a "
-        'rule without `types` takes linear layers only. Write {"types": "all", "sparsity": ...}, '
-        "or add `types: all` to the rule.",
-        stacklevel=4,
-    )
-    return True
+    if kind.rule_type == "Linear" and ALL not in rule.types:
+        return "; `types: all` prunes both"
+    return None if holders <= match.taken else ""
 
 
 def _is_table(module: nn.Module) -> bool:
@@ -183,14 +163,14 @@ def _is_table(module: nn.Module) -> bool:
 
 
 def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Selection:
-    """The stock linear layers that are at least half zeros, under a rule that removes no more."""
+    """The stock weights that are at least half zeros, under a rule that removes no more."""
     ties, targets, spared = find_ties(model), [], adapters(model)
-    skipped: dict[nn.Module, str] = {}
+    skipped, joined = dict[nn.Module, str](), set[Slot]()
     for number, (name, module) in enumerate(model.named_modules()):
         if module in spared:
             skipped |= {module: ADAPTER} if prunable_kind(module) else {}
             continue
-        if (kind := prunable_kind(module)) is None:
+        if prunable_kind(module) is None:
             if any(
                 _is_pruned(Slot(module, key.removesuffix("_orig")))
                 for key in weight_like_names(module)
@@ -198,10 +178,11 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
                 skipped[module] = why_no_kind(module)
             continue
         for slot in _unsharded_slots(module):
-            if slot.is_sparse:
+            if slot.is_sparse or slot in joined:
                 continue
-            target, tie = Target(slot.label(name), module, number, slot.name), ties.get(slot)
-            if not (reason := obstacle(slot) or (tie and tie.reason)):
+            tied = ties[slot].slots if slot in ties else ()
+            target = Target(slot.label(name), module, number, slot.name, tied)
+            if not (reason := why_not_with_ties(slot, ties)):
                 _check_has_data(target)
             if not _is_pruned(slot):
                 continue
@@ -211,12 +192,11 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
                 skipped[module] = "its mask leaves less than half of it zero"
             elif slot.mask is None and slot.parameter.numel() and not slot.parameter.any():
                 skipped[module] = "it is all zeros, as a layer may be that has yet to be trained"
-            elif not kind.is_default:
-                skipped[module] = f"only `masks=` or a rule takes {type(module).__name__}'s zeros"
             else:
                 _check_target(target, optimizers)
                 targets.append(target)
-    return Selection([(Rule(sparsity=0.0), targets)], skipped)
+                joined.update(tied)
+    return Selection([(Rule(sparsity=0.0, method="magnitude"), targets)], skipped)
 
 
 def _unsharded_slots(module: nn.Module) -> list[Slot]:
@@ -235,13 +215,13 @@ def _is_pruned(slot: Slot) -> bool:
 
 
 def _check_method(rule: Rule, target: Target) -> None:
-    if not any(slot.kind.is_table for slot in (target.slot, *target.tied)):
+    if not target.holds_table:
         return
     start = f"{rule.location}: {target.name!r} holds an embedding table, and"
     if METHODS[rule.method].is_calibrated and target.slot.kind.is_table:
         raise RecipeError(
-            f"{start} {rule.method} prunes only layers that have an input. Give it a rule of its "
-            "own, with `method: magnitude`."
+            f"{start} {rule.method} prunes only layers that have an input. Leave out `method`, or "
+            "give the table a rule of its own, with `method: magnitude`."
         )
     if rule.regrow is not None and GROWTHS[rule.regrow.method].needs_gradient:
         raise RecipeError(

@@ -17,15 +17,16 @@ from sparselayers.core.collectives import agree, average_
 from sparselayers.core.indexing import indices_of
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.positions import positions_of
 from sparselayers.core.validation import nnz_for
 from sparselayers.nn.change import change
-from sparselayers.nn.entries import Entries, count_of, entries_of
+from sparselayers.nn.entries import Entries, count_of, entries_of, preferring
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning import distributions, structures
 from sparselayers.pruning.calibration import prune_calibrated
 from sparselayers.pruning.calibration.reconstruct import Training, write
 from sparselayers.pruning.gradients import GradientProbe
-from sparselayers.pruning.methods import METHODS, Growth, Job, Method
+from sparselayers.pruning.methods import GROWTHS, METHODS, Job, Method
 from sparselayers.pruning.methods.random import Random
 from sparselayers.pruning.recipe import Rule
 from sparselayers.pruning.recipe.schema import SENSITIVITY
@@ -51,14 +52,19 @@ class Update:
         """Bring each rule's targets to a sparsity. All are sparse layers afterwards."""
         everyone = [target for _, targets, _ in goals for target in targets]
         self.decide(everyone, lambda: self._prune(goals))
-        if any(aims_at_dense(rule) for rule, _, _ in goals):
-            self._share_vectors()
+        if self.group is not None and any(rule.uses_calibration for rule, _, _ in goals):
+            self._share_vectors(everyone[0].slot.parameter.device)
 
     def regrow(
-        self, target: Target, growth: Growth, fraction: float, probe: GradientProbe | None
+        self, rule: Rule, target: Target, fraction: float, probe: GradientProbe | None
     ) -> None:
-        weight = SparseMatrix(target.slot.pattern, target.slot.parameter.detach())
-        count = round(fraction * weight.nnz)
+        assert rule.regrow is not None
+        growth, entries = GROWTHS[rule.regrow.method], entries_of(target.slot)
+        values, count = entries.values, round(fraction * len(entries.values))
+        if keeps_rows(rule, target):
+            best = replace(entries, values=values.abs()).row_maxima()
+            values, count = preferring(values.abs(), best), min(count, len(values) - len(best))
+        weight = SparseMatrix(target.slot.pattern, values)
         gradient: Iterable[Tensor] = () if probe is None else probe.chunks()
         if self.group is not None:
             gradient = (average_(chunk, self.group) for chunk in gradient)
@@ -107,7 +113,7 @@ class Update:
         return {target.slot: target.tied for target in self.targets if not target.slot.is_sparse}
 
     def _prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
-        jobs, others, trainings = [], [], {}
+        jobs, others, trainings, tables = [], [], {}, set()
         measured = self._measured_counts(goals)
         for rule, targets, sparsity in goals:
             present = [count_of(target.slot) for target in targets]
@@ -117,8 +123,10 @@ class Update:
                     trainings[target.slot] = Training(
                         rule.reconstruct.epochs, rule.reconstruct.rate
                     )
-                if nnz < before and METHODS[rule.method].is_calibrated:
-                    jobs.append(job_for(rule, target, nnz))
+                job = job_for(rule, target, nnz) if nnz < before and self.batches else None
+                if job and job.method.is_calibrated:
+                    jobs.append(job)
+                    tables |= {target.slot} if keeps_rows(rule, target) else set()
                 elif nnz < before or not target.slot.is_sparse:
                     others.append((rule, target, nnz))
 
@@ -127,6 +135,8 @@ class Update:
                 self._keep_best(rule, target, nnz)
 
         def apply(job: Job, pattern: SparsityPattern, values: Tensor) -> None:
+            if job.slot in tables:
+                pattern, values = _with_every_row(job, pattern, values)
             self.change(job.slot, pattern, values)
 
         # Nothing changes before the model has run, which shows whether the batches fit it.
@@ -155,8 +165,10 @@ class Update:
         sparsity: float,
         measured: dict[Slot, int],
     ) -> list[int]:
+        least = [_least(rule, target) for target in targets]
         if rule.distribution == SENSITIVITY:
-            return [measured[target.slot] for target in targets]
+            shares = zip(targets, present, least, strict=True)
+            return [min(count, max(measured[each.slot], floor)) for each, count, floor in shares]
         structure, shapes = rule.structure, [target.slot.layout.matrix_shape for target in targets]
         block = (structure.n, structure.m) if structure.kind == "block" else (1, 1)
         if structure.kind == "n:m" and sparsity == rule.sparsity:
@@ -169,9 +181,9 @@ class Update:
             if structure.kind == "block":
                 pairs = zip(scores, targets, strict=True)
                 scores = (structures.by_position(s, t.slot.layout.positions)[0] for s, t in pairs)
-            return distributions.ranked_together(shapes, present, sparsity, scores, block)
+            return distributions.ranked_together(shapes, present, least, sparsity, scores, block)
         share = distributions.erk if rule.distribution == "erk" else distributions.uniform
-        return share(shapes, present, sparsity, block[0] * block[1])
+        return share(shapes, present, least, sparsity, block[0] * block[1])
 
     def _keep_best(self, rule: Rule, target: Target, nnz: int) -> None:
         entries, structure = entries_of(target.slot), rule.structure
@@ -188,8 +200,13 @@ class Update:
                 )
                 method = Random()
             scores = self._scores(method, target, entries)
-            shape = (structure.kind, structure.n, structure.m, target.slot.layout.positions)
-            kept = indices_of(structures.keep(scores, nnz, *shape))
+            shape = (structure.kind, structure.n, structure.m)
+            if keeps_rows(rule, target):
+                kept = indices_of(structures.keep_in_every_row(scores, nnz, *shape))
+            else:
+                kept = indices_of(
+                    structures.keep(scores, nnz, *shape, target.slot.layout.positions)
+                )
         values = None if target.slot.is_sparse else entries.values.index_select(0, kept)
         self.change(target.slot, entries.pattern_of(kept), values, kept)
 
@@ -205,9 +222,10 @@ class Update:
     def _decides(self) -> bool:
         return torch.distributed.get_rank(self.group) == 0
 
-    def _share_vectors(self) -> None:
-        """Give every rank the first one's biases and norms, which it has fitted too."""
-        if self.group is None:
+    def _share_vectors(self, device: torch.device) -> None:
+        """Give every rank the first one's biases and norms, which it may have fitted too."""
+        own = torch.tensor([bool(self.batches)]) if self._decides() else None
+        if not agree(own, device, self.group).item():
             return
         values = {id(slot.parameter) for _, slot in sparse_slots(self.model)}
         for tensor in (*self.model.parameters(), *self.model.buffers()):
@@ -222,13 +240,44 @@ class Update:
             self.change(slot, SparsityPattern(crow, col, slot.layout.matrix_shape), values)
 
 
-def aims_at_dense(rule: Rule) -> bool:
-    return bool(rule.reconstruct or METHODS[rule.method].fits_dense)
-
-
 def job_for(rule: Rule, target: Target, nnz: int) -> Job:
+    """The job where there is calibration data."""
+    holders, is_gradual = (target.slot, *target.tied), rule.schedule is not None
+    method = METHODS[rule.method].with_data(holders, is_gradual=is_gradual)
     structure = (rule.structure.kind, rule.structure.n, rule.structure.m)
-    return Job(target.name, target.slot, METHODS[rule.method], nnz, *structure)
+    return Job(target.name, target.slot, method, nnz, *structure)
+
+
+def keeps_rows(rule: Rule, target: Target) -> bool:
+    """An id whose row is empty could never be learned."""
+    return rule.keep_rows and target.holds_table
+
+
+def _least(rule: Rule, target: Target) -> int:
+    """How many weights it takes to leave one, or a block, in each row that has any."""
+    if not keeps_rows(rule, target):
+        return 0
+    rows, width = target.slot.layout.matrix_shape[0], rule.structure.m
+    if (pattern := entries_of(target.slot).pattern) is not None:
+        rows = int(pattern.crow_indices.diff().count_nonzero())
+    return rows * (width if rule.structure.kind == "block" else 1)
+
+
+def _with_every_row(
+    job: Job, pattern: SparsityPattern, values: Tensor
+) -> tuple[SparsityPattern, Tensor]:
+    """A calibrated result whose smallest weights make way for the emptied rows' largest."""
+    old = entries_of(job.slot)
+    chosen, sizes = (
+        torch.searchsorted(old.positions(), positions_of(pattern)),
+        old.values.abs().float(),
+    )
+    scores = (sizes - 2 * sizes.max()).index_copy_(0, chosen, values.abs().float())
+    mask = structures.keep_in_every_row(
+        replace(old, values=scores), job.nnz, job.structure, job.n, job.m
+    )
+    kept = indices_of(mask)
+    return old.pattern_of(kept), old.values.index_copy(0, chosen, values)[kept]
 
 
 def _count_at_n_of_m(rule: Rule, target: Target) -> int:

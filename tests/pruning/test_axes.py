@@ -65,7 +65,9 @@ def test_absent_entries_are_never_selected(structure):
 
 def test_erk_follows_inputs_plus_outputs_and_fills_small_layers():
     shapes = [(300, 784), (100, 300), (10, 100)]
-    counts = distributions.erk(shapes, [rows * cols for rows, cols in shapes], 0.9, 1)
+    counts = distributions.erk(
+        shapes, [rows * cols for rows, cols in shapes], [0] * len(shapes), 0.9, 1
+    )
     assert counts == [round(25620 * 1084 / 1484), round(25620 * 400 / 1484), 1000]
 
 
@@ -76,7 +78,7 @@ def test_erk_follows_inputs_plus_outputs_and_fills_small_layers():
 def test_erk_meets_the_total_and_neither_empties_nor_grows_a_layer(layers, sparsity):
     shapes = [(rows, cols) for rows, cols, _ in layers]
     present = [math.ceil(rows * cols * density) for rows, cols, density in layers]
-    counts = distributions.erk(shapes, present, sparsity, 1)
+    counts = distributions.erk(shapes, present, [0] * len(shapes), sparsity, 1)
     assert all(min(1, had) <= count <= had for count, had in zip(counts, present, strict=True))
     budget = min(sum(present), round(sum(map(math.prod, shapes)) * (1 - sparsity)))
     floors = sum(max(1, math.prod(shape) * (1 - sparsity) / 100) for shape in shapes)

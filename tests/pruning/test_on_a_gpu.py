@@ -60,7 +60,9 @@ def test_layers_that_are_ranked_together(block, seed, sparsity):
     ]
     present = list(map(math.prod, shapes))
     found, expected = on_both(
-        lambda: distributions.ranked_together(shapes, present, sparsity, scores, block)
+        lambda: distributions.ranked_together(
+            shapes, present, [0] * len(shapes), sparsity, scores, block
+        )
     )
     assert found == expected
 

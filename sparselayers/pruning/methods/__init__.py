@@ -2,6 +2,7 @@
 
 from sparselayers.pruning.methods import (  # noqa: F401
     admm,
+    auto,
     magnitude,
     movement,
     own,

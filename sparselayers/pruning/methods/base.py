@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -46,6 +46,10 @@ class Method:
     needs_hessian: ClassVar[bool] = False  # and not just its diagonal
     # Whether `prune` aims at the outputs that the layer had in the dense model: see Moments.pull.
     fits_dense: ClassVar[bool] = False
+
+    def with_data(self, holders: Sequence[Slot], *, is_gradual: bool) -> Method:
+        """The method that prunes the weight of these slots where there is calibration data."""
+        return self
 
     def on_gradient(self, slot: Slot, gradient: Tensor) -> None:
         """With `needs_training`, called for each training step until the schedule ends."""

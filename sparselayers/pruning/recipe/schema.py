@@ -1,8 +1,10 @@
 """The parts of a recipe, as frozen dataclasses that check and normalise their own keys.
 
-A new key needs a plain default, which also serves for pickles made before it existed.
+A new key needs a plain default, which also serves for pickles made before it existed. A recipe or
+pickle of version 1 gets that version's defaults here, so that no other code knows of versions.
 """
 
+import copy
 import numbers
 import os
 import re
@@ -18,13 +20,19 @@ from sparselayers.pruning.recipe import sections, steps, values
 from sparselayers.pruning.recipe.frozen import FrozenDict, freeze
 from sparselayers.pruning.recipe.reader import read_yaml
 from sparselayers.pruning.recipe.sections import OMITTED, Subsection, convert_keys, keys_of
-from sparselayers.pruning.recipe.source import FieldError, LocatedList, locate, under
+from sparselayers.pruning.recipe.source import FieldError, LocatedDict, LocatedList, locate, under
 from sparselayers.pruning.recipe.steps import AUTO
 from sparselayers.pruning.recipe.values import as_choice, as_fraction, as_tuple, expected
 
 ALL = "all"  # in `types`: every kind but lookup tables
 SENSITIVITY = "sensitivity"  # the distribution that is measured
-_VERSION = 1
+_VERSION = 2
+_DEFAULTS_OF_VERSION_1: dict[str, Any] = {
+    "types": ("Linear",),
+    "method": "magnitude",
+    "spare_head": False,
+    "keep_rows": False,
+}
 _DEFAULT_UPDATE_COUNT = 20
 _N_OF_M = re.compile(r"[0-9]{1,9}:[0-9]{1,9}")
 
@@ -153,7 +161,7 @@ def _as_types(value: object) -> tuple[str, ...]:
                 )
         return spellings[as_choice(name, spellings)]
 
-    return tuple(dict.fromkeys(as_tuple(value, as_type)))
+    return tuple(dict.fromkeys(as_tuple(value, as_type))) or (ALL,)
 
 
 def _as_sparsity(value: object) -> float:
@@ -176,15 +184,15 @@ def _as_method(value: object) -> Any:
 class Rule:
     """Which modules to prune, how far and how.
 
-    `sparsity` is required unless the structure is N:M. `types` is empty when the rule does not
-    say. `location`, like "recipe.yaml:7", starts an error about the rule.
+    `sparsity` is required unless the structure is N:M. `location`, like "recipe.yaml:7", starts
+    an error about the rule.
     """
 
     targets: Patterns = ("*",)
     ignore: Patterns = ()
-    types: Annotated[tuple[str, ...], _as_types] = ()
+    types: Annotated[tuple[str, ...], _as_types] = (ALL,)
     sparsity: Annotated[float, _as_sparsity] = OMITTED
-    method: Annotated[Any, _as_method] = "magnitude"
+    method: Annotated[Any, _as_method] = AUTO
     structure: Annotated[Structure, _as_structure] = Structure()
     distribution: Annotated[str, _one_of("uniform", "global", "erk", SENSITIVITY)] = "uniform"
     schedule: Annotated[Schedule | None, Subsection(Schedule, example="end: 4000")] = None
@@ -192,11 +200,13 @@ class Rule:
     location: str = field(default="recipe", compare=False, repr=False)
     pattern_locations: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     reconstruct: Annotated[Reconstruct | None, Subsection(Reconstruct, example="epochs: 3")] = None
+    spare_head: Annotated[bool, values.as_flag] = True
+    keep_rows: Annotated[bool, values.as_flag] = True
 
     def __post_init__(self) -> None:
         convert_keys(self)
         if not self.targets:
-            raise FieldError("is empty. Name modules, or omit it for all linear layers.", "targets")
+            raise FieldError("is empty. Name modules, or omit it for all layers.", "targets")
         structure, drop_one = f"the structure {self.structure}", "Remove one of the two."
         if self.structure.kind == "n:m":
             implied = 1 - self.structure.n / self.structure.m
@@ -217,6 +227,14 @@ class Rule:
             problem = f"{self.schedule.initial:g} is above the final sparsity {self.sparsity:g}."
             raise FieldError(f"{problem} A schedule only removes weights.", "schedule", "initial")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "keep_rows" in state else state | _old_defaults(state))
+
+    @property
+    def uses_calibration(self) -> bool:
+        """Whether sample inputs would change the result. Without `method` it can do without."""
+        return self.method == AUTO or self.needs_calibration
+
     @property
     def needs_calibration(self) -> bool:
         return self.calibrated_by is not None
@@ -233,6 +251,12 @@ class Rule:
     def location_of(self, pattern: str) -> str:
         """Where an entry of `targets` or `ignore` was written."""
         return self.pattern_locations.get(pattern, self.location)
+
+
+def _old_defaults(entry: object) -> dict[str, Any]:
+    """What version 1 meant by the keys that a rule leaves out."""
+    given = vars(entry) if isinstance(entry, Rule) else entry if isinstance(entry, Mapping) else {}
+    return {key: value for key, value in _DEFAULTS_OF_VERSION_1.items() if not given.get(key)}
 
 
 def _as_rule(entry: object, location: str) -> Rule:
@@ -295,9 +319,10 @@ def _each(convert: Any, key: str) -> Any:
 
 
 def _as_version(value: object) -> int:
-    if value is not None and (version := values.as_integer(value, minimum=1)) != _VERSION:
-        raise FieldError(f"this release reads {_VERSION}, got {version}. Upgrade sparselayers.")
-    return _VERSION
+    version = _VERSION if value is None else values.as_integer(value, minimum=1)
+    if version > _VERSION:
+        raise FieldError(f"this release reads 1 and 2, got {version}. Upgrade sparselayers.")
+    return version
 
 
 @dataclass(frozen=True)
@@ -311,7 +336,20 @@ class Recipe:
     location: str = field(default="recipe", compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        entries = self.prune
         convert_keys(self)
+        if self.version == 1:
+            pairs = zip(self.prune, as_tuple(entries, lambda entry, _: entry), strict=True)
+            rules = tuple(replace(rule, **_old_defaults(entry)) for rule, entry in pairs)
+            vars(self).update(version=_VERSION, prune=rules)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, version=_VERSION)  # each rule has brought itself up to date
+
+    @property
+    def uses_calibration(self) -> bool:
+        """False if every rule names a method that needs no sample inputs."""
+        return any(rule.uses_calibration for rule in self.prune)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Recipe":
@@ -387,9 +425,12 @@ def _parse(data: Mapping[str, Any], location: str = "recipe") -> Recipe:
     try:
         # A newer recipe is bound to have unknown keys, and its version is the better complaint.
         with under("version"):
-            _as_version(data.get("version"))
-        if data.keys() & keys_of(Rule) and not data.keys() & keys_of(Recipe):
-            rule = _as_rule(data, locate(data, fallback=location))
+            version = _as_version(data.get("version"))
+        if data.keys() & keys_of(Rule) and data.keys() & keys_of(Recipe) <= {"version"}:
+            entry = copy.copy(data) if isinstance(data, LocatedDict) else dict(data)
+            entry.pop("version", None)
+            rule = _as_rule(entry, locate(data, fallback=location))
+            rule = replace(rule, **_old_defaults(entry)) if version == 1 else rule
             return Recipe(prune=(rule,), location=location)
         return sections.from_mapping(Recipe, data, {"prune": Rule}, location=location)
     except FieldError as error:
