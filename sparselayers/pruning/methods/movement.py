@@ -1,6 +1,10 @@
 """Movement: Sanh et al. 2020, "Movement Pruning: Adaptive Sparsity by Fine-Tuning".
 
 A weight scores the sum of −weight × gradient, so those that training pushes away from zero stay.
+
+Where a model has little to learn, as in distillation from its dense self, that sum is noise, and is
+largest in either direction for the weights that matter most. So three standard errors are added:
+a weight that matters goes only once its movement towards zero is more than chance.
 """
 
 import numpy as np
@@ -10,6 +14,8 @@ from torch import Tensor
 from sparselayers.nn.entries import Entries
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.methods.base import Method, register
+
+_STANDARD_ERRORS = 3
 
 
 @register
@@ -21,12 +27,15 @@ class Movement(Method):
         term = values.to(torch.promote_types(values.dtype, torch.float32)) * gradient.to_dense()
         # A step whose gradient overflowed is skipped, here as by the scaler.
         term = torch.where(term.isfinite().all(), term, 0)
-        state["movement"] = state.get("movement", term.new_zeros(())).to(term.device) - term
+        sums = {"movement": -term, "variance": term.square()}
+        # A run that was saved without a variance goes on without one.
+        state |= {key: each.to(term.device) + sums[key] for key, each in state.items()} or sums
 
     def scores(
         self, slot: Slot, entries: Entries, generator: np.random.Generator, name: str
     ) -> Tensor:
         """Until a weight has been trained, magnitude is all there is to go by."""
-        if slot.is_sparse and "movement" in slot.sparse.state:
-            return slot.sparse.state["movement"].to(entries.values.device)
-        return super().scores(slot, entries, generator, name)
+        if not (slot.is_sparse and (state := slot.sparse.state)):
+            return super().scores(slot, entries, generator, name)
+        scores = state["movement"] + _STANDARD_ERRORS * state.get("variance", 0) ** 0.5
+        return scores.to(entries.values.device)

@@ -41,7 +41,7 @@ def twin(batches, *, method="magnitude", clip=None):
     model = network()
     optimizer, weights = adamw(model), [model[0].weight, model[2].weight]
     masks = [torch.ones_like(weight, dtype=torch.bool) for weight in weights]
-    movements = [torch.zeros_like(weight) for weight in weights]
+    movements = [[] for _ in weights]
     for step, x in enumerate(batches, 1):
         optimizer.zero_grad()
         loss_of(model, x).backward()
@@ -50,12 +50,14 @@ def twin(batches, *, method="magnitude", clip=None):
         if clip:
             nn.utils.clip_grad_norm_(model.parameters(), clip)
         for weight, movement in zip(weights, movements, strict=True):
-            movement -= weight.detach() * weight.grad
+            movement.append(-weight.detach() * weight.grad)
         optimizer.step()
         for weight, mask, movement in zip(weights, masks, movements, strict=True):
             if step in range(2, 11, 2):
                 sparsity = 0.9 * (1 - (1 - (step - 2) / 8) ** 3)
-                scores = movement if method == "movement" else weight.detach().abs()
+                terms, scores = torch.stack(movement), weight.detach().abs()
+                if method == "movement":
+                    scores = terms.sum(0) + 3 * terms.norm(dim=0)
                 order = scores.masked_fill(~mask, -torch.inf).flatten().argsort(descending=True)
                 mask.view(-1)[order[round(mask.numel() * (1 - sparsity)) :]] = False
             weight.data *= mask
