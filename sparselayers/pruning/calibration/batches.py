@@ -24,7 +24,8 @@ def as_batches(calibration: Any) -> list[Any]:
             "expected calibration to be an iterable of model inputs, "
             f"got {type(calibration).__name__}."
         )
-    batches = list(calibration)
+    # What yields batches one by one may refill the same tensors each time.
+    batches = list(calibration if type(calibration) in (list, tuple) else map(_copy, calibration))
     if not batches:
         raise ValueError(
             "expected at least one calibration batch, got none. An iterator can be read only once."
@@ -36,6 +37,11 @@ def as_batches(calibration: Any) -> list[Any]:
                 f"mapping of keyword arguments, got {type(batch).__name__}."
             )
     return batches
+
+
+def _copy(batch: Any) -> Any:
+    plain = dict(batch) if isinstance(batch, Mapping) else batch
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 import copy
 import io
+from collections import UserDict
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from calibration_oracle import halving_jobs, run
 from torch import nn
 from torch.testing import assert_close
 
+import sparselayers as sl
 from sparselayers.core.progress import track
 from sparselayers.pruning.calibration import prune_calibrated
 
@@ -109,3 +111,20 @@ def test_progress_shows_only_on_a_terminal(is_terminal, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     assert list(track(iter("abc"), "Counting [things]", total=3)) == list("abc")
     assert "Counting [things]" in stream.getvalue() if is_terminal else not stream.getvalue()
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), lambda x: UserDict(input=x)])
+def test_a_generator_that_refills_one_tensor_counts_as_a_list(wrap):
+    batches = list(torch.randn(12, 6, 4))
+    refilled = copy.deepcopy(listed := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+
+    def refilling():
+        batch = wrap(buffer := torch.empty(6, 4))
+        for each in batches:
+            buffer.copy_(each)
+            yield batch
+
+    recipe = {"sparsity": 0.5, "method": "sparsegpt"}
+    sl.sparsify(listed, recipe, calibration=batches)
+    sl.sparsify(refilled, recipe, calibration=refilling())
+    assert_close(refilled.state_dict(), listed.state_dict(), rtol=0, atol=0)
