@@ -10,6 +10,7 @@ from sparselayers.core.errors import CheckpointError, RecipeError
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.inference.comparison import compare
 from sparselayers.integrations import hooks as _hooks
 from sparselayers.integrations.averaging import ema_multi_avg_fn
 from sparselayers.integrations.onnx import export_onnx
@@ -37,7 +38,7 @@ from sparselayers.pruning.recipe.builder import build
 from sparselayers.pruning.report import summary
 from sparselayers.pruning.tuning import tune
 
-__version__ = "0.1.0"  # pyproject.toml reads it from here
+__version__ = "0.2.0"  # pyproject.toml reads it from here
 
 __all__ = [
     "CheckpointError",
@@ -59,6 +60,7 @@ __all__ = [
     "SparsityPattern",
     "as_sparse",
     "build",
+    "compare",
     "densify",
     "ema_multi_avg_fn",
     "export_onnx",

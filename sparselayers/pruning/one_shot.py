@@ -14,6 +14,7 @@ from sparselayers.nn.convert import adapt_parents, check_is_module
 from sparselayers.nn.entries import largest_in
 from sparselayers.nn.events import replica_group
 from sparselayers.nn.optimizer_state import as_optimizers
+from sparselayers.pruning.held_out import Split, hold_out
 from sparselayers.pruning.masks import apply_masks, read_masks
 from sparselayers.pruning.needs import batches_for, check_trains, seed_for
 from sparselayers.pruning.recipe import RecipeLike, as_recipe
@@ -33,15 +34,35 @@ def sparsify(
     model: nn.Module,
     recipe: RecipeLike | None = None,
     *,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Split | None = None,
     optimizer: Optimizer | None = None,
     masks: Mapping[str, Tensor] | None = None,
 ) -> Report:
     """Prune `model` in place, straight to the recipe's final sparsity.
 
-    Without a recipe, linear layers that are at least half zeros become sparse with just those
-    zeros. `calibration` holds model inputs, for calibrated methods. `optimizer` goes on working.
-    `masks` are applied first, and keep the weights where they are True.
+    Args:
+        model: Any module.
+        recipe: A sparsity such as 0.8, a rule or a recipe as a mapping, a YAML file or a `Recipe`.
+            Without one, layers that are at least half zeros become sparse with just those zeros.
+        calibration: Batches of model inputs: tensors, tuples of arguments or mappings of keyword
+            arguments. A tenth of the samples is held out, to measure the fidelity.
+        optimizer: One that already holds the model's parameters. It goes on working.
+        masks: By name, True where a weight is to stay. They are applied before the recipe.
+
+    Returns:
+        A `Report` of what is sparse and what was left dense, with the `fidelity` if there was
+        calibration data.
+
+    Raises:
+        RecipeError: The recipe is invalid, matches nothing, or needs calibration data or training.
+        ValueError: The model fails on a calibration batch. Nothing is pruned then.
+
+    Example:
+        >>> import torch, sparselayers as sl
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = sl.sparsify(model, 0.5, calibration=torch.randn(500, 64))
+        >>> report.sparsity, report.metric, report.fidelity > 0.7
+        (0.5, 'R2', True)
     """
     check_is_module(model)
     model, optimizers = unwrapped(model), as_optimizers(optimizer)
@@ -53,7 +74,8 @@ def sparsify(
     else:
         selection = select_by_rules(model, as_recipe(recipe).prune, optimizers)
     check_trains(selection, has_steps=False)
-    batches = batches_for(recipe, selection, calibration)
+    split = None if calibration is None else hold_out(model, calibration)
+    batches = batches_for(selection, None if split is None else split.batches)
     seed, group = seed_for(selection), replica_group(model)
     update = Update(model, optimizers, batches, seed, 0, group, selection.targets)
     meet(update.group)
@@ -67,7 +89,7 @@ def sparsify(
         finish(lambda: adapt_parents(model))
     selection.leave_notes(own)
     warn_if_larger(model)
-    return summary(model)
+    return summary(model) if split is None else split.report(model)
 
 
 def _adopt_zeros(targets: Sequence[Target], update: Update) -> None:

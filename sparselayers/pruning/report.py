@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from sparselayers.nn.convert import SKIP_NOTE, check_is_module
 from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of, sparse_slots
+from sparselayers.pruning.fidelity import Fidelity
 from sparselayers.pruning.targets import unwrapped
 
 _UNASKED = "no rule took it"
@@ -44,12 +45,25 @@ class DenseWeight:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The sparse layers, and why others were skipped, by module name. It prints as a table.
+    """What `sparsify` and `summary` return. It prints as a table.
 
-    `nnz`, `numel` and `sparsity` are over the sparse layers. `parameters` counts every parameter
-    that the model stores, and `dense_parameters` those of its dense form. `bytes` and
-    `dense_bytes` are the memory of their parameters and buffers. A head's int8 copy of its table
-    adds to `bytes` alone.
+    Attributes:
+        layers: The `type`, `shape`, `nnz` and `sparsity` of each sparse weight, by module name.
+        skipped: Why other modules were left dense, by name.
+        nnz, numel, sparsity: Totals over the sparse layers.
+        parameters, dense_parameters: What the whole model stores, and what its dense form would.
+        removed: The share of the whole model's parameters that is gone.
+        bytes, dense_bytes: The memory of their parameters and buffers. A head's int8 copy of its
+            table adds to `bytes` alone.
+        fidelity: How well the outputs for held-out calibration data match those before pruning,
+            at most 1. It is None without such data.
+        metric: What the fidelity is, such as "equal top answers".
+
+    Example:
+        >>> import torch, sparselayers as sl
+        >>> report = sl.sparsify(torch.nn.Sequential(torch.nn.Linear(64, 32)), 0.75)
+        >>> report.layers["0"].nnz, report.sparsity, report.fidelity
+        (512, 0.75, None)
     """
 
     layers: Mapping[str, LayerReport]
@@ -58,6 +72,15 @@ class Report:
     dense: Sequence[DenseWeight] = ()
     bytes: int = 0
     dense_bytes: int = 0
+    held_out: Fidelity | str | None = None  # a text says why there is no fidelity
+
+    @property
+    def fidelity(self) -> float | None:
+        return self.held_out.value if isinstance(self.held_out, Fidelity) else None
+
+    @property
+    def metric(self) -> str | None:
+        return self.held_out.metric if isinstance(self.held_out, Fidelity) else None
 
     @property
     def nnz(self) -> int:
@@ -77,7 +100,6 @@ class Report:
 
     @property
     def removed(self) -> float:
-        """The share of the whole model's parameters that is gone."""
         return 1 - self.parameters / self.dense_parameters if self.dense_parameters else 0.0
 
     def __repr__(self) -> str:
@@ -88,7 +110,12 @@ class Report:
         if self.bytes:
             sizes += f", {filesize.decimal(self.dense_bytes)} -> {filesize.decimal(self.bytes)}"
         lines = [f"{head}: {sizes}.", self._table()] if self.layers else [f"{head} {sizes}."]
-        return "\n".join([*lines, *self._reasons()])
+        lines += self._reasons()
+        if isinstance(self.held_out, Fidelity):
+            lines.append(f"Fidelity on held-out data: {self.held_out}.")
+        elif self.held_out:
+            lines.append(f"The fidelity was not measured: {self.held_out}")
+        return "\n".join(lines)
 
     def _reasons(self) -> list[str]:
         """A line for each reason, the one that costs most first."""
@@ -112,28 +139,50 @@ class Report:
         return lines
 
     def _table(self) -> str:
-        # ASCII, so that it prints in any locale and any log.
-        # Imported late, since rich would add a quarter to the package's own import time.
-        from rich import box
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
-
-        table = Table("layer", "type", box=box.MARKDOWN, show_edge=False, pad_edge=False)
-        for heading in ("shape", "nnz", "sparsity"):
-            table.add_column(heading, justify="right")
+        rows = []
         for name, layer in self.layers.items():
             shape = " x ".join(map(str, layer.shape))
             cells = (layer.type, shape, f"{layer.nnz:,}", f"{layer.sparsity:.1%}")
-            table.add_row(Text(" = ".join([_shown(name), *layer.tied])), *cells)
-        table.add_row("sparse layers", "", "", f"{self.nnz:,}", f"{self.sparsity:.1%}")
-        text = io.StringIO()
-        Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
-        return text.getvalue().rstrip()
+            rows.append((" = ".join([_shown(name), *layer.tied]), *cells))
+        rows.append(("sparse layers", "", "", f"{self.nnz:,}", f"{self.sparsity:.1%}"))
+        return markdown_table(["layer", "type", "shape", "nnz", "sparsity"], rows, left=2)
+
+
+def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """In ASCII, for any locale and any log. The first `left` columns are aligned left."""
+    # Imported late, since rich would add a quarter to the package's own import time.
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    for number, heading in enumerate(headings):
+        table.add_column(Text(heading), justify="left" if number < left else "right")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    text = io.StringIO()
+    Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
+    return text.getvalue().rstrip()
 
 
 def summary(model: nn.Module) -> Report:
-    """Describe the model's sparse layers, and the modules that pruning has skipped."""
+    """Describe the model's sparse layers, and the modules that pruning has skipped.
+
+    Args:
+        model: Any module, sparse or not. It is not run or changed.
+
+    Returns:
+        A `Report`, which prints as a table. Its `fidelity` is None.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Example:
+        >>> import sparselayers as sl
+        >>> sl.summary(sl.SparseLinear(64, 32, sparsity=0.75)).nnz
+        512
+    """
     check_is_module(model)
     model = unwrapped(model)
     parameters = {id(each): each for each in model.parameters() if not is_lazy(each)}

@@ -1,16 +1,17 @@
-"""Find the blocks of a model, and record what they put out."""
+"""Find the blocks of a model, and record their outputs."""
 
 from __future__ import annotations
 
 import difflib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
+from sparselayers.pruning.outputs import first_tensor
 from sparselayers.pruning.recipe.values import matches
 
 
@@ -46,16 +47,6 @@ def named_blocks(model: nn.Module, patterns: Sequence[str]) -> list[str]:
             if outer is None or not name.startswith(f"{outer}."):
                 blocks.append(outer := name)
     return list(dict.fromkeys(blocks))
-
-
-def first_tensor(output: Any) -> Tensor | None:
-    """The first floating-point tensor of an output, which by convention is the main one."""
-    if isinstance(output, Tensor):
-        return output if output.is_floating_point() else None
-    parts = list(output.values()) if isinstance(output, Mapping) else output
-    if not isinstance(parts, list | tuple):
-        return None
-    return next((found for found in map(first_tensor, parts) if found is not None), None)
 
 
 @contextmanager

@@ -1,32 +1,51 @@
-"""The loss that draws a model toward its teacher."""
+"""The loss that trains a model to match its teacher."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.pruning.distillation.blocks import named_blocks, repeated_blocks
-from sparselayers.pruning.distillation.lessons import Lesson, LessonCache, run
 from sparselayers.pruning.distillation.losses import OUTPUT_LOSSES, relative_error
+from sparselayers.pruning.distillation.recording import ModelOutputs, OutputCache, record
+from sparselayers.pruning.outputs import Arguments, OutputKind, as_arguments, check_kind
 from sparselayers.pruning.targets import unwrapped
-
-# By transformers' `config.problem_type`.
-_OUTPUTS_OF_PROBLEM = {"regression": "values", "multi_label_classification": "sigmoid"}
 
 
 class Distillation:
     """Called with a batch, runs `model` and `teacher` and returns a loss to call backward on.
 
-    The loss is the divergence of the logits at `temperature`, plus `block_weight` times the mean
-    relative error of the blocks' outputs, plus `label_weight` times the loss that the model
-    returns. Padding is left out. `blocks` holds names or globs, and by default the model's
-    repeated layers. `outputs` says how to read what the model returns. Up to `cache_gb` of the
-    teacher's outputs are kept for batches that come again. The teacher is put in eval mode.
+    The loss is the error of the outputs, plus `block_weight` times the mean relative error of the
+    blocks' outputs, plus `label_weight` times the loss that the model returns. Padding is left out.
+
+    Args:
+        model: The model to train, or its DDP wrapper.
+        teacher: Usually a copy of the model from before pruning. It is put in eval mode.
+        temperature: Softens logits before their KL divergence is taken.
+        block_weight: Use 0 for a teacher of another shape.
+        label_weight: Needs a model that returns a `loss`.
+        blocks: Names or globs of the modules to compare. By default, the repeated layers.
+        outputs: What the model returns: "softmax" or "sigmoid" for logits, "embedding" or
+            "values". By default it is read from the model, and a plain tensor gets a loss that
+            suits both logits and values.
+        cache_gb: Memory for the teacher's outputs, for batches that come again.
+
+    Raises:
+        ValueError: An option is invalid, the two share trainable parameters, or a block is missing
+            from one. A call raises it if their outputs differ in shape.
+
+    Example:
+        >>> import copy, torch, sparselayers as sl
+        >>> teacher = torch.nn.Sequential(torch.nn.Linear(64, 10))
+        >>> model = copy.deepcopy(teacher)
+        >>> _ = sl.sparsify(model, 0.8)
+        >>> loss = sl.Distillation(model, teacher)(torch.randn(16, 64))
+        >>> loss.backward()
     """
 
     def __init__(
@@ -38,7 +57,7 @@ class Distillation:
         block_weight: float = 40.0,
         label_weight: float = 0.0,
         blocks: str | Sequence[str] | None = None,
-        outputs: Literal["softmax", "sigmoid", "values"] | None = None,
+        outputs: OutputKind | None = None,
         cache_gb: float = 0.0,
     ) -> None:
         _check_pair(model, teacher)
@@ -50,13 +69,12 @@ class Distillation:
         )
         if temperature == 0:
             raise ValueError("expected a temperature above 0, got 0. Use 1 for plain logits.")
-        if outputs is not None and outputs not in OUTPUT_LOSSES:
-            raise ValueError(f"expected outputs to be one of {[*OUTPUT_LOSSES]}, got {outputs!r}.")
+        check_kind(outputs)
         self._model, self._teacher = model, unwrapped(teacher).eval()
         self._temperature, self._outputs = temperature, outputs
         self._block_weight, self._label_weight = block_weight, label_weight
         self._blocks = self._find_blocks(blocks) if block_weight else []
-        self._cache = LessonCache(cache_gb * 1e9)
+        self._cache = OutputCache(cache_gb * 1e9)
 
     @property
     def blocks(self) -> tuple[str, ...]:
@@ -83,6 +101,14 @@ class Distillation:
         # The loss is one batch's mean, which Trainer must divide when it accumulates gradients.
         trainer.model_accepts_loss_kwargs, trainer.loss_is_scaled_for_ga = False, False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cache": self._cache.capacity}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        cache = state["_cache"]
+        capacity = cache if isinstance(cache, numbers.Real) else cache.capacity()
+        vars(self).update(state, _cache=OutputCache(capacity))
+
     def __repr__(self) -> str:
         return f"Distillation(blocks={len(self._blocks)}, temperature={self._temperature:g})"
 
@@ -102,10 +128,10 @@ class Distillation:
         return names
 
     def _loss(self, model: nn.Module, batch: Any) -> Tensor:
-        wanted = self._teach(batch)
-        own = run(model, batch, self._blocks)
-        compare = OUTPUT_LOSSES[self._outputs or self._kind_of_outputs(wanted)]
-        loss = compare(*_alike(own.outputs, wanted.outputs, "the output"), self._temperature)
+        arguments = as_arguments(model, batch)
+        wanted = self._teacher_outputs(arguments)
+        own = record(model, arguments, self._blocks, self._outputs, cast=False)
+        loss = self._output_error(own, wanted)
         if self._blocks:
             loss = loss + self._block_weight * self._block_error(own, wanted).to(loss.device)
         if self._label_weight:
@@ -117,32 +143,38 @@ class Distillation:
             loss = loss + self._label_weight * own.loss
         return loss
 
-    def _teach(self, batch: Any) -> Lesson:
-        key = self._cache.key_of(batch)
-        if (lesson := self._cache.get(key)) is not None:
-            return lesson
+    def _teacher_outputs(self, arguments: Arguments) -> ModelOutputs:
+        key = self._cache.key_of(arguments)
+        if (outputs := self._cache.get(key)) is not None:
+            return outputs
         # On its fast path, torch's TransformerEncoder hands nested tensors from block to block.
         was_fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             with torch.no_grad():
-                lesson = run(self._teacher.eval(), batch, self._blocks, cast=True)
+                teacher = self._teacher.eval()
+                outputs = record(teacher, arguments, self._blocks, self._outputs, cast=True)
         finally:
             torch.backends.mha.set_fastpath_enabled(was_fast)
-        self._cache.offer(key, lesson)
-        return lesson
+        self._cache.put(key, outputs)
+        return outputs
 
-    def _kind_of_outputs(self, lesson: Lesson) -> str:
-        problem = getattr(getattr(self._teacher, "config", None), "problem_type", None)
-        if problem in _OUTPUTS_OF_PROBLEM:
-            return _OUTPUTS_OF_PROBLEM[problem]
-        # The softmax of a single number is always 1, and would teach nothing.
-        return "softmax" if lesson.has_logits and lesson.outputs.shape[-1] > 1 else "values"
+    def _output_error(self, own: ModelOutputs, wanted: ModelOutputs) -> Tensor:
+        """The mean over the heads. Beside its main one, a teacher may have other heads."""
+        errors = [
+            OUTPUT_LOSSES[kind](
+                *_alike(own.outputs[name].rows, rows, "the output"), self._temperature
+            )
+            for name, (rows, kind) in wanted.outputs.items()
+            if name == "main"
+            or (name in own.outputs and own.outputs[name].rows.shape == rows.shape)
+        ]
+        return _mean(errors)
 
-    def _block_error(self, own: Lesson, wanted: Lesson) -> Tensor:
+    def _block_error(self, own: ModelOutputs, wanted: ModelOutputs) -> Tensor:
         # In training, a model may skip a block at random.
         errors = [
-            relative_error(*_alike(state, target, f"the block {name!r}")).to(own.outputs.device)
+            relative_error(*_alike(state, target, f"the block {name!r}"))
             for name, targets in wanted.blocks.items()
             for state, target in zip(own.blocks.get(name, ()), targets, strict=False)
         ]
@@ -152,7 +184,11 @@ class Distillation:
                 "models. Name others with `blocks`, or set `block_weight` to 0. A compiled model "
                 "that has already run hides its blocks: call torch.compiler.reset() first."
             )
-        return torch.stack(errors).mean()
+        return _mean(errors)
+
+
+def _mean(errors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([error.to(errors[0].device) for error in errors]).mean()
 
 
 def _alike(own: Tensor, wanted: Tensor, what: str) -> tuple[Tensor, Tensor]:

@@ -32,8 +32,15 @@ def relative_error(own: Tensor, wanted: Tensor, temperature: float = 1.0) -> Ten
     return error / torch.where(scale > 0, scale, max(wanted.numel(), 1))
 
 
+def logits_or_values(own: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+    """For outputs that may be either. The divergence is blind to a shift of a whole row."""
+    values = (side.masked_fill(wanted.isneginf(), 0) for side in (own, wanted))
+    return class_divergence(own, wanted, temperature) + relative_error(*values)
+
+
 OUTPUT_LOSSES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
     "softmax": class_divergence,
     "sigmoid": label_divergence,
-    "values": relative_error,
+    "unknown": logits_or_values,
+    **dict.fromkeys(("embedding", "score", "values"), relative_error),
 }

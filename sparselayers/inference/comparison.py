@@ -1,0 +1,158 @@
+"""Compare two models' outputs, speed and size."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparselayers.core.progress import track
+from sparselayers.core.torch_compat import is_compiler_loaded
+from sparselayers.nn.convert import check_is_module
+from sparselayers.pruning.calibration.batches import as_batches, evaluating
+from sparselayers.pruning.fidelity import Fidelity, Reference
+from sparselayers.pruning.outputs import (
+    OutputKind,
+    as_arguments,
+    call,
+    check_kind,
+    first_float,
+    placed,
+)
+from sparselayers.pruning.report import markdown_table, summary
+
+_TIMED_BATCHES, _FEWEST_ROUNDS, _FEWEST_SECONDS = 4, 6, 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` found. It prints as a table. In each pair, the dense model comes first.
+
+    Attributes:
+        fidelity: How well the other model's outputs match the dense one's, at most 1.
+        metric: What the fidelity is, such as "equal top answers".
+        seconds: The time of a forward pass over one batch.
+        bytes: The memory of the parameters and buffers.
+        parameters: The number of stored parameters.
+    """
+
+    match: Fidelity
+    seconds: tuple[float, float]
+    bytes: tuple[int, int]
+    parameters: tuple[int, int]
+
+    @property
+    def fidelity(self) -> float:
+        return self.match.value
+
+    @property
+    def metric(self) -> str:
+        return self.match.metric
+
+    def table(self, other: str = "other", rows: Sequence[tuple[str, str, str]] = ()) -> str:
+        """`other` heads the second model's column. `rows` of a title and two cells come first."""
+        from rich import filesize  # imported late, as in the report
+
+        cells = [
+            *((*row, "") for row in rows),
+            _row("parameters", self.parameters, "{:,}".format, "smaller", "larger"),
+            _row("size", self.bytes, filesize.decimal, "smaller", "larger"),
+            _row("time per batch", self.seconds, lambda t: f"{t * 1e3:.2f} ms", "faster", "slower"),
+        ]
+        return f"{markdown_table(['', 'dense', other, 'change'], cells)}\nFidelity: {self.match}."
+
+    def __repr__(self) -> str:
+        return self.table()
+
+
+def compare(
+    dense: nn.Module, other: nn.Module, batches: Iterable[Any], *, outputs: OutputKind | None = None
+) -> Comparison:
+    """Measure how well `other` repeats the outputs of `dense`, and the speed and size of both.
+
+    Both run in eval mode, each on its own device and in its own dtype, and are left as they were.
+
+    Args:
+        dense: The model to compare with.
+        other: A pruned, quantised or otherwise changed model with the same inputs and outputs.
+        batches: Model inputs, as for calibration: tensors, tuples of arguments or mappings of
+            keyword arguments. All are scored, and up to four are timed. Data that `other` was
+            fitted to flatters it.
+        outputs: What the models return: "softmax" or "sigmoid" for logits, "embedding" or
+            "values". By default it is read from the model, and a plain tensor is scored by R².
+
+    Returns:
+        A `Comparison`, with `fidelity`, `metric`, and the `seconds` and `bytes` of both models.
+
+    Raises:
+        TypeError: The models' outputs hold no floating-point tensor, or differ in shape.
+        ValueError: There is no batch, or a model fails on one.
+
+    Example:
+        >>> import copy, torch, sparselayers as sl
+        >>> dense = torch.nn.Linear(64, 10)
+        >>> result = sl.compare(dense, copy.deepcopy(dense), torch.randn(32, 64), outputs="softmax")
+        >>> result.fidelity, result.metric, result.bytes
+        (1.0, 'equal top answers', (2600, 2600))
+    """
+    check_is_module(dense)
+    check_is_module(other)
+    check_kind(outputs)
+    batches = as_batches(batches)
+    match = Reference(dense, dict(enumerate(batches)), outputs).score(other)
+    with evaluating(dense), evaluating(other), ExitStack() as stack:
+        if is_compiler_loaded():  # a compiled model is timed as compiled
+            stack.enter_context(torch.compiler.set_stance("default"))
+        # Spread over all the batches, since they may be sorted by length.
+        count = min(len(batches), _TIMED_BATCHES)
+        timed = [batches[(2 * n + 1) * len(batches) // (2 * count)] for n in range(count)]
+        seconds = _seconds(dense, other, timed)
+    old, new = summary(dense), summary(other)
+    return Comparison(match, seconds, (old.bytes, new.bytes), (old.parameters, new.parameters))
+
+
+def _seconds(dense: nn.Module, other: nn.Module, batches: Sequence[Any]) -> tuple[float, float]:
+    """The mean of the batches' medians. The models take turns, so other load slows them alike."""
+    models, cast = (dense, other), first_float(dense).dtype != first_float(other).dtype
+    times: list[list[list[float]]] = [[[] for _ in batches] for _ in models]
+    for number in track(range(_FEWEST_ROUNDS), "Timing"):
+        end = time.perf_counter() + _FEWEST_SECONDS / _FEWEST_ROUNDS
+        while True:
+            for index, batch in enumerate(batches):
+                for side in (number % 2, 1 - number % 2):
+                    times[side][index].append(_time(models[side], batch, cast and side == 1))
+            if time.perf_counter() > end:
+                break
+    # The first call of each is a warm-up.
+    old, new = (statistics.mean(statistics.median(each[1:]) for each in own) for own in times)
+    return old, new
+
+
+def _time(model: nn.Module, batch: Any, cast: bool) -> float:
+    arguments = placed(model, as_arguments(model, batch), cast=cast)
+    device = first_float(model).device
+    _wait_for(device)
+    start = time.perf_counter()
+    call(model, arguments)
+    _wait_for(device)
+    return time.perf_counter() - start
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _row(
+    title: str, pair: tuple[Any, Any], show: Callable[[Any], str], less: str, more: str
+) -> tuple[str, ...]:
+    old, new = pair
+    ratio = max(pair) / min(pair) if min(pair) else 1
+    change = f"{ratio:.2f}x {less if new < old else more}" if ratio >= 1.005 else ""
+    return title, show(old), show(new), change
