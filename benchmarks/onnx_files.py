@@ -47,7 +47,8 @@ def main() -> None:
             torch.onnx.export(model.eval(), (input,), path, external_data=False, verbose=False)
             dense = path.stat().st_size
             for types in steps:
-                sl.sparsify(model, {"types": types, "sparsity": arguments.sparsity})
+                rule = {"types": types, "sparsity": arguments.sparsity, "spare_head": False}
+                sl.sparsify(model, rule)
                 sl.export_onnx(model, (input,), path)
                 session = onnxruntime.InferenceSession(path, options)
                 (output,) = session.run(None, {session.get_inputs()[0].name: input.numpy()})

@@ -27,7 +27,7 @@ from sparselayers.ops.backends import native
 
 def pruned(model: nn.Module, sparsity: float, images: Tensor) -> nn.Module:
     sparse = copy.deepcopy(model)
-    sl.sparsify(sparse, {"prune": [{"types": "all", "sparsity": sparsity}]})
+    sl.sparsify(sparse, {"sparsity": sparsity, "spare_head": False})
     twin = copy.deepcopy(sparse)
     sl.densify(twin)
     # With the batch's own statistics, so that the random weights' signal does not fade.

@@ -1,6 +1,6 @@
 # python examples/prune_finetune.py
 # Trains dense for 2 epochs, prunes to 95% over the next 8 and fine-tunes for 10, at 12 steps each.
-version: 1
+version: 2
 model:
   - {type: Linear, in_features: 64, out_features: 1024}
   - {type: ReLU}

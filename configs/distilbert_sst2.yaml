@@ -1,6 +1,6 @@
 # For `sparselayers finetune`: each of the 36 linear layers in DistilBERT's encoder ends at 90%.
 # docs/finetuning.md has the command.
-version: 1
+version: 2
 prune:
   - targets: ["distilbert.transformer.*"]
     sparsity: 0.9

@@ -1,6 +1,6 @@
 # For `sparselayers finetune --quantize`: DistilBERT's encoder at 80%, in blocks that suit int8.
 # docs/quantization.md has the command.
-version: 1
+version: 2
 prune:
   - targets: ["distilbert.transformer.*"]
     sparsity: 0.8

@@ -1,5 +1,5 @@
 # For examples/prune_language_model.py: DistilGPT2's blocks at 50%, each then trained.
-version: 1
+version: 2
 prune:
   - targets: ["transformer.h.*"]
     sparsity: 0.5

@@ -1,5 +1,5 @@
 # For examples/prune_language_model.py: the 24 linear layers of DistilGPT2's blocks, in one shot.
-version: 1
+version: 2
 prune:
   - targets: ["transformer.h.*"]
     sparsity: 0.5

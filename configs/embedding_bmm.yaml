@@ -1,6 +1,6 @@
 # python examples/embedding_bmm.py
 # Each of an input's 4 fields looks up one row of a shared table and has its own sparse matrix.
-version: 1
+version: 2
 model:
   - {type: SparseEmbedding, num_embeddings: 400, embedding_dim: 64, sparsity: 0.75, sparse_grad: true}
   - {type: SparseBmm, batch: 4, rows: 32, cols: 64, sparsity: 0.8}

@@ -1,6 +1,6 @@
 # python examples/prune_finetune.py configs/fashion_mnist.yaml --data DIR
 # An epoch is 235 steps, so about half of the training is fine-tuning at the final sparsity.
-version: 1
+version: 2
 model:
   - {type: Linear, in_features: 784, out_features: 300}
   - {type: ReLU}

@@ -1,6 +1,6 @@
 # python examples/prune_finetune.py configs/fashion_mnist_cnn.yaml --data DIR
 # An epoch is 469 steps, so a third of the training is at the final sparsity.
-version: 1
+version: 2
 model:
   - {type: Unflatten, dim: 1, unflattened_size: [1, 28, 28]}
   - {type: Conv2d, in_channels: 1, out_channels: 32, kernel_size: 5, stride: 2, padding: 2, bias: no}
@@ -18,8 +18,7 @@ model:
   - Flatten
   - {type: Linear, in_features: 2048, out_features: 10}
 prune:
-  - types: all  # which spares the first convolution, with its one input channel
-    sparsity: 90%
+  - sparsity: 90%  # the first convolution, with its one input channel, is spared
     distribution: global
     schedule: {type: cubic, start: 422, end: 1829, every: 50}
 train: {data: fashion-mnist, epochs: 6, batch_size: 128, lr: 3e-3, weight_decay: 0.05}

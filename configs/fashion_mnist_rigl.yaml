@@ -1,7 +1,7 @@
 # python examples/prune_finetune.py configs/fashion_mnist_rigl.yaml --data DIR --seeds 0 1 2
 # 95% sparse from the first step. The script also trains the same first pattern without regrowth.
 # The settings were chosen with --holdout. Regrowth ends after three quarters of the 9,400 steps.
-version: 1
+version: 2
 model:
   - {type: Linear, in_features: 784, out_features: 300}
   - {type: ReLU}

@@ -1,7 +1,7 @@
-# For examples/prune_image_model.py: ResNet-50 at 70%, layer by layer. `all` spares the stem.
-version: 1
+# For examples/prune_image_model.py: ResNet-50 at 70%, layer by layer. The stem is spared.
+version: 2
 prune:
-  - types: all
+  - spare_head: false  # the figures in docs/calibration.md include the classifier
     sparsity: 0.7
     method: admm
 train:

@@ -1,7 +1,7 @@
 # For examples/prune_image_model.py: ResNet-50 at 80%, shared out by sensitivity and trained.
-version: 1
+version: 2
 prune:
-  - types: all
+  - spare_head: false  # the figures in docs/calibration.md include the classifier
     sparsity: 0.8
     method: admm
     distribution: sensitivity

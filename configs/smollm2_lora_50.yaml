@@ -1,5 +1,5 @@
 # For examples/lora.py. Each step trains on one window.
-version: 1
+version: 2
 prune:
   - targets: "model.layers.*"
     sparsity: 50%

@@ -1,6 +1,6 @@
 # For examples/prune_language_model.py --model HuggingFaceTB/SmolLM2-135M:
 # its blocks at 50%, each then trained.
-version: 1
+version: 2
 prune:
   - targets: ["model.layers.*"]
     sparsity: 0.5

@@ -1,6 +1,6 @@
 # For examples/prune_language_model.py --model HuggingFaceTB/SmolLM2-135M:
 # its blocks at 8:16, which suits int8.
-version: 1
+version: 2
 prune:
   - targets: ["model.layers.*"]
     structure: "8:16"

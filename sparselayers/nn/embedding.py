@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.validation import as_size
+from sparselayers.core.validation import as_size, nnz_for
 from sparselayers.functional.embedding import as_padding_idx, check_mode, embedding, embedding_bag
 from sparselayers.nn.embedding_pattern import even_pattern
 from sparselayers.nn.kinds import Kind, register_kind
@@ -60,6 +60,8 @@ class SparseTable(SparseLayer):
     ) -> None:
         shape = as_size("num_embeddings", num_embeddings), as_size("embedding_dim", embedding_dim)
         padding_idx = as_padding_idx(padding_idx, shape[0])
+        if pattern is None and nnz_for(shape[0] * shape[1], sparsity) < shape[0] and sparsity < 1:
+            sparsity = 1 - 1 / max(shape[1], 1)  # an empty row could never learn
         super().__init__(shape, sparsity, pattern, device, dtype)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = padding_idx
@@ -125,7 +127,8 @@ class SparseTable(SparseLayer):
 class SparseEmbedding(SparseTable):
     """nn.Embedding whose table is itself sparse. A lookup gives dense rows.
 
-    The pattern is `pattern`, or else random at `sparsity` with an even share for every row.
+    The pattern is `pattern`, or else random at `sparsity` with an even share for every row,
+    which is at least one weight.
     With `sparse_grad`, `values.grad` is a sparse tensor over the rows that were looked up.
     """
 

@@ -110,10 +110,9 @@ def largest_of(
     if sparsity is not None:
         scores, nnz = flat.abs().masked_fill_(~kept, -1), nnz_for(len(flat), sparsity)
         if keeps_rows:
-            scores, nnz = (
-                preferring(scores, Entries(shape, scores).row_maxima()),
-                max(nnz, shape[0]),
-            )
+            best = Entries(shape, scores).row_maxima()
+            best = best[kept[best]]  # a row of zeros, as for padding, has nothing to keep
+            scores, nnz = preferring(scores, best), max(nnz, len(best))
         kept = keep_largest(scores, nnz)
     positions = indices_of(kept)
     return pattern_at(positions, shape), flat[positions]

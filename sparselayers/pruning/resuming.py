@@ -1,4 +1,4 @@
-"""Say so when a schedule will not be followed to its end, as after resuming without its Pruner.
+"""Refuse to resume a run without its Pruner's state, and warn of a schedule that is cut short.
 
 Every framework saves and restores the optimizer, so a Pruner leaves a mark in its `param_groups`,
 as learning-rate schedulers do. An optimizer that loads the mark must meet a Pruner that resumes.
@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
+from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.entries import count_of
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.targets import Selection
@@ -55,11 +56,10 @@ class ResumeGuard:
     def check_untouched(self) -> None:
         """For a run that has loaded the model's state and not even the optimizer's."""
         if self.is_at_start and self.end and self._counts() != self._first_counts:
-            warnings.warn(
+            raise CheckpointError(
                 "the model's patterns were replaced after its Pruner was made, but the Pruner is "
-                f"at step 0, so its schedule starts over. {_WAY_OUT} To begin a new schedule, "
-                "make the Pruner after loading the model.",
-                stacklevel=2,
+                f"at step 0, so its schedule would start over. {_WAY_OUT} To begin a new "
+                "schedule, make the Pruner after loading the model."
             )
 
     def follows(self, optimizer: Optimizer) -> bool:
@@ -86,15 +86,12 @@ def check_has_pruner(optimizer: Optimizer) -> None:
     end, is_over = first[MARK]
     # Pruning again to the same sparsity does nothing, but regrowth would move the weights.
     if not is_over or any(guard.regrows and guard.end == end for guard in guards):
-        outcome = "starts over" if guards else "stops short of that"
-        warnings.warn(
+        outcome = "start over" if guards else "stop short of that"
+        raise CheckpointError(
             f"this run resumes without its Pruner's state. The optimizer was saved under a recipe "
-            f"that runs until step {end}, and the schedule now {outcome}. {_WAY_OUT}",
-            stacklevel=2,
+            f"that runs until step {end}, and the schedule would {outcome}. {_WAY_OUT} If that is "
+            f"what you want, first delete optimizer.param_groups[0][{MARK!r}]."
         )
-        for guard in guards:  # one warning is enough
-            guard.note_resumed()
-        del first[MARK]
 
 
 def warn_if_unfinished(recipe: Recipe, steps: int) -> None:

@@ -125,7 +125,7 @@ def select_by_rules(
             slot = next((each for each in tied if not each.kind.is_table), slot)
             path, number = places[slot.module]
             targets.append(Target(slot.label(path), slot.module, number, slot.name, tied))
-            _check_method(rule, targets[-1])
+            _check_table(rule, targets[-1])
             _check_target(targets[-1], optimizers)
     for slot in joined:
         selection.skipped.pop(slot.module, None)
@@ -185,6 +185,8 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
             if not (reason := why_not_with_ties(slot, ties)):
                 _check_has_data(target)
             if not _is_pruned(slot):
+                if not reason and _has_many_zeros(slot.parameter):
+                    skipped[module] = "less than half of it is zero, so only `masks=` converts it"
                 continue
             if reason:
                 skipped[module] = reason
@@ -214,7 +216,12 @@ def _is_pruned(slot: Slot) -> bool:
     return slot.mask is not None or (has_data and is_mostly_zero(weight))
 
 
-def _check_method(rule: Rule, target: Target) -> None:
+def _has_many_zeros(weight: nn.Parameter) -> bool:
+    """More than chance or a padding row would leave."""
+    return int(weight.count_nonzero()) < 0.85 * weight.numel()
+
+
+def _check_table(rule: Rule, target: Target) -> None:
     if not target.holds_table:
         return
     start = f"{rule.location}: {target.name!r} holds an embedding table, and"
@@ -222,6 +229,14 @@ def _check_method(rule: Rule, target: Target) -> None:
         raise RecipeError(
             f"{start} {rule.method} prunes only layers that have an input. Leave out `method`, or "
             "give the table a rule of its own, with `method: magnitude`."
+        )
+    width = rule.structure.m if rule.structure.kind == "block" else 1
+    highest = 1 - width / max(target.slot.layout.matrix_shape[1], 1)
+    if rule.keep_rows and rule.sparsity > highest + 1e-9:
+        warnings.warn(
+            f"{start} keeps a weight in each row, so its sparsity stops at {highest:.1%}. To let "
+            "rows be emptied, which can then never learn, write `keep_rows: false`.",
+            stacklevel=4,
         )
     if rule.regrow is not None and GROWTHS[rule.regrow.method].needs_gradient:
         raise RecipeError(

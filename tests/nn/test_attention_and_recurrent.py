@@ -90,10 +90,10 @@ def test_a_rule_prunes_each_weight_and_densify_gives_the_stock_module_back(case)
         assert torch.equal(copy.deepcopy(model).eval()(batch()), twin.eval()(batch()))
 
 
-@pytest.mark.filterwarnings("ignore:.*stay dense in")
-def test_a_rule_without_types_takes_only_linear_layers(case):
+def test_types_linear_takes_only_linear_layers(case):
     model = nn.Sequential(stock(case), nn.Linear(8, 8))
-    assert set(sl.sparsify(model, 0.5).layers) - {"0.layer.out_proj"} == {"1"}
+    rule = {"types": "Linear", "sparsity": 0.5}
+    assert set(sl.sparsify(model, rule).layers) - {"0.layer.out_proj"} == {"1"}
 
 
 def test_from_dense_and_to_module(case):

@@ -140,7 +140,7 @@ def test_a_transformer_encoder_stays_sparse_and_right(mode, targets, padded):
     layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0, batch_first=True, dtype=torch.float64)
     model = nn.TransformerEncoder(layer, 2).train(mode == "train")
     reference = copy.deepcopy(model)
-    sl.sparsify(model, {"targets": targets, "sparsity": 0.7})
+    sl.sparsify(model, {"targets": targets, "types": "Linear", "sparsity": 0.7})
     masked_copy(reference, model)
     input = torch.randn(3, 5, 16, dtype=torch.float64)
     padding = torch.arange(5) >= torch.tensor([[5], [3], [2]]) if padded else None
@@ -167,8 +167,7 @@ def test_a_transformer_encoder_stays_sparse_and_right(mode, targets, padded):
 def test_attention_keeps_its_output_projection_sparse(options, need_weights, training):
     model = nn.MultiheadAttention(8, 2, dtype=torch.float64, **options).train(training)
     reference = copy.deepcopy(model)
-    with pytest.warns(UserWarning, match="stay dense in MultiheadAttention"):
-        report = sl.sparsify(model, 0.5)
+    report = sl.sparsify(model, {"types": "Linear", "sparsity": 0.5})
     assert list(report.layers) == ["out_proj"]
     assert any(each.name.endswith("_proj_weight") for each in report.dense)
     query = torch.randn(4, 4, 8, dtype=torch.float64)
@@ -198,7 +197,8 @@ def test_deterministic_mode_changes_nothing(rule, tmp_path):
     def life():
         model, input = build(), torch.randn(5, 8)
         optimizer = torch.optim.AdamW(model.parameters())
-        pruner = sl.Pruner(model, rule, optimizer, calibration=[input])
+        calibration = None if rule.get("method") == "random" else [input]
+        pruner = sl.Pruner(model, rule, optimizer, calibration=calibration)
         for _ in range(2):
             model(input).square().sum().backward()
             optimizer.step(), pruner.step()

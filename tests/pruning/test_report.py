@@ -1,7 +1,5 @@
 """What `types` takes, and a report that accounts for the whole model."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -31,13 +29,15 @@ BODY = ["body.0", "body.1", "body.2"]
 @pytest.mark.parametrize(
     ("rules", "names"),
     [
+        ([{}], [*BODY, "fc[b]"]),
+        ([{"types": "Linear", "targets": ["table", "fc*"]}], ["table", "fc[b]"]),
         ([{"types": "all"}], [*BODY, "fc[b]"]),
         ([{"types": "Conv"}], ["stem", *BODY, "depthwise"]),
         ([{"types": "Linear"}], ["fc[b]"]),
         ([{"types": "all", "targets": ["stem", "body.*"]}], ["stem", *BODY]),
         ([{"types": ["all", "Embedding"], "ignore": "body.*"}], ["table", "fc[b]"]),
         ([{"targets": "body.1"}], ["body.1"]),
-        ([{"types": "Conv", "targets": "body.*"}, {}], [*BODY, "fc[b]"]),
+        ([{"types": "Conv", "targets": "body.*"}, {"types": "Linear"}], [*BODY, "fc[b]"]),
     ],
     ids=str,
 )
@@ -74,19 +74,6 @@ def test_it_leads_with_the_whole_model_and_groups_the_reasons():
     assert str(sl.summary(network())).startswith("No sparse layers.")
 
 
-@pytest.mark.parametrize("prune", [sl.sparsify, lambda *given: sl.Pruner(*given, None)])
-def test_one_warning_says_that_most_stays_dense_for_want_of_types(prune):
-    model = network()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        prune(model, 0.8)
-    (message,) = (str(each.message) for each in caught)
-    assert message.startswith("87% of the model's parameters stay dense in Conv2d layers")
-    assert "`types: all`" in message
-    assert list(sl.summary(model).layers) == ["fc[b]"]
-    assert "types: all" in sl.summary(model).skipped["body.0"]
-
-
 def test_ignoring_attention_spares_its_projection_too():
     rule = {"types": "all", "sparsity": 0.5, "ignore": "self_attn"}
     report = sl.sparsify(nn.TransformerEncoderLayer(8, 2, 8), rule)
@@ -96,8 +83,7 @@ def test_ignoring_attention_spares_its_projection_too():
 def test_a_sparsity_of_zero_adopts_the_zeros_of_every_kind():
     model = nn.ModuleList([nn.Conv1d(8, 8, 3), nn.GRU(8, 8)])
     pruned = sl.sparsify(model, {"types": "all", "sparsity": 0.75}).layers
-    assert "`masks=` or a rule" in sl.sparsify(sl.densify(model)).skipped["1"]
-    assert sl.sparsify(model, {"types": "all", "sparsity": 0}).layers == pruned
+    assert sl.sparsify(sl.densify(model), 0).layers == pruned
 
 
 def test_a_class_in_types_is_answered_with_its_kind():

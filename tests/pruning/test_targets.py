@@ -40,7 +40,17 @@ BODY = ["body.0.up", "body.0.down", "body.1.up", "body.1.down"]
 )
 def test_a_rule_takes(rule, names):
     report = sl.sparsify(network(), {"sparsity": 0.5, **rule})
-    assert (list(report.layers), report.skipped) == (names, {})
+    assert list(report.layers) == names
+    covers_the_table = rule in ({}, {"targets": "*e*d"})
+    assert list(report.skipped) == ["embed"] * covers_the_table
+
+
+def test_a_target_that_finds_only_other_types_raises_or_beside_others_warns():
+    idle, message = {"targets": "emb*", "sparsity": 0.5}, r"add `types: \[Embedding\]`"
+    with pytest.raises(sl.RecipeError, match=message):
+        sl.sparsify(network(), idle)
+    with pytest.warns(match=message):
+        assert len(sl.sparsify(network(), {"prune": [0.5, idle]}).layers) == 5
 
 
 def test_the_last_rule_wins_and_ignore_acts_within_its_own():
@@ -63,7 +73,6 @@ def test_names_leave_out_the_prefix_of_a_wrapper(wrap):
         ({"targets": "head.weight"}, "Name the module, not its weight"),
         ({"targets": "body"}, r"only Sequential. For the layers inside, write 'body.\*'"),
         ({"targets": "*.act"}, "only ReLU"),
-        ({"targets": "emb*"}, r"add `types: \[Embedding\]`"),
         ({"ignore": "haed"}, "ignore entry 'haed' matches no module. Closest: 'head'"),
         ({"ignore": "body"}, "For the layers inside"),
         ({"targets": "head", "method": "wanda"}, "needs sample inputs"),
@@ -151,8 +160,8 @@ def with_attribute(name):
         (lambda: nn.LazyLinear(8), "lazy"),
         (lambda: nn.Linear(8, 8, dtype=torch.complex64), "complex64"),
         (lambda: nn.Linear(6, 8), "2:4 needs a multiple of 4 inputs, and it has 6"),
-        (lambda: nn.Conv2d(4, 4, 1), "Conv2d"),
-        (lambda: nn.LSTM(4, 4), "LSTM"),
+        (lambda: nn.Conv2d(4, 4, 1), "at most four inputs"),
+        (lambda: nn.RNN(4, 4), "RNN"),
         (lambda: torch.jit.trace(nn.Linear(8, 8), torch.ones(8)), "TorchScript"),
         (lambda: nn.Embedding(8, 8, max_norm=1), "max_norm"),
         (lambda: nn.EmbeddingBag(8, 8, mode="max"), "'max'"),

@@ -24,13 +24,13 @@ def test_a_rule_that_ignores_all_its_targets():
         assert not sl.sparsify(mlp(), {**SPECIFIC, "ignore": "0"}).layers
 
 
-def test_calibration_batches_beside_a_bare_sparsity():
-    with pytest.warns(match="calibration batches are not used"):
-        sl.sparsify(nn.Linear(4, 4), 0.5, calibration=[torch.ones(2, 4)])
+def test_a_pruner_that_has_no_use_for_its_batches():
+    with pytest.warns(match="no use for `calibration`"):
+        sl.Pruner(mlp(), {**GENERAL, "method": "magnitude"}, None, calibration=[torch.ones(2, 16)])
 
 
 def test_a_pruner_whose_modules_are_all_skipped():
-    with pytest.warns(match="nothing to prune.*Conv1d"):
+    with pytest.warns(match="nothing to prune.*at most four inputs"):
         sl.Pruner(nn.Conv1d(2, 2, 3), 0.5, None)
 
 
@@ -50,7 +50,6 @@ def test_their_sound_neighbours_are_quiet():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         sl.sparsify(mlp(), {"prune": [GENERAL, SPECIFIC]})
-        sl.sparsify(mlp(), {**GENERAL, "method": "magnitude"}, calibration=[])
         sl.Pruner(mlp(), {"train": {"epochs": 1}}, None)
         sl.Pruner(head, {**GENERAL, "schedule": {"start": 5, "end": 10}}, None)
 

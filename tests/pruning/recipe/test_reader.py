@@ -140,7 +140,7 @@ def test_anchors_and_merges(load):
         ("train", "---\ntrain", 8, "second document"),
         ("train", "trian", 7, "Did you mean 'train'"),
         ("# café", "```yaml", 1, "code fence"),
-        ("# café", "future: 1\nversion: 2", 2, "Upgrade sparselayers"),
+        ("# café", "future: 1\nversion: 3", 2, "Upgrade sparselayers"),
         (CLEAN, "# nothing", 1, "empty"),
         (CLEAN, "- sparsity: 0.9", 1, "under `prune:`"),
         (CLEAN, "prune:\n  sparsity: 0.9\n  method: best", 3, "Choose from"),

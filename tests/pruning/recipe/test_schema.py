@@ -20,7 +20,7 @@ from sparselayers.pruning.recipe import (
 )
 
 FULL = """\
-version: 1
+version: 2
 model:
   - {type: SparseLinear, in_features: 8, out_features: 4, sparsity: 0.5}
   - ReLU
@@ -66,14 +66,16 @@ def test_defaults():
     assert rule == {
         "targets": ["*"],
         "ignore": [],
-        "types": [],
+        "types": ["all"],
         "sparsity": 0.9,
-        "method": "magnitude",
+        "method": "auto",
         "structure": "unstructured",
         "distribution": "uniform",
         "schedule": None,
         "regrow": None,
         "reconstruct": None,
+        "spare_head": True,
+        "keep_rows": True,
     }
     assert Schedule(end=1000) == Schedule("cubic", 0, 1000, 50, 0.0)
     assert Schedule(end=5).every == 1
@@ -214,7 +216,7 @@ def test_as_recipe_errors(value, message):
         (Rule, {"sparsity": 0.5, "ignore": "re:*"}, "regular expression"),
         (Rule, {"sparsity": 0.5, "types": "Conv2d"}, "layers that `Conv` takes"),
         (LayerSpec, {"type": torch.nn.ReLU}, "class name"),
-        (Recipe, {"version": 2}, "Upgrade"),
+        (Recipe, {"version": 3}, "Upgrade"),
         (Recipe, {"train": [1]}, "pairs"),
     ],
 )
