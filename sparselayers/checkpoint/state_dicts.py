@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from sparselayers.core.validation import check_value_dtype
 from sparselayers.nn.change import intact_pattern
 from sparselayers.nn.int8_change import FROZEN, why_not_int8
 from sparselayers.nn.int8_weight import Int8Weight, int8_keys
-from sparselayers.nn.loading import shape_key
+from sparselayers.nn.loading import is_empty_weight, shape_key
 from sparselayers.nn.obstacles import obstacle
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.weight import keys_of
@@ -77,6 +76,8 @@ class StateReader:
         for key, slot in slots_by_key(model, live).items():
             place = _Place(plain_path(key.rpartition(".")[0]), slot)
             self._holders[id(slot.parameter)].append(place)
+            if is_empty_weight(self._state.get(stock_key := place.keys(_Form.DENSE)[0])):
+                del self._state[stock_key]
         self._forms = {place: form for place in self._places() if (form := self._form_of(place))}
         self._fill_ties()
 
@@ -115,7 +116,7 @@ class StateReader:
                 values, _, _ = map(state.pop, layer.keys)
                 dense = SparseMatrix(layer.pattern, values).to_dense()
                 state[layer.stock_key] = place.slot.layout.as_stock(dense)
-        self._warn_if_not_a_copy()
+        self._check_is_a_copy()
         return Checkpoint(state, layers, source=SOURCE, medium="state dict")
 
     def _places(self) -> Iterator[_Place]:
@@ -232,17 +233,15 @@ class StateReader:
             values = values.new_zeros(pattern.nnz)
         return SavedLayer(slot.kind.name, layout.shape, place.path, slot.name, pattern), values
 
-    def _warn_if_not_a_copy(self) -> None:
+    def _check_is_a_copy(self) -> None:
         for key, own in self._live.items():
             saved = self._state.get(key)
             is_plain = type(own) is nn.Parameter and type(saved) in (Tensor, nn.Parameter)
             if is_plain and own.requires_grad and _memory_of(own) == _memory_of(saved) != 0:
-                warnings.warn(
+                raise CheckpointError(
                     f"{key} in the state dict is the model's own tensor, so it was trained along "
-                    "and nothing is rewound. Keep a copy.deepcopy(model.state_dict()).",
-                    stacklevel=4,
+                    "and cannot be rewound to. Keep a copy.deepcopy(model.state_dict())."
                 )
-                return
 
 
 def may_convert(state: Mapping[str, Any]) -> bool:

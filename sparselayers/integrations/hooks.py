@@ -20,6 +20,7 @@ from sparselayers.integrations.imports import after_import
 from sparselayers.integrations.lora import teach_peft
 from sparselayers.integrations.onnx import wrap_stock_export
 from sparselayers.integrations.stock_methods import wrap_stock_methods
+from sparselayers.integrations.wrapping import wrap_method
 from sparselayers.nn import events, optimizer_state
 from sparselayers.pruning import resuming
 
@@ -64,6 +65,6 @@ def _report(cls: type, methods: tuple[str, ...], notice: Callable[[Any], None]) 
         return method
 
     for name in methods:
-        setattr(cls, name, wrapped(getattr(cls, name)))
+        wrap_method(cls, name, wrapped)
     for instance in live_instances(cls):
         notice(instance)

@@ -15,17 +15,19 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from sparselayers.checkpoint import convert_as_saved
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
+from sparselayers.integrations import schedules
+from sparselayers.integrations.wrapping import wrap_method
 from sparselayers.nn.change import change
 from sparselayers.nn.convert import adapt_parents
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.pruner import Pruner
 from sparselayers.pruning.recipe import RecipeLike, as_recipe
-from sparselayers.pruning.resuming import warn_if_unfinished
 
 __all__ = ["PruningCallback"]
 
@@ -55,7 +57,8 @@ class PruningCallback(_Callback):
     """Runs a `sl.Pruner` under Lightning's Trainer. Resuming needs nothing more.
 
     A step is a batch in which an optimizer stepped. Targets are named from the LightningModule,
-    and `calibration` holds inputs for its `forward`.
+    and `calibration` holds inputs for its `forward`. Only a fully pruned model can be the best
+    one, and early stopping waits for the schedule's end.
     """
 
     def __init__(self, recipe: RecipeLike, *, calibration: Iterable[Any] | None = None) -> None:
@@ -120,7 +123,7 @@ class PruningCallback(_Callback):
         # Under manual optimisation, Lightning counts each optimizer's steps.
         per_batch = max(len(trainer.optimizers), 1)
         if trainer.global_step == 0 or "pruner" not in self._state:
-            self._state = {"first_step": trainer.global_step // per_batch, "early_scores": []}
+            self._state = {"first_step": trainer.global_step // per_batch}
             if trainer.global_step:
                 warnings.warn(
                     "this run began without pruning, so the recipe's steps count from its step "
@@ -130,37 +133,33 @@ class PruningCallback(_Callback):
         steps = _run_length(trainer, per_batch) - self._state["first_step"]
         is_endless = math.isinf(steps)
         recipe = self._recipe if is_endless else self._recipe.for_run(max(int(steps), 1))
+        if not (is_endless or trainer.fast_dev_run):
+            schedules.check_ends_in_time(recipe, steps)
         batches = self._calibration and trainer.precision_plugin.convert_input(self._calibration)
         pruner = Pruner(pl_module, recipe, trainer.optimizers, calibration=batches)
         if "pruner" in self._state:
             pruner.load_state_dict(self._state.pop("pruner"))
-        self._pruner, self._recipe_in_steps, self._planned = pruner, recipe, steps
+        self._pruner, self._end = pruner, schedules.last_pruning_step(recipe)
         self._step, self._global_step = pruner.state_dict()["step"], trainer.global_step
-        self._last_cut = max((int(r.schedule.end) for r in recipe.prune if r.schedule), default=0)
-        if not is_endless:
-            warn_if_unfinished(recipe, int(steps))
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._pruner is None or trainer.global_step == self._global_step:
             return
         self._pruner.step()
         self._step, self._global_step = self._step + 1, trainer.global_step
-        if self._step == self._last_cut:
-            self._state["early_scores"] = list(_best_scores(trainer).values())
+        # Step 1 too, since the scores of an earlier fit may be a dense model's.
+        if self._step <= max(self._end, 1):
+            _forget_scores(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: nn.Module) -> None:
         if self._pruner is None:
             return
         self._stop()
-        if self._step < self._last_cut <= self._planned:  # stopped early
-            warn_if_unfinished(self._recipe_in_steps, self._step)
-        for path, score in _best_scores(trainer).items():
-            if score in self._state["early_scores"]:
-                warnings.warn(
-                    f"the best checkpoint, {path}, was saved before the schedule ended at step "
-                    f"{self._last_cut}, so it is not fully pruned.",
-                    stacklevel=2,
-                )
+        schedules.warn_if_interrupted(self._step, self._end)
+        for saver in _monitoring_savers(trainer):
+            if saver.best_model_score == _worst_score(saver):  # none was scored since the end
+                saver.best_model_path = saver.format_checkpoint_name({}, f"end-{self._global_step}")
+                trainer.save_checkpoint(saver.best_model_path, saver.save_weights_only)
 
     def _stop(self) -> None:
         """Keep the position, for another `fit`, and let go of the model and its optimizers."""
@@ -178,13 +177,23 @@ def _run_length(trainer: Any, per_batch: int) -> float:
     return min(math.inf if estimate < 0 else estimate, limit)
 
 
-def _best_scores(trainer: Any) -> dict[str, float]:
-    """By its path, the monitored score of each best checkpoint."""
-    return {
-        each.best_model_path: float(each.best_model_score)
-        for each in trainer.checkpoint_callbacks
-        if getattr(each, "monitor", None) and each.best_model_score is not None
-    }
+def _monitoring_savers(trainer: Any) -> list[Any]:
+    """The checkpoint callbacks that have saved a model for its score."""
+    savers = trainer.checkpoint_callbacks
+    return [each for each in savers if getattr(each, "monitor", None) and each.best_k_models]
+
+
+def _worst_score(callback: Any) -> torch.Tensor:
+    return torch.tensor(math.inf if callback.mode == "min" else -math.inf)
+
+
+def _forget_scores(trainer: Any) -> None:
+    """Let any later model beat the earlier ones, whose files Lightning then deletes as usual."""
+    for saver in _monitoring_savers(trainer):
+        saver.best_model_score = saver.kth_value = _worst_score(saver)
+        saver.best_k_models = dict.fromkeys(saver.best_k_models, saver.kth_value)
+    for stopper in trainer.early_stopping_callbacks:
+        stopper.best_score, stopper.wait_count = _worst_score(stopper), 0
 
 
 def _converting(stock: Any) -> Any:
@@ -198,5 +207,4 @@ def _converting(stock: Any) -> Any:
 
 
 for _package in _PACKAGES:
-    _module = _package.LightningModule
-    _module.load_state_dict = _converting(_module.load_state_dict)
+    wrap_method(_package.LightningModule, "load_state_dict", _converting)

@@ -10,11 +10,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +21,11 @@ from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.checkpoint.files import as_path
 from sparselayers.checkpoint.restore import restore
-from sparselayers.core.process import live_instances
 from sparselayers.core.torch_compat import IncompatibleKeys
-from sparselayers.integrations.transformers_folder import mark_config, unmark, write_folder
-from sparselayers.nn.int8_change import FROZEN
-from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of
+from sparselayers.integrations.transformers_folder import unmark, write_folder
+from sparselayers.integrations.wrapping import wrap_method
+from sparselayers.nn.slot import Slot, is_converted, slots_of
 
-_is_saving_model = ContextVar("_is_saving_model", default=False)
 _wrapped: set[type] = set()
 
 
@@ -38,23 +34,13 @@ def wrap_stock_methods() -> None:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is not None and base not in _wrapped:
         _wrapped.add(base)
-        base.save_pretrained = _saving_sparse(base.save_pretrained)
-        config = sys.modules["transformers.configuration_utils"].PretrainedConfig
-        config.to_json_file = _marking_sparse(config.to_json_file, base)
-        base.load_state_dict = _loading_sparse(base.load_state_dict)
-        base.resize_token_embeddings = _refusing_int8(base.resize_token_embeddings)
+        wrap_method(base, "save_pretrained", _saving_sparse)
+        wrap_method(base, "load_state_dict", _loading_sparse)
+        wrap_method(base, "resize_token_embeddings", _refusing_converted_head)
         if hasattr(base, "get_parameter_or_buffer"):
-            base.get_parameter_or_buffer = _finding_sparse(base.get_parameter_or_buffer)
+            wrap_method(base, "get_parameter_or_buffer", _finding_sparse)
         if hasattr(base, "get_expanded_tied_weights_keys"):
-            base.get_expanded_tied_weights_keys = _naming_stock(base.get_expanded_tied_weights_keys)
-
-
-def wrap_weight_loading(base: Any, wrapper: Callable[[Any], Any]) -> None:
-    """Wrap the step that fills a model from files, in `from_pretrained` and in `load_adapter`."""
-    if (stock := vars(base).get("_load_pretrained_model")) is not None:
-        base._load_pretrained_model = type(stock)(
-            wrapper(stock.__func__)
-        )  # static, or of the class
+            wrap_method(base, "get_expanded_tied_weights_keys", _naming_stock)
 
 
 def _has_converted(model: Any) -> bool:
@@ -65,15 +51,11 @@ def _saving_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        before = _is_saving_model.set(True)
-        try:
-            if saves_only_adapters or not _has_converted(self):
-                unmark(self.config)  # it may have been read from a sparse model's folder
-                return stock(self, *args, **kwargs)
-            given = {**inspect.signature(stock).bind(self, *args, **kwargs).arguments, **kwargs}
-            return _save(self, given)
-        finally:
-            _is_saving_model.reset(before)
+        if saves_only_adapters or not _has_converted(self):
+            unmark(self.config)  # it may have been read from a sparse model's folder
+            return stock(self, *args, **kwargs)
+        given = {**inspect.signature(stock).bind(self, *args, **kwargs).arguments, **kwargs}
+        return _save(self, given)
 
     return save_pretrained
 
@@ -112,27 +94,6 @@ def _upload(model: Any, folder: Path, names: list[str], given: Mapping[str, Any]
     )
 
 
-def _marking_sparse(stock: Callable[..., Any], model_class: type) -> Callable[..., Any]:
-    def sparse_holders(config: Any) -> list[Any]:
-        models = (
-            each for each in live_instances(model_class) if vars(each).get("config") is config
-        )
-        return list(filter(_has_converted, models))
-
-    @functools.wraps(stock)
-    def to_json_file(self: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
-        # A config that is saved alone goes beside a plain state dict, as from accelerate.
-        stock(self, json_file_path, *args, **kwargs)
-        if _is_saving_model.get() or not sparse_holders(self):
-            return
-        gc.collect()  # the holder may be garbage
-        if holders := sparse_holders(self):
-            outermost = max(holders, key=lambda model: len(list(model.modules())))
-            mark_config(Path(json_file_path), outermost)
-
-    return to_json_file
-
-
 def _loading_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,12 +106,15 @@ def _loading_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
     return load_state_dict
 
 
-def _refusing_int8(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _refusing_converted_head(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
         # The stock method would fail at the head, with the table already resized.
-        if (head := self.get_output_embeddings()) is not None and any(int8_slots(head)):
-            raise RuntimeError(f"the model's head is quantised, and {FROZEN}")
+        if (head := self.get_output_embeddings()) is not None and _has_converted(head):
+            raise RuntimeError(
+                "the model's head is sparse or quantised, and cannot be resized. Do that first, "
+                "or call sl.densify on the head and the table."
+            )
         return stock(self, *args, **kwargs)
 
     return resize_token_embeddings

@@ -9,7 +9,7 @@ import copy
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,16 @@ from sparselayers.checkpoint.capture import capture
 from sparselayers.checkpoint.encoding import encode
 from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder, write_tensors
 from sparselayers.core.errors import CheckpointError
+from sparselayers.nn.loading import is_empty_weight
+from sparselayers.nn.slot import int8_slots, sparse_slots
 
 # Trainer resumes only from a file of this name.
 WEIGHTS_NAME = "model.safetensors"
-_PICKLE_NAME = "pytorch_model.bin"
+# Of a file of weights, whole or a shard, and of the index of the shards.
+_WEIGHTS = re.compile(
+    r"(pytorch_)?model(\.(?P<variant>.+?))??(-\d{5}-of-\d{5})?\.(safetensors|bin)"
+    r"|(pytorch_)?model\.(safetensors|bin)\.index(\.(?P<index_variant>.+))?\.json"
+)
 CONFIG_NAME = "config.json"
 GENERATION_CONFIG_NAME = "generation_config.json"
 INDEX_SUFFIX = ".index.json"
@@ -33,6 +39,8 @@ LOADER_KEY, LOADER_NAME = "quantization_config", "sparselayers"
 # size mismatch, that error has no option that turns it off. Our loader takes the entry away.
 REFUSAL_KEY = "transformers_weights"
 REFUSAL = "this model is sparse; load it with sparselayers.hf.from_pretrained"
+# The attribute in which a loaded model keeps the `weight_counts` of its folder.
+LOADED_COUNTS = "_loaded_weight_counts"
 _OTHER_WAY = ", or run `import sparselayers.hf` first"
 
 
@@ -59,6 +67,9 @@ def write_folder(
     folder = as_path(folder)
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"expected a folder to save into, got the file {folder}.")
+    if state_dict is not None:  # `encode` adds the empty weights itself
+        live = model.state_dict(keep_vars=True)
+        state_dict = {k: v for k, v in state_dict.items() if k in live or not is_empty_weight(v)}
     tensors, version = encode(capture(model, state_dict, format=format), format)
     with staging_folder(folder) as stage:
         write_more(stage)
@@ -75,21 +86,49 @@ def write_folder(
 
 
 def model_files(folder: Path, variant: str | None = None) -> list[Path]:
-    """The weights and configs in a folder, from this module or from the stock method."""
-    stem, suffix = re.escape(_stem(variant)), re.escape(_variant_suffix(variant))
-    weights = rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{suffix}\.json"
-    configs, files = (CONFIG_NAME, GENERATION_CONFIG_NAME), sorted(folder.glob("*"))
-    return [file for file in files if file.name in configs or re.fullmatch(weights, file.name)]
+    """The weights and configs in a folder, whoever has written them."""
+    configs = (folder / CONFIG_NAME, folder / GENERATION_CONFIG_NAME)
+    weights = [file for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)]
+    weights = [file for file in weights if _variant_of(file) == variant]
+    return sorted([*weights, *filter(Path.exists, configs)])
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The one file of weights, or else the shards that the folder's index names."""
-    for name in (WEIGHTS_NAME, _PICKLE_NAME):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / (name + INDEX_SUFFIX)).exists():
-            return [folder / shard for shard in shard_names(index)]
-    return [folder / WEIGHTS_NAME]
+    return next(_saves(folder), [folder / WEIGHTS_NAME])
+
+
+def check_holds_one_model(file: Path) -> None:
+    """Raise if the folder has the weights of another save beside the one that `file` is part of.
+
+    transformers and accelerate leave an earlier file where they write shards or another format.
+    """
+    for other in _saves(file.parent, _variant_of(file)):
+        if file in other or not all(map(Path.exists, [file, *other])):
+            continue
+        # Earlier releases saved a model beside its dense original's pickle.
+        is_original = other[0].suffix == ".bin" and other[0].stat().st_mtime < file.stat().st_mtime
+        config = file.parent / CONFIG_NAME
+        if not (is_original and config.exists() and REFUSAL.encode() in config.read_bytes()):
+            raise CheckpointError(
+                f"{file.parent}: expected the weights of one model, got those of two saves: "
+                f"{file.name} and {other[0].name}. Delete the earlier one."
+            )
+
+
+def _saves(folder: Path, variant: str | None = None) -> Iterator[list[Path]]:
+    """The files of each set of weights, in the order in which transformers looks for them."""
+    tag = _variant_suffix(variant)
+    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
+        if (whole := folder / f"{stem}{tag}.{suffix}").exists():
+            yield [whole]
+        if (index := folder / f"{stem}.{suffix}.index{tag}.json").exists():
+            yield [folder / shard for shard in shard_names(index)]
+
+
+def _variant_of(file: Path) -> str | None:
+    found = _WEIGHTS.fullmatch(file.name)
+    return found and (found["variant"] or found["index_variant"])
 
 
 def shard_names(index: Path) -> list[str]:
@@ -110,17 +149,15 @@ def is_marked(entries: Mapping[str, Any]) -> bool:
     return str(entries.get(REFUSAL_KEY)).startswith(REFUSAL)
 
 
+def weight_counts(model: Any) -> list[tuple[str, int]]:
+    """The form and size of each converted weight, but for the copies that peft trains."""
+    counts = [(path, "sparse", slot.parameter.numel()) for path, slot in sparse_slots(model)]
+    counts += [(path, "int8", slot.int8.nnz) for path, slot in int8_slots(model)]
+    return [(form, count) for path, form, count in counts if "modules_to_save" not in path]
+
+
 def loader_entry() -> dict[str, Any]:
     return {LOADER_KEY: {"quant_method": LOADER_NAME}}
-
-
-def mark_config(file: Path, model: Any) -> None:
-    """Say in a config's file what model it belongs to, and that this one is sparse."""
-    entries = json.loads(file.read_text(encoding="utf-8")) | loader_entry()
-    entries[REFUSAL_KEY] = REFUSAL + _OTHER_WAY
-    entries["architectures"] = _architectures(model)
-    entries["dtype"] = str(model.dtype).removeprefix("torch.")
-    file.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def unmark(config: Any) -> None:
@@ -146,7 +183,12 @@ def _write_config(model: Any, stage: Path) -> None:
 
         custom_object_save(model, stage, config=model.config)
     copy.deepcopy(model.config).save_pretrained(stage)
-    mark_config(stage / CONFIG_NAME, model)
+    file = stage / CONFIG_NAME
+    entries = json.loads(file.read_text(encoding="utf-8")) | loader_entry()
+    entries[REFUSAL_KEY] = REFUSAL + _OTHER_WAY
+    entries["architectures"] = _architectures(model)
+    entries["dtype"] = str(model.dtype).removeprefix("torch.")
+    file.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _write_weights(

@@ -1,31 +1,32 @@
-"""Notice parameter groups that chose by `ndim`, as timm's do, and took `values` for a bias."""
+"""Refuse parameter groups that chose by `ndim`, as timm's do, and took `values` for a bias."""
 
 from __future__ import annotations
-
-import warnings
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from sparselayers.nn.kinds import kind_of
+from sparselayers.nn.optimizer_state import has_seen_dense
 from sparselayers.nn.weight import modules_holding
 
 
 def check_groups(optimizer: Optimizer) -> None:
+    if any(float(state.get("step", 1)) for state in optimizer.state.values() if state):
+        return  # a run that resumes keeps the groups that it began with
     groups = optimizer.param_groups
     decaying = [group["params"] for group in groups if group.get("weight_decay")]
-    spared = [each for group in groups if not group.get("weight_decay") for each in group["params"]]
-    is_by_rank = all(each.dim() >= 2 for params in decaying for each in params)
-    if not (decaying and is_by_rank):
+    if not decaying or any(each.dim() < 2 for params in decaying for each in params):
         return
-    if any(decaying) and all(map(modules_holding, spared)):
-        return  # a group of nothing but sparse weights was made on purpose
-    if missed := sum(map(_is_sparse_matrix, spared)):
-        warnings.warn(
+    spared = [group["params"] for group in groups if not group.get("weight_decay")]
+    if any(decaying):  # a group of nothing but sparse weights was made on purpose
+        spared = [params for params in spared if not all(map(modules_holding, params))]
+    sparse = [each for params in spared for each in params if _is_sparse_matrix(each)]
+    if missed := sum(not has_seen_dense(optimizer, each) for each in sparse):
+        raise ValueError(
             f"{type(optimizer).__name__} decays only parameters of two or more dimensions, which "
             f"leaves out {missed} of the sparse weights, whose `values` have one. Make the "
-            'optimizer before pruning, or choose by `p.ndim >= 2 or name.endswith("values")`.',
-            stacklevel=2,
+            'optimizer before pruning, or choose by `p.ndim >= 2 or name.endswith("values")`. To '
+            "spare them on purpose, give them a group of their own."
         )
 
 

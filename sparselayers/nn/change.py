@@ -57,7 +57,7 @@ def change(
     if pattern is not None and values is not None:
         check_values(pattern, values)
     check_can_change(slot, optimizers, pattern)
-    old, holders, steps = intact_pattern(slot), dict.fromkeys([*slot.holders(), *tied]), []
+    old, holders = intact_pattern(slot), dict.fromkeys([*slot.holders(), *tied])
     with lasting_tensors(), torch.no_grad():
         if values is not None:
             values = values.clone() if values.is_inference() else values.detach().contiguous()
@@ -72,6 +72,11 @@ def change(
         move = _move_to(pattern, slot, old, sources)
         if parameter is slot.parameter:
             steps = _moving(parameter, move, values, optimizers, stays, is_loading)
+        else:
+            new_by_id = {id(slot.parameter): parameter}
+            steps = [lambda: optimizer_state.replace_parameters(new_by_id)]
+        if not slot.is_sparse:
+            optimizer_state.note_dense(parameter)
         for holder in holders:
             steps += _holding(holder, parameter, old if stays else pattern, move)
     finish(*steps)

@@ -15,6 +15,7 @@ from sparselayers.core.torch_compat import (
     subclass_functions_off,
     tree_leaves,
     tree_map_only,
+    version_of,
 )
 from sparselayers.functional.attention import multi_head_attention_forward
 from sparselayers.nn.int8_change import FROZEN
@@ -112,7 +113,8 @@ class LazyWeight(Tensor):
             f"Call the layer, or use {'.values or ' * self._slot.is_sparse}.to_dense().",
             stacklevel=2,
         )
-        dense = module._stock_weight(name)
+        # Contiguous, as the stock weight is, so that `flatten` gives a view and not a copy.
+        dense = module._stock_weight(name).contiguous()
         return dense.detach() if self._is_detached else dense
 
 
@@ -173,6 +175,10 @@ def _refuse(weight: LazyWeight, if_sparse: str) -> NoReturn:
     raise RuntimeError(FROZEN if weight._slot.is_int8 else if_sparse)
 
 
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)
+
+
 def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     built: list[tuple[LazyWeight, Tensor]] = []
 
@@ -187,7 +193,11 @@ def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
 
     args, kwargs = tree_map_only(LazyWeight, read, (args, kwargs))
+    versions = [_version(dense) for _, dense in built]
     result = func(*args, **kwargs)
+    for (weight, dense), version in zip(built, versions, strict=True):
+        if _version(dense) != version:  # a write that the name hides, such as `max_norm`
+            _refuse(weight, _READ_ONLY)
     if hasattr(result, "setflags"):  # a NumPy view
         result.setflags(write=False)
     return tree_map_only(Tensor, protect, result)

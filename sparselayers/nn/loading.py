@@ -1,4 +1,4 @@
-"""The sparse weights' part of `load_state_dict`."""
+"""The sparse weights' part of `state_dict` and `load_state_dict`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.torch_compat import holds_data
 from sparselayers.nn.change import change, install, intact_pattern
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.weight import sparse_weights
@@ -17,6 +18,23 @@ from sparselayers.nn.weight import sparse_weights
 def shape_key(name: str) -> str:
     """Where a state dict's metadata holds the shape of the weight `name`."""
     return "shape" if name == "weight" else f"{name}_shape"
+
+
+def empty_weight(slot: Slot) -> Tensor:
+    """What a state dict holds under the stock key of a sparse or int8 weight.
+
+    A loader that skips unknown keys would leave a dense layer random. This shape makes it raise.
+    """
+    like = slot.converted.values_in(slot.module)
+    empty = torch.empty(0, dtype=like.dtype, device=like.device)
+    if holds_data(empty):  # accelerate keeps only one of the tensors that have the same address
+        empty.set_(empty.new_empty(1).untyped_storage()[:0])
+    return empty
+
+
+def is_empty_weight(value: object) -> bool:
+    """A real weight has at least two dimensions."""
+    return isinstance(value, Tensor) and value.shape == (0,)
 
 
 def load_weights(
@@ -34,6 +52,12 @@ def load_weights(
         for name, weight in weights.items():
             keys = [prefix + key for key in weight.keys]
             absent, shape = [key for key in keys if key not in state], weight.layout.shape
+            if prefix + name in state and not is_empty_weight(state[prefix + name]):
+                raise ValueError(
+                    f"{name} is dense in the state dict and sparse in the model. Call "
+                    "sl.densify(model) first, or sl.load_state_dict(model, state, rewind=True). "
+                    "To resume a run of sparselayers 0.1, add `version: 1` to its recipe."
+                )
             if absent == keys:
                 missing += keys[1:]
             elif absent:  # values without their indices would land on another pattern's positions
@@ -52,8 +76,8 @@ def load_weights(
     except (TypeError, ValueError) as error:
         errors.append(f"While loading {keys[0]}: {error}")
         return None
-    indices = {prefix + key for weight in weights.values() for key in weight.keys[1:]}
-    return {key: value for key, value in state.items() if key not in indices}
+    taken = {prefix + key for name, weight in weights.items() for key in (name, *weight.keys[1:])}
+    return {key: value for key, value in state.items() if key not in taken}
 
 
 def _check(key: str, saved: Any, shape: tuple[int, ...], assign: bool, own: Tensor) -> None:

@@ -27,7 +27,7 @@ from sparselayers.functional.linear import linear_of
 from sparselayers.nn import convert, events
 from sparselayers.nn.change import install
 from sparselayers.nn.lazy_weight import LazyWeight
-from sparselayers.nn.loading import load_weights, shape_key
+from sparselayers.nn.loading import empty_weight, is_empty_weight, load_weights, shape_key
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.weight import UNSET, SparseWeight, sparse_weights
 from sparselayers.ops.backends import AUTO
@@ -144,6 +144,8 @@ class SparseModule(nn.Module):
         if name in weights:
             if isinstance(value, LazyWeight) and value._slot in Slot(self, name).holders():
                 return  # they are tied already
+            if is_empty_weight(value):
+                return  # torch.func.functional_call was given a state dict
             raise AttributeError(
                 f"a {type(self).__name__} has no {name} to assign or tie. Set its "
                 f".{weights[name].keys[0]}, or make a new layer with from_dense."
@@ -216,6 +218,8 @@ class SparseModule(nn.Module):
         metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
         for name, weight in self._sparse_weights.items():
             metadata[shape_key(name)] = weight.layout.shape  # the indices tell only the rows
+            if not keep_vars:
+                destination[prefix + name] = empty_weight(Slot(self, name))
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         state, prefix, metadata, _, missing, _, errors = arguments

@@ -22,6 +22,8 @@ from sparselayers.core.torch_compat import version_of
 Move = Callable[[Tensor], Tensor]
 # Each optimizer. Until it is seen stepping, the versions that its state's tensors came with.
 _known: weakref.WeakKeyDictionary[Optimizer, dict[int, int] | None] = weakref.WeakKeyDictionary()
+# For each optimizer, the ids of the parameters that have turned sparse since it was made.
+_seen_dense: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
 # Each has a method `_before_optimizer_step`, which is called with every optimizer.
 step_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Each has a method `_before_update`, which is called with every optimizer once it has gradients.
@@ -151,6 +153,23 @@ def forget(parameter: Tensor) -> None:
     """Let every optimizer start afresh on this parameter."""
     for optimizer in list(_known):
         optimizer.state.pop(parameter, None)
+
+
+def replace_parameters(new_by_id: Mapping[int, Tensor]) -> None:
+    """Give every optimizer the Parameters that take the place of those on the meta device."""
+    for optimizer in list(_known):
+        for group in optimizer.param_groups:
+            group["params"][:] = [new_by_id.get(id(each), each) for each in group["params"]]
+
+
+def note_dense(parameter: Tensor) -> None:
+    """Call before it turns sparse."""
+    for optimizer in list(_known):
+        _seen_dense.setdefault(optimizer, set()).add(id(parameter))
+
+
+def has_seen_dense(optimizer: Optimizer, parameter: Tensor) -> bool:
+    return id(parameter) in _seen_dense.get(optimizer, ())
 
 
 def note_moved(parameter: Tensor) -> None:

@@ -5,8 +5,10 @@ import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
 from kind_samples import EVERYTHING, SAMPLES, batch, masked, masks_of, sample
-from safetensors.torch import load_file, save_model
+from safetensors.torch import load_file, load_model, save_model
 from torch import nn
 from torch.testing import assert_close
 
@@ -65,6 +67,68 @@ def test_int8_layers_load(name, start):
     assert torch.equal(fresh(x), source(x))
 
 
+INT8_NAMES = ("linear", "Conv1D", "conv2d", "experts")
+FORMS = [(name, False) for name in SAMPLES] + [(name, True) for name in INT8_NAMES]
+
+
+def converted(name, is_int8, seed=0):
+    model = pruned(sample(name, seed, torch.float32), EVERYTHING | {"sparsity": 0.7})
+    return sl.quantize(model) if is_int8 else model
+
+
+@pytest.mark.parametrize(("name", "is_int8"), FORMS)
+def test_a_loader_that_skips_unknown_keys_raises(name, is_int8, tmp_path):
+    source, dense = converted(name, is_int8), sample(name, dtype=torch.float32)
+    Accelerator(cpu=True).save_model(source, tmp_path)
+    for state in (stored(source), load_file(tmp_path / "model.safetensors")):
+        assert state.keys() >= dense.state_dict().keys()
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            dense.load_state_dict(state, strict=False)
+    with pytest.raises(RuntimeError, match=r"sl\.densify"):
+        source.load_state_dict(dense.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize(("name", "is_int8"), FORMS)
+def test_torchs_tools_take_the_state_with_or_without_its_empty_weights(name, is_int8, path):
+    source, x = converted(name, is_int8), batch(0, torch.float32)
+    save_model(source, path)
+    load_model(fresh := converted(name, is_int8, seed=1), path)
+    assert torch.equal(fresh(x), source(x))
+    (fresh := converted(name, is_int8, seed=1)).load_state_dict(source.state_dict(keep_vars=True))
+    assert torch.equal(fresh(x), source(x))
+    assert torch.equal(torch.func.functional_call(fresh, source.state_dict(), x), source(x))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_distributed_checkpoint(is_released, tmp_path):
+    source, fresh = pruned(mlp()), pruned(mlp())
+    dcp.save(source.state_dict(keep_vars=is_released), checkpoint_id=tmp_path)
+    state = {key: each.clone() for key, each in fresh.state_dict().items()}
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=is_released)
+    dcp.load(state, checkpoint_id=tmp_path, planner=planner)
+    fresh.load_state_dict(state)
+    assert_identical(fresh, source)
+
+
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_an_optimizer_made_on_the_meta_device_trains_what_is_loaded(is_int8):
+    source = pruned(mlp())
+    if is_int8:
+        sl.quantize(source[2]).requires_grad_(False)
+    model = mlp().to("meta")
+    model[2].requires_grad_(not is_int8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    sl.load_state_dict(model, stored(source))
+    for each, its_optimizer in (
+        (model, optimizer),
+        (source, torch.optim.SGD(source.parameters(), 0.1)),
+    ):
+        each(batch(0, torch.float32)[0]).sin().sum().backward()
+        its_optimizer.step()
+    assert_identical(model, source)
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("early_sparsity", [None, 0.0, 0.6])
 @pytest.mark.filterwarnings("ignore:.*than the dense")
@@ -107,10 +171,10 @@ def test_rewinding_keeps_a_dense_layer_dense():
     assert torch.equal(model[0].weight, early[0].to_dense())
 
 
-def test_rewinding_to_a_state_that_was_never_copied_warns():
+def test_rewinding_to_a_state_that_was_never_copied_is_refused():
     model = mlp()
     first = model.state_dict()
-    with pytest.warns(UserWarning, match="0.bias .* trained along"):
+    with pytest.raises(sl.CheckpointError, match="0.bias .* trained along"):
         sl.load_state_dict(pruned(model), first, rewind=True)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
 
@@ -92,6 +93,8 @@ def test_other_reads_warn_and_are_differentiable(layer, read):
         lambda w: torch.ones(6, 8, out=w),
         lambda w: torch._foreach_mul_([w], 2),
         lambda w: F.relu(w, inplace=True),
+        lambda w: torch.ops.aten.mul_.Tensor(w, 2),
+        lambda w: F.embedding(torch.tensor([0, 1]), w, max_norm=0.01),
         nn.init.kaiming_uniform_,
         nn.init.xavier_normal_,
         nn.init.orthogonal_,
@@ -103,6 +106,13 @@ def test_other_reads_warn_and_are_differentiable(layer, read):
 def test_writes_raise(layer, write):
     with torch.no_grad(), pytest.raises((RuntimeError, ValueError), match="read-only"):
         write(layer.weight)
+
+
+@pytest.mark.filterwarnings("ignore:reading the .weight")
+def test_a_write_to_a_flattened_transposed_weight_raises():
+    sl.sparsify(layer := Conv1D(6, 8), 0.5)
+    with pytest.raises(RuntimeError, match="read-only"):
+        layer.weight.data.flatten().zero_()
 
 
 @pytest.mark.filterwarnings("ignore:reading the .weight")

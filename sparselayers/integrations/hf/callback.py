@@ -18,11 +18,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from sparselayers.checkpoint import convert_as_saved
 from sparselayers.checkpoint.files import staging_folder
 from sparselayers.core.errors import CheckpointError
+from sparselayers.integrations import schedules
 from sparselayers.nn.slot import sparse_slots
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.pruner import Pruner
 from sparselayers.pruning.recipe import RecipeLike, as_recipe
-from sparselayers.pruning.resuming import warn_if_unfinished
 from sparselayers.pruning.targets import unwrapped
 
 # Not the callback's name: Trainer may rebuild such a callback from JSON, without its calibration.
@@ -30,7 +30,10 @@ _STATE_KEY = "sparselayers.Pruner"
 
 
 class PruningCallback(TrainerCallback):
-    """Runs a `sl.Pruner` under Trainer. Steps are optimizer steps; resuming needs nothing more."""
+    """Runs a `sl.Pruner` under Trainer. Steps are optimizer steps; resuming needs nothing more.
+
+    Only a fully pruned model can be the best one, and early stopping waits for the schedule's end.
+    """
 
     def __init__(self, recipe: RecipeLike, *, calibration: Iterable[Any] | None = None) -> None:
         self._recipe = as_recipe(recipe)  # which may have shares for steps
@@ -60,23 +63,25 @@ class PruningCallback(TrainerCallback):
                 stacklevel=2,
             )
         steps = (saved["step"] if saved else 0) + state.max_steps - state.global_step
-        self._recipe_in_steps = self._recipe.for_run(max(steps, 1))
-        self._pruner = Pruner(
-            model, self._recipe_in_steps, kwargs["optimizer"], calibration=self._calibration
-        )
+        recipe = self._recipe.for_run(max(steps, 1))
+        schedules.check_ends_in_time(recipe, steps)
+        self._end = schedules.last_pruning_step(recipe)
+        self._pruner = Pruner(model, recipe, kwargs["optimizer"], calibration=self._calibration)
         if saved is not None:
             self._pruner.load_state_dict(_with_method_states(saved, args, state))
         # The name tells this run's file from that of another run in the same folder.
         name = f"pruning_method_{uuid.uuid4().hex[:8]}.pt"
         self._methods_file = {"name": name, "output_dir": os.path.abspath(args.output_dir)}
         self._record(state)
-        warn_if_unfinished(self._recipe_in_steps, steps)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pruner is None:
             raise RuntimeError("add the PruningCallback before calling trainer.train().")
         self._pruner.step()
         self._record(state)
+        # Step 1 too, since a model that was evaluated before it may be dense.
+        if state.stateful_callbacks[_STATE_KEY]["step"] <= max(self._end, 1):
+            state.best_metric = state.best_model_checkpoint = state.best_global_step = None
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         methods = self._pruner.state_dict().get("methods") if self._pruner else None
@@ -87,20 +92,8 @@ class PruningCallback(TrainerCallback):
                 os.replace(stage / file.name, file)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._pruner is None:
-            return
-        if state.global_step < state.max_steps:  # stopped early
-            warn_if_unfinished(self._recipe_in_steps, state.stateful_callbacks[_STATE_KEY]["step"])
-        trained, present = (
-            sum(pruner_state["nnz"].values())
-            for pruner_state in (state.stateful_callbacks[_STATE_KEY], self._pruner.state_dict())
-        )
-        if present > trained:
-            warnings.warn(
-                f"load_best_model_at_end went back to a model that was not fully pruned: its "
-                f"sparse layers have {present:,} weights, and the last model's had {trained:,}.",
-                stacklevel=2,
-            )
+        if self._pruner is not None:
+            schedules.warn_if_interrupted(state.stateful_callbacks[_STATE_KEY]["step"], self._end)
 
     def _record(self, state: Any) -> None:
         """Trainer writes this into each checkpoint's trainer_state.json."""
@@ -143,5 +136,5 @@ def _check_resumed(model: nn.Module, nnz: Mapping[str, int]) -> None:
             raise CheckpointError(
                 f"expected the checkpoint to restore {name!r} as a sparse layer of {count} "
                 f"weights, got {found.get(name, 'a dense one')}. Pass the model and the callback "
-                "to Trainer's constructor."
+                "to Trainer's constructor, with the recipe that the run began with."
             )

@@ -27,6 +27,7 @@ from sparselayers.integrations.transformers_folder import (
     INDEX_SUFFIX,
     REFUSAL_KEY,
     WEIGHTS_NAME,
+    check_holds_one_model,
     shard_names,
     weight_files,
     write_folder,
@@ -75,7 +76,10 @@ def from_pretrained(
         )
     if format := compressed.sparsity_format(entries):
         compressed.check_readable(entries, name)
-    tensors = read_weights(files := weight_files(folder))
+    files = weight_files(folder)
+    if not format:
+        check_holds_one_model(files[0])
+    tensors = read_weights(files)
     source = os.fspath(files[0]) if len(files) == 1 else name
     if not (format or are_ours(tensors)):
         raise CheckpointError(

@@ -13,6 +13,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from sparselayers.checkpoint.contents import Checkpoint, SavedLayer
-from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations.hf import placement
 from sparselayers.integrations.hf.compressed import why_stock_loader_fails
@@ -35,19 +35,19 @@ from sparselayers.integrations.hf.weights import (
     read_weights,
     stock_keys,
 )
-from sparselayers.integrations.stock_methods import wrap_weight_loading
 from sparselayers.integrations.transformers_folder import (
     LOADER_KEY,
     LOADER_NAME,
     REFUSAL_KEY,
-    WEIGHTS_NAME,
+    check_holds_one_model,
     is_marked,
     loader_entry,
 )
+from sparselayers.integrations.wrapping import wrap_method
 
 
 class UnmarkedStateDict(CheckpointError):
-    """A sparse or int8 model's state dict lies beside a dense model's config."""
+    """Sparse or int8 weights lie beside a config that does not name this loader."""
 
 
 class SparseConfig(QuantizationConfigMixin):
@@ -60,10 +60,13 @@ class SparseConfig(QuantizationConfigMixin):
 class SparseQuantizer(HfQuantizer):
     """Serves one call, and leaves a model like one that has just been pruned."""
 
-    requires_calibration = True  # it loads, and cannot prune
     is_trainable = True
     _device_map: Any = None
     _loading: _Loading | None = None
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        # It loads and cannot prune, whether the config has named it or the files have.
+        super().__init__(quantization_config, **options | {"pre_quantized": True})
 
     def is_serializable(self) -> bool:
         return True
@@ -85,6 +88,7 @@ class SparseQuantizer(HfQuantizer):
                 "expected a folder for the config of a sparse model, got a state dict. Build the "
                 "model with from_config, and call sl.load_state_dict."
             )
+        check_holds_one_model(Path(files[0]))
         with torch.device("cpu"):
             tensors = read_weights(files)
             # A config that was read from our folder may have been saved with a dense model.
@@ -189,39 +193,45 @@ def _completing_old_configs(stock: Callable[..., Any]) -> Any:
                 config_dict = config_dict | {REFUSAL_KEY: reason}
         return stock(cls, config_dict, *args, **kwargs)
 
-    return classmethod(from_dict)
+    return from_dict
 
 
-def _refusing_dense_configs(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _noticing_our_weights(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def load(*args: Any, **kwargs: Any) -> Any:
-        # No quantizer is asked, and transformers would start the sparse layers at random values.
         model = inspect.signature(stock).bind(*args, **kwargs).arguments["model"]
         result = stock(*args, **kwargs)
-        is_served = getattr(model.config, LOADER_KEY, None) or hasattr(model, "peft_config")
+        is_served = isinstance(getattr(model.config, LOADER_KEY, None), SparseConfig)
         facts = result[0] if isinstance(result, tuple) else result  # alone, in version 5.0
-        unexpected = () if is_served else getattr(facts, "unexpected_keys", ())
-        problem = (
-            f"{model.config.name_or_path}: expected the config that was saved with these sparse or "
-            "int8 weights, got another. If you passed `config`, leave it out and give your changes "
-            "as keywords. If the folder's config is a copy, open it with sl.hf.from_pretrained."
-        )
-        if MANIFEST in unexpected:
-            raise CheckpointError(
-                f"{problem} If a dense model was saved there in shards, delete the earlier "
-                f"{WEIGHTS_NAME}."
+        is_adapter = hasattr(model, "peft_config")
+        if not (is_served or is_adapter) and are_ours(getattr(facts, "unexpected_keys", ())):
+            raise UnmarkedStateDict(
+                f"{model.config.name_or_path}: expected dense weights to quantise, got sparse or "
+                "int8 ones. Leave out quantization_config."
             )
-        if are_ours(unexpected):
-            raise UnmarkedStateDict(problem)
         return result
 
     return load
+
+
+def _retrying_as_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        # transformers picks a quantizer before it has looked for the files.
+        try:
+            return stock(*args, **kwargs)
+        except UnmarkedStateDict:
+            if kwargs.get(LOADER_KEY) is not None:
+                raise
+        return stock(*args, **kwargs | {LOADER_KEY: SparseConfig()})
+
+    return from_pretrained
 
 
 @functools.cache
 def register_loader() -> None:
     register_quantization_config(LOADER_NAME)(SparseConfig)
     register_quantizer(LOADER_NAME)(SparseQuantizer)
-    stock = vars(PreTrainedConfig)["from_dict"].__func__
-    PreTrainedConfig.from_dict = _completing_old_configs(stock)  # type: ignore[method-assign]
-    wrap_weight_loading(PreTrainedModel, _refusing_dense_configs)
+    wrap_method(PreTrainedConfig, "from_dict", _completing_old_configs)
+    wrap_method(PreTrainedModel, "_load_pretrained_model", _noticing_our_weights)
+    wrap_method(PreTrainedModel, "from_pretrained", _retrying_as_sparse)

@@ -9,6 +9,7 @@ from typing import Any
 
 from sparselayers.checkpoint import convert_as_saved
 from sparselayers.integrations.imports import after_import
+from sparselayers.integrations.wrapping import wrap_method
 
 # Where its base class `Module` is, and where it was in earlier releases.
 _HOMES = ("sentence_transformers.base.modules.module", "sentence_transformers.models.Module")
@@ -23,7 +24,7 @@ def teach_sentence_transformers() -> None:
 def _wrap(home: str) -> None:
     base = getattr(sys.modules[home], "Module", None)
     if getattr(base, "__module__", None) == home and "load_torch_weights" in vars(base):
-        base.load_torch_weights = _converting(vars(base)["load_torch_weights"].__func__)  # type: ignore[union-attr]
+        wrap_method(base, "load_torch_weights", _converting)
 
 
 def _converting(stock: Any) -> Any:
@@ -34,4 +35,4 @@ def _converting(stock: Any) -> Any:
             convert_as_saved(module, stock(*call.args, **call.kwargs))  # which gives the state
         return stock(*args, **kwargs)
 
-    return classmethod(load_torch_weights)
+    return load_torch_weights

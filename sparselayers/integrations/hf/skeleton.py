@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparselayers.checkpoint.contents import Checkpoint, key_of
 from sparselayers.checkpoint.restore import restore
+from sparselayers.integrations.transformers_folder import LOADED_COUNTS, weight_counts
 
 
 class _MatricesOnMeta(TorchFunctionMode):
@@ -67,6 +68,7 @@ def fill(model: Any, checkpoint: Checkpoint) -> None:
             path, _, name = key.rpartition(".")
             setattr(model.get_submodule(path), name, buffer.to("meta"))
     restore(model, checkpoint)
+    vars(model)[LOADED_COUNTS] = weight_counts(model)
 
 
 def _construct(model_class: Any, config: Any, spared: set[int]) -> Any:

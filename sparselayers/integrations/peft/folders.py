@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,35 +16,51 @@ from transformers.utils import cached_file
 
 from sparselayers.integrations.peft.config import MaskedLoraConfig
 from sparselayers.integrations.peft.layers import check_saved_mask
-from sparselayers.integrations.transformers_folder import CONFIG_NAME, LOADER_KEY, is_marked
+from sparselayers.integrations.transformers_folder import (
+    CONFIG_NAME,
+    LOADED_COUNTS,
+    is_marked,
+    weight_counts,
+)
 from sparselayers.nn.adapters import MASKED_ADAPTERS
 from sparselayers.nn.slot import is_converted
 
 _SAVED_PREFIX = "base_model.model."
 
 
-def warning_of_dense_base(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """An adapter names the source of its model, which pruning in memory does not change."""
+def naming_true_base(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """An adapter names the source of its model, which pruning in memory does not change.
+
+    Loaders would apply it to that other model, so it is saved with no name, which they refuse.
+    """
 
     @functools.wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        saves_adapters = isinstance(self, PeftModel) or self._hf_peft_config_loaded
-        if saves_adapters and any(map(is_converted, self.modules())):
-            for name, config in self.peft_config.items():
-                base = config.base_model_name_or_path or getattr(self, "name_or_path", None)
-                # A masked adapter is refused by a dense model.
-                if not isinstance(config, MaskedLoraConfig) and base and _is_dense(base):
-                    warnings.warn(
-                        f"this adapter names {base!r} as its base, so AutoPeftModel, AutoModel and "
-                        "pipeline would apply it to that dense model, without any pruning or "
-                        "quantising that you did after loading it. Save the base model before you "
-                        f"add the adapter, and set model.peft_config[{name!r}]"
-                        ".base_model_name_or_path to that folder.",
-                        stacklevel=2,
-                    )
-        return stock(self, *args, **kwargs)
+        is_pefts = isinstance(self, PeftModel)
+        configs = self.peft_config.values() if is_pefts or self._hf_peft_config_loaded else ()
+        before = [(config, config.base_model_name_or_path) for config in configs]
+        try:
+            for config, name in before:
+                # A masked adapter is refused by any other model, with the reason.
+                if not isinstance(config, MaskedLoraConfig):
+                    model = self.get_base_model() if is_pefts else self
+                    config.base_model_name_or_path = _true_base(model, name)
+            return stock(self, *args, **kwargs)
+        finally:
+            for config, name in before:
+                config.base_model_name_or_path = name
 
     return save_pretrained
+
+
+def _true_base(model: Any, name: str | None) -> str | None:
+    """peft replaces None with the model's source, and leaves an empty name as it is."""
+    source = vars(model).get("name_or_path")
+    if not (counts := weight_counts(model)):
+        return name
+    if counts == vars(model).get(LOADED_COUNTS):
+        return name if name and not _is_dense(name) else source
+    return "" if not name or name == source or _is_dense(name) else name
 
 
 def _is_dense(name: str) -> bool:
@@ -55,7 +70,7 @@ def _is_dense(name: str) -> bool:
         entries = json.loads(Path(str(file)).read_bytes())
     except (OSError, ValueError):
         return False
-    return not (LOADER_KEY in entries or is_marked(entries))
+    return not is_marked(entries)
 
 
 def checking_masks(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,12 +19,14 @@ import peft
 from peft.tuners import tuners_utils
 from peft.tuners.lora import LoraLayer, LoraModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from peft.utils import transformers_weight_conversion as conversion
 from torch import nn
 from transformers import PreTrainedModel
 
 from sparselayers.integrations.peft.config import SAVED_TYPE, MaskedLoraConfig
-from sparselayers.integrations.peft.folders import checking_masks, warning_of_dense_base
+from sparselayers.integrations.peft.folders import checking_masks, naming_true_base
+from sparselayers.integrations.peft.heads import converting_as_saved, making_trainable
 from sparselayers.integrations.peft.layers import LORA_LAYERS, check_can_merge, check_saved_mask
 from sparselayers.integrations.peft.refusals import (
     base_of,
@@ -32,7 +34,7 @@ from sparselayers.integrations.peft.refusals import (
     converted_parameters,
     embeddings,
 )
-from sparselayers.integrations.stock_methods import wrap_weight_loading
+from sparselayers.integrations.wrapping import wrap_method
 from sparselayers.nn.convert import check_is_module
 from sparselayers.nn.kinds import KINDS
 from sparselayers.nn.slot import is_converted
@@ -184,16 +186,14 @@ def _checking_mixture(stock: Callable[..., Any]) -> Callable[..., Any]:
     return add_weighted_adapter
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-    setattr(owner, name, wrapper(getattr(owner, name)))
-
-
 peft.PEFT_TYPE_TO_CONFIG_MAPPING[SAVED_TYPE] = MaskedLoraConfig  # type: ignore[index]
-_wrap(BaseTuner, "inject_adapter", _injecting)
-_wrap(BaseTuner, "merge_adapter", _checking_merge)
-_wrap(BaseTuner, "_unload_and_optionally_merge", _checking_merge)
-_wrap(LoraModel, "add_weighted_adapter", _checking_mixture)
-_wrap(conversion, "convert_peft_config_for_transformers", _converting)
-_wrap(peft.PeftModel, "save_pretrained", warning_of_dense_base)
-_wrap(PreTrainedModel, "save_pretrained", warning_of_dense_base)
-wrap_weight_loading(PreTrainedModel, checking_masks)
+wrap_method(BaseTuner, "inject_adapter", _injecting)
+wrap_method(BaseTuner, "merge_adapter", _checking_merge)
+wrap_method(BaseTuner, "_unload_and_optionally_merge", _checking_merge)
+wrap_method(LoraModel, "add_weighted_adapter", _checking_mixture)
+wrap_method(conversion, "convert_peft_config_for_transformers", _converting)
+wrap_method(ModulesToSaveWrapper, "update", making_trainable)
+wrap_method(peft.peft_model, "set_peft_model_state_dict", converting_as_saved)
+wrap_method(peft.PeftModel, "save_pretrained", naming_true_base)
+wrap_method(PreTrainedModel, "save_pretrained", naming_true_base)
+wrap_method(PreTrainedModel, "_load_pretrained_model", checking_masks)

@@ -3,19 +3,19 @@
 import copy
 import json
 import pickle
-import warnings
 
 import peft
 import pytest
 import torch
 import transformers as hf
 from kind_samples import EVERYTHING, batch, masks_of, sample
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.func import functional_call
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.nn.slot import sparse_slots
+from sparselayers.nn.slot import Slot, sparse_slots
 
 IDS = torch.randint(3, 40, (2, 6), generator=torch.Generator().manual_seed(2))
 
@@ -29,6 +29,10 @@ def config(targets="all-linear", **options):
 def pruned(model, recipe=0.6):
     sl.sparsify(model, recipe)
     return model
+
+
+def with_pruned_head(model, name="classifier"):
+    return pruned(pruned(model), {"targets": name, "sparsity": 0.6})
 
 
 def patterns(model):
@@ -80,7 +84,7 @@ def assert_same_with_gradients(output, expected, parameters):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "vit"])
 def test_all_linear_is_a_masked_update_that_merges_exactly(name, tiny, logits):
     dense = tiny(name).double()
-    base = pruned(copy.deepcopy(dense))
+    base = (with_pruned_head if name == "vit" else pruned)(copy.deepcopy(dense))
     model = sl.hf.get_peft_model(copy.deepcopy(base), config()).eval()
     stock = peft.get_peft_model(dense, config(fan_in_fan_out=name == "gpt2"))
     assert model.targeted_module_names == stock.targeted_module_names
@@ -252,22 +256,28 @@ def test_transformers_own_load_adapter_checks_the_pattern_too(has_head, tiny, tm
 
 
 @pytest.mark.parametrize("through_peft", [True, False])
-def test_a_plain_adapter_that_names_the_dense_base_is_warned_of(through_peft, tiny, tmp_path):
-    tiny("llama").save_pretrained(tmp_path / "dense")
-    model = sl.quantize(pruned(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")))
-    model.save_pretrained(tmp_path / "int8")
-    if through_peft:
-        model = sl.hf.get_peft_model(model, config())
-    else:
+@pytest.mark.parametrize("source", ["dense", "sparse"])
+def test_a_plain_adapter_never_names_another_base(through_peft, source, tiny, tmp_path):
+    def adapted(model):
+        if through_peft:
+            return sl.hf.get_peft_model(model, config()).eval()
         model.add_adapter(config())
-    with pytest.warns(UserWarning, match="names .*dense' as its base"):
-        model.save_pretrained(tmp_path / "adapter")
+        return model.eval()
+
+    load = hf.AutoModelForCausalLM.from_pretrained
+    (tiny("llama") if source == "dense" else pruned(tiny("llama"))).save_pretrained(tmp_path / "a")
+    base = sl.quantize(pruned(load(tmp_path / "a")))
+    base.save_pretrained(tmp_path / "int8")
+    (model := adapted(base)).save_pretrained(tmp_path / "adapter")
+    for loader in (load, peft.AutoPeftModelForCausalLM.from_pretrained):
+        with pytest.raises((OSError, ValueError)):
+            loader(tmp_path / "adapter")
+    by_hand = peft.PeftModel.from_pretrained(load(tmp_path / "int8"), tmp_path / "adapter")
+    assert torch.equal(by_hand(IDS).logits, model(IDS).logits)
     model.peft_config["default"].base_model_name_or_path = str(tmp_path / "int8")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model.save_pretrained(tmp_path / "adapter")
-    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
-    assert torch.equal(loaded(IDS).logits, model.eval()(IDS).logits)
+    for each in (model, adapted(load(tmp_path / "int8"))):
+        each.save_pretrained(tmp_path / "adapter")
+        assert torch.equal(load(tmp_path / "adapter")(IDS).logits, each(IDS).logits)
 
 
 def test_an_adapter_follows_further_pruning(tiny, tmp_path):
@@ -279,14 +289,45 @@ def test_an_adapter_follows_further_pruning(tiny, tmp_path):
     assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(IDS).logits, expected)
 
 
+def test_an_int8_head_trains_in_float(tiny, logits, tmp_path):
+    base = with_pruned_head(tiny("distilbert"))
+    sl.quantize(base, dense=True)
+    assert Slot(base.classifier).is_int8
+    options = config(["q_lin"], task_type="SEQ_CLS", init_lora_weights=True)
+    model = sl.hf.get_peft_model(copy.deepcopy(base), options).eval()
+    head = model.classifier.modules_to_save["default"]
+    assert torch.equal(head.weight, base.classifier.to_dense())
+    optimizer, labels = torch.optim.Adam(model.parameters(), 0.05), torch.tensor([0, 1])
+    for _ in range(30):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(logits(model), labels).backward()
+        optimizer.step()
+    assert nn.functional.cross_entropy(logits(model), labels) < 0.05
+    assert not torch.equal(head.weight, base.classifier.to_dense())
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
+    assert torch.equal(logits(loaded), logits(model))
+    with model.disable_adapter():
+        assert torch.equal(logits(model), logits(base))
+
+    # Release 0.1 saved such a head in int8.
+    state = load_file(file := tmp_path / "adapter_model.safetensors")
+    state = {key: each for key, each in state.items() if ".classifier." not in key}
+    old = base.classifier.state_dict(prefix="base_model.model.classifier.", keep_vars=True)
+    save_file(state | {key: each.detach() for key, each in old.items()}, file)
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
+    assert torch.equal(loaded.classifier.to_dense(), base.classifier.to_dense())
+
+
 def test_a_sparse_head_is_saved_with_the_adapter(tiny, logits, tmp_path):
-    base = pruned(tiny("distilbert"))
+    base = with_pruned_head(tiny("distilbert"))
     model = sl.hf.get_peft_model(copy.deepcopy(base), config(["q_lin"], task_type="SEQ_CLS"))
     logits(model).square().sum().backward()
     torch.optim.SGD(factors(model), 0.1).step()
     model.eval().save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
     assert_close(logits(loaded), logits(model))
+    assert all(each.numel() for each in load_file(tmp_path / "adapter_model.safetensors").values())
     merged = loaded.merge_and_unload()
     assert not torch.equal(merged.classifier.values, base.classifier.values)
     assert patterns(merged) == patterns(base)
@@ -354,7 +395,7 @@ def test_plain_lora_on_an_int8_convolution():
     ],
 )
 def test_options_that_cannot_be_honoured(options, message, tiny):
-    model = pruned(tiny("llama"))
+    model = with_pruned_head(tiny("llama"), "lm_head")
     before = str(model)
     with pytest.raises(ValueError, match=message):
         sl.hf.get_peft_model(model, options)
@@ -418,7 +459,7 @@ def test_sparsify_spares_adapters(recipe, tiny):
     report = sl.sparsify(model, recipe)
     assert [each.shape for each in factors(model)] == shapes
     assert "adapter is pruned only" in str(report)
-    assert len(patterns(model)) == 15
+    assert len(patterns(model)) == 14
     assert_close(model(IDS).logits, dense(IDS).logits)
     model(IDS, labels=IDS).loss.backward()
     assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)

@@ -1,7 +1,10 @@
 """transformers' own loaders on our folders, against a dense twin with the same zeros."""
 
 import copy
+import gc
+import inspect
 import json
+import os
 from pathlib import Path
 
 import peft
@@ -26,9 +29,13 @@ WITH_TABLES = {"sparsity": 0.75, "types": ["Linear", "Embedding"]}
 def twin_of_pruned(model, recipe=0.75):
     """Prunes the model, and gives a dense copy whose smallest weights are set to zero here."""
     twin = copy.deepcopy(model)
+    tables = {each.weight for each in twin.modules() if isinstance(each, nn.Embedding)}
     for name, layer in sl.sparsify(model, recipe).layers.items():
-        weight = twin.get_submodule(name).weight.data.view(-1)
-        weight[weight.abs().argsort(descending=True)[layer.nnz :]] = 0
+        weight = twin.get_submodule(name).weight
+        scores = weight.detach().abs()
+        if weight in tables:  # each row keeps its largest weight
+            scores.scatter_(1, scores.argmax(1, keepdim=True), torch.inf)
+        weight.data.view(-1)[scores.view(-1).argsort(descending=True)[layer.nnz :]] = 0
     return twin
 
 
@@ -86,7 +93,7 @@ def test_the_loaded_model_is_an_ordinary_one(tiny, logits, tmp_path):
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(40, (2, 6))]
     arguments = hf.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no")
     hf.Trainer(trained := copy.deepcopy(loaded), arguments, train_dataset=data).train()
-    assert not torch.equal(trained.lm_head.values, loaded.lm_head.values)
+    assert not torch.equal(*(each.model.layers[0].mlp.up_proj.values for each in (trained, loaded)))
     sl.densify(loaded).save_pretrained(tmp_path / "dense")
     assert "sparselayers" not in (tmp_path / "dense/config.json").read_text()
     assert_identical(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "dense"), twin)
@@ -190,6 +197,14 @@ def test_ties_are_the_saved_models(tiny, tmp_path):
         assert_identical(type(model).from_pretrained(tmp_path), model)
 
 
+def test_a_sparse_head_is_not_resized_and_neither_is_the_table(tiny):
+    sl.sparsify(model := tiny("llama"), {"targets": "lm_head", "sparsity": 0.75})
+    before = copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="cannot be resized"):
+        model.resize_token_embeddings(48)
+    assert_identical(model, before)
+
+
 def test_pipeline(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     twin = twin_of_pruned(model := with_tokenizer.text_classifier())
@@ -247,7 +262,8 @@ def test_a_folder_from_accelerate(tiny, logits, tmp_path, name, recipe, is_int8,
     model = sl.quantize(model, dense=True) if is_int8 else model
     Accelerator(cpu=True).save_model(model, tmp_path, **options)
     model.config.save_pretrained(tmp_path)
-    for loaded in (type(model).from_pretrained(tmp_path), sl.hf.from_pretrained(tmp_path)):
+    cls = type(model)
+    for loaded in (cls.from_pretrained(tmp_path), sl.hf.from_pretrained(tmp_path, cls)):
         loaded.tie_weights()
         assert_identical(loaded, model)
         assert_close(logits(loaded), logits(model if is_int8 else twin), rtol=1e-4, atol=1e-4)
@@ -262,38 +278,100 @@ def test_a_state_dict_under_other_names_is_refused(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("is_int8", [False, True])
-def test_a_dense_models_config_never_gives_random_layers(tiny, tmp_path, is_int8):
-    model = tiny("llama")
-    dense, load = copy.deepcopy(model), type(model).from_pretrained
+@pytest.mark.parametrize("options", [{}, {"safe_serialization": False}, {"max_shard_size": "4KB"}])
+def test_a_dense_models_config_never_gives_random_layers(
+    tiny, tmp_path, monkeypatch, is_int8, options
+):
+    (model := tiny("llama")).save_pretrained(tmp_path / "dense")
+    config, cls = copy.deepcopy(model.config), type(model)
     sl.sparsify(model, 0.75)
     (sl.quantize(model) if is_int8 else model).save_pretrained(tmp_path / "own")
-    with pytest.raises(sl.CheckpointError, match="If you passed `config`"):
-        load(tmp_path / "own", config=dense.config, ignore_mismatched_sizes=True)
-    dense.save_pretrained(tmp_path / "own", max_shard_size="4KB")
-    with pytest.raises(sl.CheckpointError, match=r"delete the earlier model\.safetensors"):
-        load(tmp_path / "own")
-    (tmp_path / "own/model.safetensors").unlink()
-    assert_identical(load(tmp_path / "own"), dense)
+    assert_identical(cls.from_pretrained(tmp_path / "own", config=config), model)
+    assert "quantization_config" not in vars(config)
 
-    dense.save_pretrained(tmp_path / "copied")
-    Accelerator(cpu=True).save_model(model, tmp_path / "copied")
-    with pytest.raises(sl.CheckpointError, match=r"sl\.hf\.from_pretrained"):
-        load(tmp_path / "copied")
-    assert_identical(sl.hf.from_pretrained(tmp_path / "copied"), model)
+    config.save_pretrained(folder := tmp_path / "copied")
+    Accelerator(cpu=True).save_model(model, folder, **options)
+    assert_identical(sl.hf.from_pretrained(folder), model)
+    assert_identical(cls.from_pretrained(folder, ignore_mismatched_sizes=True), model)
+    # As in a program that has not imported this package.
+    stock = inspect.unwrap(hf.PreTrainedModel._load_pretrained_model)
+    monkeypatch.setattr(hf.PreTrainedModel, "_load_pretrained_model", staticmethod(stock))
+    with pytest.raises(RuntimeError, match="mismatch"):
+        cls.from_pretrained(folder)
 
 
-def test_a_config_is_marked_only_for_a_sparse_model(tiny, tmp_path):
+SAVES = {
+    "whole": lambda model, folder: model.save_pretrained(folder),
+    "shards": lambda model, folder: model.save_pretrained(folder, max_shard_size="4KB"),
+    "accelerate's shards": lambda model, folder: save_by_accelerate(model, folder, "4KB"),
+    "pickle": lambda model, folder: save_by_accelerate(model, folder, "1GB", False),
+    "pickled shards": lambda model, folder: save_by_accelerate(model, folder, "4KB", False),
+}
+
+
+def save_by_accelerate(model, folder, *options):
+    Accelerator(cpu=True).save_model(model, folder, *options)
+    model.config.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("second", SAVES)
+@pytest.mark.parametrize("first", ["whole", "shards", "pickle"])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_save_over_another_never_opens_as_the_old_model(tiny, tmp_path, first, second, is_sparse):
+    old, new = tiny("llama"), tiny("llama")
+    sl.sparsify(new if is_sparse else old, 0.75)
+    SAVES[first](old, tmp_path)
+    SAVES[second](new, tmp_path)
+    is_our_save = is_sparse and second in ("whole", "shards")
+    loaders = [lambda folder: sl.hf.from_pretrained(folder, type(new))]
+    # To transformers, accelerate's files beside a dense model's are a dense model's folder.
+    loaders += [type(new).from_pretrained] * (is_our_save or not is_sparse)
+    for load in loaders:
+        try:
+            loaded = load(tmp_path)
+        except sl.CheckpointError:
+            assert not is_our_save
+        else:
+            assert_identical(loaded, new)
+
+
+def test_two_saves_are_named_and_a_released_folder_may_hold_its_original(tiny, tmp_path):
+    dense = tiny("llama")
+    sl.sparsify(model := copy.deepcopy(dense), 0.75)
+    model.save_pretrained(tmp_path)
+    torch.save(dense.state_dict(), original := tmp_path / "pytorch_model.bin")
+    os.utime(original, (0, 0))
+    assert_identical(sl.hf.from_pretrained(tmp_path), model)
+    dense.save_pretrained(tmp_path, max_shard_size="4KB")
+    with pytest.raises(sl.CheckpointError, match=r"model\.safetensors and model-00001-of"):
+        sl.hf.from_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    assert_identical(type(dense).from_pretrained(tmp_path), dense)
+
+
+def test_a_dense_model_is_saved_as_if_no_sparse_one_existed(tiny, tmp_path, monkeypatch):
     sl.sparsify(sparse := tiny("gpt2"), 0.75)
-    dense = type(sparse)(sparse.config)
-    dense.save_pretrained(tmp_path)
+    sparse.save_pretrained(tmp_path)
+    dense = hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.delattr(gc, "get_objects")
+        dense.save_pretrained(tmp_path)
+        dense.config.save_pretrained(tmp_path)
     assert "sparselayers" not in (tmp_path / "config.json").read_text()
-    sparse.config.save_pretrained(tmp_path)
-    assert "sparselayers" in (tmp_path / "config.json").read_text()
-    assert_identical(type(dense).from_pretrained(tmp_path), dense)  # the mark does no harm
-    hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(tmp_path)).save_pretrained(tmp_path)
-    assert "sparselayers" not in (tmp_path / "config.json").read_text()
-    sl.densify(sparse).config.save_pretrained(tmp_path)
-    assert "sparselayers" not in (tmp_path / "config.json").read_text()
+
+
+def test_another_base_class_keeps_its_load_state_dict():
+    class Net(nn.Module):
+        def load_state_dict(self, state):
+            return super().load_state_dict({f"layer.{key}": each for key, each in state.items()})
+
+    class Mixed(hf.PreTrainedModel, Net):
+        pass
+
+    source, model = nn.Linear(4, 4), Mixed(hf.PreTrainedConfig())
+    model.layer = nn.Linear(4, 4)
+    model.load_state_dict(source.state_dict())
+    assert torch.equal(model.layer.weight, source.weight)
 
 
 @pytest.mark.parametrize("loader", [hf.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM])

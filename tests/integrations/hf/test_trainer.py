@@ -1,7 +1,14 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    EarlyStoppingCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import sparselayers as sl
 
@@ -24,7 +31,8 @@ def trainer_for(model, folder, recipe, model_init=None, **options):
         report_to="none",
         **defaults | options,
     )
-    callbacks = [sl.hf.PruningCallback(recipe, calibration=iter([TEXTS]))] if recipe else []
+    calibration = iter([TEXTS]) if recipe and recipe.get("method") == "wanda" else None
+    callbacks = [sl.hf.PruningCallback(recipe, calibration=calibration)] if recipe else []
     return Trainer(
         model,
         arguments,
@@ -107,6 +115,10 @@ def test_resuming_a_module_that_is_not_from_transformers(tmp_path):
     assert_identical(resumed, whole)
     late = trainer_for(Plain(), tmp_path / "c", None)
     late.add_callback(sl.hf.PruningCallback(GRADUAL))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        late.train(checkpoint)
+    state = load_file(file := f"{checkpoint}/model.safetensors")
+    save_file({key: each for key, each in state.items() if each.numel()}, file)  # as 0.1 saved it
     with pytest.raises(sl.CheckpointError, match="Trainer's constructor"):
         late.train(checkpoint)
 
@@ -119,29 +131,48 @@ def test_pruning_can_start_from_a_dense_checkpoint(tiny, tmp_path):
     assert sl.summary(model).sparsity == pytest.approx(0.8, abs=0.005)
 
 
-def test_ending_below_the_target_is_never_silent(tiny, tmp_path):
-    with pytest.warns(UserWarning, match="ends at step 7, but training at step 2"):
-        trainer_for(tiny("gpt2"), tmp_path / "a", GRADUAL, max_steps=2).train()
+def test_a_run_shorter_than_its_schedule_is_refused_before_it_starts(tiny, tmp_path):
     model = tiny("gpt2")
-    options = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 4}
-    trainer = trainer_for(model, tmp_path / "b", GRADUAL, metric_for_best_model="score", **options)
+    with pytest.raises(sl.RecipeError, match="ends at step 7, but training at step 2"):
+        trainer_for(model, tmp_path, GRADUAL, max_steps=2).train()
+    assert not sl.summary(model).layers
+
+
+@pytest.mark.parametrize(("every", "best"), [(2, 8), (5, STEPS)])
+def test_the_best_model_is_fully_pruned(tiny, tmp_path, every, best):
+    """The score only falls, so the best model is the first that may count."""
+    model = tiny("gpt2")
+    options = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": every}
+    options |= {"metric_for_best_model": "score", "save_steps": every, "save_total_limit": 2}
+    trainer = trainer_for(model, tmp_path, GRADUAL, **options)
     trainer.compute_metrics = lambda _: {"score": -trainer.state.global_step}
-    with pytest.warns(UserWarning, match="not fully pruned"):
-        trainer.train()
-    assert_identical(model, sl.hf.from_pretrained(tmp_path / "b" / "checkpoint-4"))
+    trainer.train()
+    assert sl.summary(model).sparsity == pytest.approx(0.8, abs=0.005)
+    assert_identical(model, sl.hf.from_pretrained(tmp_path / f"checkpoint-{best}"))
 
 
-def test_stopping_early_in_a_schedule_warns(tiny, tmp_path):
+def test_early_stopping_waits_for_the_schedule(tiny, tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
-    trainer = trainer_for(tiny("gpt2"), tmp_path, GRADUAL, save_steps=2, **options)
+    trainer = trainer_for(tiny("gpt2"), tmp_path, GRADUAL, save_steps=2, max_steps=20, **options)
     trainer.add_callback(EarlyStoppingCallback(early_stopping_threshold=100))
-    with pytest.warns(UserWarning, match="ends at step 7, but training at step 4"):
+    assert trainer.train().global_step == 10  # step 8 is the first to count, and 10 is no better
+    assert sl.summary(trainer.model).sparsity == pytest.approx(0.8, abs=0.005)
+
+
+def test_a_run_that_is_stopped_says_so(tiny, tmp_path):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 2
+
+    trainer = trainer_for(tiny("gpt2"), tmp_path, GRADUAL)
+    trainer.add_callback(Stop())
+    with pytest.warns(UserWarning, match="stopped at step 2 of a schedule that ends at step 7"):
         trainer.train()
 
 
-def test_resuming_without_the_callback_warns(tiny, tmp_path):
+def test_resuming_without_the_callback_raises(tiny, tmp_path):
     trainer_for(tiny("gpt2"), tmp_path, GRADUAL).train()
-    with pytest.warns(UserWarning, match="stops short.*pass the PruningCallback again"):
+    with pytest.raises(sl.CheckpointError, match="stop short.*pass the PruningCallback again"):
         trainer_for(tiny("gpt2"), tmp_path / "b", None).train(str(tmp_path / "checkpoint-4"))
 
 

@@ -7,7 +7,9 @@ from kind_samples import EVERYTHING, SAMPLES, batch, sample
 from torch import nn
 from torch.utils.data import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("error:.*(without its Pruner|starts over|saw no|decays)")
+import sparselayers as sl
+
+pytestmark = pytest.mark.filterwarnings("error:.*(saw no|decays)")
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +63,7 @@ def test_every_kind_resumes_from_accelerates_safetensors(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["magnitude", "rigl"])
-def test_resuming_without_the_pruners_state_warns_once(tmp_path, name):
+def test_resuming_without_the_pruners_state_raises(tmp_path, name):
     run(jobs.network(), RECIPES[name], tmp_path, registers=False)
-    with pytest.warns(UserWarning, match="register_for_checkpointing") as caught:
+    with pytest.raises(sl.CheckpointError, match="start over.*register_for_checkpointing"):
         run(jobs.network(), RECIPES[name], tmp_path, registers=False, resume=True)
-    assert sum("starts over" in str(each.message) for each in caught) == 1

@@ -12,7 +12,7 @@ from torch import nn
 import sparselayers as sl
 
 pytestmark = pytest.mark.filterwarnings(
-    "error:.*(without its Pruner|starts over|saw no|decays only|stay below|not fully pruned)",
+    "error:.*(saw no|decays only|stay below|not fully pruned)",
     "ignore:.*(does not have many workers|no `val_dataloader`|exists and is not empty|dirpath)",
 )
 BATCHES = jobs.rows(32).split(8) * 3
@@ -112,12 +112,24 @@ def test_a_module_that_converts_itself_resumes_with_its_ties(tmp_path):
     assert resumed.net[0].values is resumed.net[1].values
 
 
+class StopAfterOneEpoch(lightning.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop = trainer.current_epoch == 0
+
+
+def test_a_run_shorter_than_its_schedule_is_refused_before_it_starts(tmp_path):
+    with pytest.raises(sl.RecipeError, match="ends at step 10, but training at step 4"):
+        trainer_for(tmp_path, GRADUAL, max_epochs=1).fit(model := Module(), loader())
+    assert not sl.summary(model).layers
+    with pytest.warns(UserWarning, match="stopped at step 1 of"):
+        trainer_for(tmp_path, GRADUAL, fast_dev_run=True).fit(model, loader())
+
+
 def test_a_second_fit_goes_on_with_the_schedule(tmp_path):
-    model, trainer = Module(), trainer_for(tmp_path, GRADUAL, max_epochs=1)
-    with pytest.warns(UserWarning, match="ends at step 10, but training at step 4"):
+    model, trainer = Module(), trainer_for(tmp_path, GRADUAL, StopAfterOneEpoch())
+    with pytest.warns(UserWarning, match="stopped at step 4 of a schedule that ends at step 10"):
         trainer.fit(model, loader())
     model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.1)
-    trainer.fit_loop.max_epochs = 3
     trainer.fit(model, loader())
     assert sl.summary(model).sparsity == pytest.approx(0.9)
 
@@ -138,25 +150,45 @@ class Ungrouped(Module):
         return torch.optim.AdamW(self.parameters())
 
 
-def test_resuming_without_the_callback_warns(tmp_path):
+def test_resuming_without_the_callback_raises(tmp_path):
     trainer_for(tmp_path, GRADUAL).fit(Ungrouped(), loader())
     assert sl.lightning  # what lets a dense module take the checkpoint
-    with pytest.warns(UserWarning, match="without its Pruner's state.* stops short"):
+    with pytest.raises(sl.CheckpointError, match="without its Pruner's state.* stop short"):
         trainer_for(tmp_path, None).fit(Ungrouped(), loader(), ckpt_path=tmp_path / "epoch=0.ckpt")
 
 
-def test_an_early_end_and_an_early_best_checkpoint_warn(tmp_path):
-    best, stop = (
-        ModelCheckpoint(tmp_path, monitor="epoch_number"),
-        EarlyStopping("epoch_number", 0, 1),
+def test_early_stopping_and_the_best_checkpoint_wait_for_the_schedule(tmp_path):
+    """The score only worsens, and the schedule ends in the third epoch."""
+    best = ModelCheckpoint(tmp_path, "{epoch}", monitor="epoch_number")
+    trainer = trainer_for(
+        tmp_path, GRADUAL, best, EarlyStopping("epoch_number", 0, 1), max_epochs=9
     )
-    with pytest.warns(UserWarning, match="ends at step 10, but training at step 8"):
-        trainer_for(tmp_path, GRADUAL, stop).fit(Module(), loader(), loader())
-    model, trainer = Module(), trainer_for(tmp_path, GRADUAL, best)
-    with pytest.warns(UserWarning, match="epoch=0.* not fully pruned"):
-        trainer.fit(model, loader(), loader())
-    trainer.validate(model, loader(), ckpt_path="best", verbose=False)
-    assert 0.5 < sl.summary(model).sparsity < 0.6
+    trainer.fit(Module(), loader(), loader())
+    assert trainer.current_epoch == 4
+    assert [file.name for file in tmp_path.glob("*.ckpt")] == ["epoch=2.ckpt"]
+    restored = Module.load_from_checkpoint(best.best_model_path)
+    assert sl.summary(restored).sparsity == pytest.approx(0.9)
+
+
+def test_the_last_model_is_the_best_if_no_pruned_one_was_scored(tmp_path):
+    model, best = Module(), ModelCheckpoint(tmp_path, monitor="epoch_number")
+    trainer_for(tmp_path, GRADUAL, best, check_val_every_n_epoch=2).fit(model, loader(), loader())
+    assert_identical(Module.load_from_checkpoint(best.best_model_path), model)
+
+
+def test_another_base_class_keeps_its_load_state_dict():
+    class Net(nn.Module):
+        def load_state_dict(self, state):
+            return super().load_state_dict({f"net.{key}": each for key, each in state.items()})
+
+    class Mixed(Job, lightning.LightningModule, Net):
+        pass
+
+    assert sl.lightning
+    source, model = jobs.network(), Mixed()
+    nn.init.normal_(source[0].weight)
+    model.load_state_dict(source.state_dict())
+    assert_identical(model.net, source)
 
 
 def test_a_share_of_an_endless_run_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from torch import nn
 
 import sparselayers as sl
 
-pytestmark = pytest.mark.filterwarnings("error:.*(without its Pruner|starts over|saw no|decays)")
+pytestmark = pytest.mark.filterwarnings("error:.*(saw no|decays)")
 BATCHES = jobs.rows(96).split(8)
 
 
@@ -54,24 +54,29 @@ def test_movement_sees_the_gradient_that_a_closure_computes(is_named):
     ("name", "steps", "parts"),
     [("magnitude", 1, 2), ("magnitude", 5, 2), ("magnitude", 5, 1), ("set", 5, 2), ("set", 11, 2)],
 )
-def test_a_schedule_that_starts_over_warns(name, steps, parts):
+def test_a_schedule_that_would_start_over_raises(name, steps, parts):
     states, run = saved_after(RECIPES[name], steps), begin(RECIPES[name])
     for part, state in zip(run[:parts], states, strict=False):
         part.load_state_dict(state)
-    with pytest.warns(UserWarning, match=r"starts over.*pruner\.state_dict") as caught:
-        train(*run, BATCHES)
-    assert len(caught) == 1
+    for _ in range(2):
+        with pytest.raises(sl.CheckpointError, match=r"start over.*pruner\.state_dict"):
+            train(*run, BATCHES)
+    assert run[2].state_dict()["step"] == 0
 
 
-@pytest.mark.parametrize(("has_pruner", "outcome"), [(True, "starts over"), (False, "stops short")])
-def test_loading_before_there_is_a_pruner_warns(has_pruner, outcome):
+@pytest.mark.parametrize(("has_pruner", "outcome"), [(True, "start over"), (False, "stop short")])
+def test_loading_before_there_is_a_pruner_raises_before_any_step(has_pruner, outcome):
     states, model = saved_after(GRADUAL, 5), jobs.network()
     optimizer = jobs.adamw(model)
     sl.load_state_dict(model, states[0])
     optimizer.load_state_dict(states[1])
     pruner = has_pruner and sl.Pruner(model, GRADUAL, optimizer)
-    with pytest.warns(UserWarning, match=f"until step 10, and the schedule now {outcome}"):
+    loaded = copy.deepcopy(model)
+    with pytest.raises(sl.CheckpointError, match=f"step 10, and the schedule would {outcome}"):
         train(model, optimizer, pruner, BATCHES)
+    jobs.assert_identical(model, loaded)
+    del optimizer.param_groups[0]["sparselayers_pruning"]  # as the message says
+    train(model, optimizer, pruner, BATCHES)
 
 
 @pytest.mark.parametrize("recipe", [None, GRADUAL | {"sparsity": 0.95}])
@@ -127,16 +132,31 @@ def test_both_documented_ways_decay_what_a_dense_model_decays():
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_choosing_by_dimensions_after_conversion_warns(bias):
+def test_choosing_by_dimensions_after_conversion_is_refused(bias):
     model = nn.Sequential(sl.SparseLinear(8, 8, bias), sl.SparseLinear(8, 8, bias))
     optimizer = grouped(model, lambda _, p: p.ndim >= 2)
-    with pytest.warns(UserWarning, match="leaves out 2 of the sparse weights"):
-        assert not any(decayed(model, optimizer))
-    optimizer.step()  # and only once
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match="leaves out 2 of the sparse weights"):
+        decayed(model, optimizer)
+    jobs.assert_identical(model, before)
+
+
+def test_a_run_that_began_with_such_groups_resumes():
+    model = nn.Sequential(sl.SparseLinear(8, 8))
+    first, resumed = (grouped(model, lambda _, p: p.ndim >= 2) for _ in range(2))
+    first.param_groups[0]["weight_decay"] = 0
+    decayed(model, first)
+    first.param_groups[0]["weight_decay"] = 0.5
+    resumed.load_state_dict(first.state_dict())
+    assert not any(decayed(model, resumed))
 
 
 def test_sparing_sparse_weights_on_purpose_is_quiet():
     model = nn.Sequential(sl.SparseLinear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
     assert decayed(model, grouped(model, lambda name, _: name != "0.values")) == [False, True]
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    optimizer = grouped(model, lambda name, _: name == "1.weight")
+    sl.sparsify(model[0], 0.8)
+    assert decayed(model, optimizer) == [False, False, True, False]
     model = nn.Sequential(sl.SparseEmbedding(8, 8), nn.Linear(8, 8))
     assert sum(decayed(model, grouped(model, lambda _, p: p.ndim >= 2))) == 1

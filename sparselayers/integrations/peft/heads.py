@@ -1,0 +1,63 @@
+"""The copies of whole modules, such as a classifier, that peft trains and saves with an adapter."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from peft.utils import ModulesToSaveWrapper
+from torch import nn
+
+from sparselayers.checkpoint import convert_as_saved
+from sparselayers.nn.convert import densify
+from sparselayers.nn.slot import int8_slots, is_converted, slots_of
+
+
+def making_trainable(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The copy of an int8 layer is float. The original stays as it is."""
+
+    @functools.wraps(stock)
+    def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        is_new = adapter_name not in self.modules_to_save
+        stock(self, adapter_name, *args, **kwargs)
+        if is_new:
+            copy = self.modules_to_save[adapter_name]
+            for module in {slot.module for _, slot in int8_slots(copy)}:
+                densify(module)
+            _save_no_empty_weights(copy)
+
+    return update
+
+
+def converting_as_saved(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy turns sparse or int8 if it was saved so."""
+
+    @functools.wraps(stock)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(stock).bind(*args, **kwargs)
+        call.apply_defaults()
+        model, state, adapter_name = call.args[:3]
+        for path, module in model.named_modules():
+            if isinstance(module, ModulesToSaveWrapper) and adapter_name in module.modules_to_save:
+                copy, prefix = module.modules_to_save[adapter_name], f"{path}."
+                own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+                convert_as_saved(copy, own)
+                _save_no_empty_weights(copy)
+        return stock(*args, **kwargs)
+
+    return load
+
+
+def _save_no_empty_weights(copy: nn.Module) -> None:
+    """peft requires each key of the copy's state dict of an adapter, and not all have these."""
+    for module in filter(is_converted, copy.modules()):
+        if _drop_empty_weights not in module._state_dict_hooks.values():
+            module.register_state_dict_post_hook(_drop_empty_weights)
+
+
+def _drop_empty_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for slot in slots_of(module):
+        if slot.converted:
+            state.pop(prefix + slot.name, None)

@@ -1,0 +1,33 @@
+"""What the callbacks for Trainer and for Lightning both ask of a recipe whose steps are known."""
+
+from __future__ import annotations
+
+import warnings
+
+from sparselayers.core.errors import RecipeError
+from sparselayers.pruning.recipe import Recipe
+
+
+def last_pruning_step(recipe: Recipe) -> int:
+    return max((int(rule.schedule.end) for rule in recipe.prune if rule.schedule), default=0)
+
+
+def check_ends_in_time(recipe: Recipe, steps: float) -> None:
+    """For a run that is planned to end after this many of the recipe's steps."""
+    for rule in recipe.prune:
+        if rule.schedule is not None and int(rule.schedule.end) > steps:
+            raise RecipeError(
+                f"{rule.location}: the schedule ends at step {rule.schedule.end}, but training at "
+                f"step {steps}, so the sparsity would stay below {rule.sparsity:g}. Train for "
+                "longer, or give a share of the run, such as `end: 60%`."
+            )
+
+
+def warn_if_interrupted(step: int, end: int) -> None:
+    """A time limit or a callback may stop a run, which is then resumed."""
+    if step < end:
+        warnings.warn(
+            f"training was stopped at step {step} of a schedule that ends at step {end}, so the "
+            "model is not fully pruned. Resume the run to finish it.",
+            stacklevel=2,
+        )
