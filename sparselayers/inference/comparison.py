@@ -15,16 +15,14 @@ from torch import nn
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import is_compiler_loaded
 from sparselayers.nn.convert import check_is_module
-from sparselayers.pruning.calibration.batches import as_batches, evaluating
-from sparselayers.pruning.fidelity import Fidelity, Reference
-from sparselayers.pruning.outputs import (
-    OutputKind,
-    as_arguments,
-    call,
-    check_kind,
+from sparselayers.pruning.calibration.batches import (
+    as_batches,
+    evaluating,
     first_float,
-    placed,
+    prepare_call,
 )
+from sparselayers.pruning.fidelity import Fidelity, Reference
+from sparselayers.pruning.outputs import OutputKind, check_kind
 from sparselayers.pruning.report import markdown_table, summary
 
 _TIMED_BATCHES, _FEWEST_ROUNDS, _FEWEST_SECONDS = 4, 6, 0.1
@@ -55,8 +53,10 @@ class Comparison:
     def metric(self) -> str:
         return self.match.metric
 
-    def table(self, other: str = "other", rows: Sequence[tuple[str, str, str]] = ()) -> str:
-        """`other` heads the second model's column. `rows` of a title and two cells come first."""
+    def table(
+        self, other: str = "other", rows: Sequence[tuple[str, str, str]] = (), first: str = "dense"
+    ) -> str:
+        """`first` and `other` head the columns. `rows`, of a title and two cells, go on top."""
         from rich import filesize  # imported late, as in the report
 
         cells = [
@@ -65,7 +65,7 @@ class Comparison:
             _row("size", self.bytes, filesize.decimal, "smaller", "larger"),
             _row("time per batch", self.seconds, lambda t: f"{t * 1e3:.2f} ms", "faster", "slower"),
         ]
-        return f"{markdown_table(['', 'dense', other, 'change'], cells)}\nFidelity: {self.match}."
+        return f"{markdown_table(['', first, other, 'change'], cells)}\nFidelity: {self.match}."
 
     def __repr__(self) -> str:
         return self.table()
@@ -135,11 +135,10 @@ def _seconds(dense: nn.Module, other: nn.Module, batches: Sequence[Any]) -> tupl
 
 
 def _time(model: nn.Module, batch: Any, cast: bool) -> float:
-    arguments = placed(model, as_arguments(model, batch), cast=cast)
-    device = first_float(model).device
+    call, device = prepare_call(model, batch, cast=cast), first_float(model).device
     _wait_for(device)
     start = time.perf_counter()
-    call(model, arguments)
+    call()
     _wait_for(device)
     return time.perf_counter() - start
 

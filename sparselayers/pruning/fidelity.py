@@ -12,16 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparselayers.core.progress import track
-from sparselayers.pruning.calibration.batches import evaluating, tensors_in, try_batch
-from sparselayers.pruning.outputs import (
-    Output,
-    UnreadableOutput,
+from sparselayers.pruning.calibration.batches import (
     as_arguments,
+    evaluating,
     first_float,
-    masks_of,
-    placed,
-    read_outputs,
+    tensors_in,
+    token_masks,
+    try_batch,
 )
+from sparselayers.pruning.outputs import Output, UnreadableOutput, read_outputs
 
 _RECORDED_VALUES = 2**23  # for each output; a language model's logits would take gigabytes
 _FEW_ROWS = 100
@@ -109,10 +108,9 @@ class Reference:
     def _run(self, model: nn.Module, description: str) -> Iterator[tuple[int, str, Output]]:
         cast = first_float(model).dtype != self._dtype
         for number, batch in track(self._batches.items(), description):
-            arguments = placed(model, as_arguments(model, batch), cast=cast)
-            masks = masks_of(model, arguments)
+            masks = token_masks(model, batch)
             with evaluating(model):
-                output = try_batch(model, number, arguments)
+                output = try_batch(model, number, batch, cast=cast)
                 outputs = read_outputs(model, output, masks, self._kind, pool=True)
             yield from ((number, *item) for item in outputs.items() if item[1].rows.numel())
 
@@ -130,7 +128,7 @@ class Reference:
 def samples_in(model: nn.Module, batch: Any) -> list[int]:
     """The positions along the batch's first dimension that are more than padding."""
     arguments = as_arguments(model, batch)
-    if masks := masks_of(model, arguments):
+    if masks := token_masks(model, arguments):
         return masks[0].any(1).nonzero()[:, 0].tolist()
     return list(range(next((each.size(0) for each in tensors_in(arguments) if each.dim()), 1)))
 

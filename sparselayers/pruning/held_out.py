@@ -10,9 +10,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import tree_leaves, tree_map_only
-from sparselayers.pruning.calibration.batches import as_batches, evaluating, tensors_in, try_batch
+from sparselayers.pruning.calibration.batches import (
+    as_arguments,
+    as_batches,
+    evaluating,
+    tensors_in,
+    token_masks,
+    try_batch,
+)
 from sparselayers.pruning.fidelity import Reference, samples_in
-from sparselayers.pruning.outputs import UnreadableOutput, as_arguments, masks_of, read_outputs
+from sparselayers.pruning.outputs import UnreadableOutput, read_outputs
 from sparselayers.pruning.report import Report, summary
 
 _ONE_IN = 10
@@ -101,15 +108,15 @@ def _are_independent(model: nn.Module, number: int, batch: Any, samples: list[in
     """Whether a sample gives the same alone as after another. A time step or a node does not."""
 
     def rows_for(positions: list[int]) -> Tensor:
-        arguments = as_arguments(model, _take(model, batch, positions))
-        output, masks = try_batch(model, number, arguments), masks_of(model, arguments)
+        part = _take(model, batch, positions)
+        output, masks = try_batch(model, number, part), token_masks(model, part)
         rows = read_outputs(model, output, masks, None)["main"].rows
         return rows.float().nan_to_num(0, 0, 0)
 
     try:
         both, alone = rows_for(samples[:2]), rows_for(samples[1:2])
     except ValueError:
-        try_batch(model, number, as_arguments(model, batch))  # raises if the batch is at fault
+        try_batch(model, number, batch)  # raises if the batch is at fault
         return False
     is_like = len(both) > len(alone) > 0 and both.shape[1] == alone.shape[1]
     return is_like and bool((both[-len(alone) :] - alone).norm() <= _ROUNDING * alone.norm())
@@ -117,6 +124,4 @@ def _are_independent(model: nn.Module, number: int, batch: Any, samples: list[in
 
 def _take(model: nn.Module, batch: Any, positions: list[int]) -> Any:
     arguments = as_arguments(model, batch)
-    if isinstance(batch, Tensor):
-        return batch[positions]
     return tree_map_only(Tensor, lambda each: each[positions] if each.dim() else each, arguments)

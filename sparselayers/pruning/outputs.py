@@ -1,4 +1,4 @@
-"""Call a model with a batch, and read what it returns as rows without padding."""
+"""Read what a model returns, as rows without padding."""
 
 from __future__ import annotations
 
@@ -9,12 +9,10 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.torch_compat import tree_map_only
-from sparselayers.pruning.calibration.batches import real_tokens, token_masks
+from sparselayers.pruning.calibration.batches import real_tokens
 from sparselayers.pruning.targets import unwrapped
 
 OutputKind = Literal["softmax", "sigmoid", "embedding", "values"]
-Arguments = dict[str, Any] | tuple[Any, ...]
 
 # By transformers' `config.problem_type`.
 _KIND_OF_PROBLEM = {"regression": "values", "multi_label_classification": "sigmoid"}
@@ -37,47 +35,6 @@ class UnreadableOutput(TypeError):
 def check_kind(kind: str | None) -> None:
     if kind is not None and kind not in get_args(OutputKind):
         raise ValueError(f"expected outputs to be one of {[*get_args(OutputKind)]}, got {kind!r}.")
-
-
-def as_arguments(model: nn.Module, batch: Any) -> Arguments:
-    """Keyword or positional arguments."""
-    if isinstance(batch, Mapping):
-        # A Sequential, such as a SentenceTransformer, hands one value from module to module.
-        is_whole = isinstance(unwrapped(model), nn.Sequential) and "attention_mask" in batch
-        return (dict(batch),) if is_whole else dict(batch)
-    if not isinstance(batch, Tensor | tuple | list):
-        raise TypeError(
-            "expected the batch to be a tensor, a tuple of arguments or a mapping of keyword "
-            f"arguments, got {type(batch).__name__}."
-        )
-    parts = [batch] if isinstance(batch, Tensor) else batch
-    return tuple(dict(part) if isinstance(part, Mapping) else part for part in parts)
-
-
-def placed(model: nn.Module, arguments: Arguments, *, cast: bool) -> Arguments:
-    """A copy on the model's device. With `cast`, floating-point inputs take its dtype."""
-    like = first_float(model)
-
-    def place(tensor: Tensor) -> Tensor:
-        dtype = like.dtype if cast and tensor.is_floating_point() else tensor.dtype
-        return tensor.to(like.device, dtype, copy=True)
-
-    return tree_map_only(Tensor, place, arguments)
-
-
-def first_float(model: nn.Module) -> Tensor:
-    """A tensor that shows the model's device and dtype."""
-    tensors = (each for source in (model.parameters, model.buffers) for each in source())
-    return next((each for each in tensors if each.is_floating_point()), torch.empty(0))
-
-
-def call(model: nn.Module, arguments: Arguments) -> Any:
-    return model(**arguments) if isinstance(arguments, dict) else model(*arguments)
-
-
-def masks_of(model: nn.Module, arguments: Arguments) -> list[Tensor]:
-    parts = [arguments] if isinstance(arguments, dict) else arguments
-    return [mask for part in parts for mask in token_masks(unwrapped(model), part)]
 
 
 def read_outputs(

@@ -1,10 +1,12 @@
 """sl.Distillation against its formula, computed in float64 for one unpadded sample at a time."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 import transformers as hf
+from sklearn.datasets import load_digits
 from torch import nn
 
 import sparselayers as sl
@@ -91,7 +93,7 @@ def yes_or_no(own, wanted):
         (lambda: bert(num_labels=1), "logits", relative_error),
         (lambda: bert(num_labels=3, problem_type="regression"), "logits", relative_error),
         (lambda: bert(problem_type="multi_label_classification"), "logits", yes_or_no),
-        (lambda: bert(hf.BertModel), "last_hidden_state", relative_error),
+        (lambda: hf.GPT2Model(gpt2().config), "last_hidden_state", relative_error),
     ],
 )
 def test_each_kind_of_output(build, key, formula):
@@ -124,7 +126,100 @@ def test_named_blocks_are_recorded_before_the_next_layer_overwrites_them():
     expected = relative_error(model(x), teacher(x)) + relative_error(model[0](x), teacher[0](x))
     distillation = sl.Distillation(model, teacher, blocks="0", block_weight=1, outputs="values")
     assert_same_loss(distillation((x,)), expected, model)
+
+
+def test_a_plain_tensor_is_taken_for_logits_and_for_values_unless_its_kind_is_known():
+    (model, teacher), x = with_teacher(mlp()), torch.randn(5, 6).double()
+    both = divergence(model(x), teacher(x)) + relative_error(model(x), teacher(x))
+    assert_same_loss(sl.Distillation(model, teacher)(x), both, model)
+    stated = sl.Distillation(model, teacher, outputs="softmax")(x)
+    assert_same_loss(stated, divergence(model(x), teacher(x)), model)
+    teacher.num_classes = model.num_classes = 4
     assert_same_loss(sl.Distillation(model, teacher)(x), divergence(model(x), teacher(x)), model)
+
+
+def test_classes_that_are_barred_give_a_finite_gradient():
+    (model, teacher), x = with_teacher(mlp()), torch.randn(5, 6).double()
+    for side in (model, teacher):
+        side.register_forward_hook(lambda *call: call[2] + torch.tensor([0, 0, 0, -torch.inf]))
+    own, wanted = model(x)[:, :3], teacher(x)[:, :3]
+    expected = divergence(own, wanted) + relative_error(own, wanted)
+    assert_same_loss(sl.Distillation(model, teacher)(x), expected, model)
+
+
+def train(model, loss, steps):
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+    return model
+
+
+def distilled(teacher, x, **options):
+    model = copy.deepcopy(teacher)
+    sl.sparsify(model, 0.8)
+    distillation = sl.Distillation(model, teacher, **options)
+    return train(model, lambda: distillation(x), 150)
+
+
+@pytest.mark.parametrize("scale", [1, 15, 1000])
+def test_a_model_that_regresses_several_values_learns_them(scale):
+    teacher = nn.Sequential(nn.Linear(4, 96), nn.ReLU(), nn.Linear(96, 3))
+    x, unseen = torch.randn(2, 256, 4)
+    y = (x @ torch.randn(4, 3) / 4).tanh() + 0.5
+    train(teacher, lambda: (teacher(x) - y).square().mean(), 100)
+    teacher.register_forward_hook(lambda *call: scale * call[2])
+    assert relative_error(distilled(teacher, x)(unseen), teacher(unseen)).sqrt() < 0.15
+
+
+def test_a_plain_classifier_does_as_well_as_if_its_outputs_were_stated():
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    x, teacher = x.float() / 16, nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    train(teacher, lambda: nn.functional.cross_entropy(teacher(x[::3]), y[::3]), 100)
+    default, stated = (
+        (distilled(teacher, x[::3], outputs=kind)(x).argmax(1) == y)[1::3].float().mean()
+        for kind in (None, "softmax")
+    )
+    assert default > max(stated - 0.01, 0.9)
+
+
+def test_every_head_is_trained():
+    model, teacher = with_teacher(bert(hf.BertModel))
+    batch = padded_batch()
+    errors = []
+    for key in ("last_hidden_state", "pooler_output"):
+        rows = [[side(x)[key].flatten(0, -2) for x in samples(batch)] for side in (model, teacher)]
+        errors.append(relative_error(*map(torch.cat, rows)))
+    assert_same_loss(sl.Distillation(model, teacher, block_weight=0)(batch), sum(errors) / 2, model)
+
+
+@pytest.mark.parametrize("wrap", [dict, hf.BatchEncoding, lambda batch: (batch,)])
+def test_a_sentence_transformer_learns_its_embedding_whatever_the_padding(
+    sentence_transformer, wrap
+):
+    model, teacher = with_teacher(sentence_transformer)
+    batch = padded_batch()
+    alone = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in samples(batch)]
+    own, wanted = (
+        torch.cat([side(dict(each))["sentence_embedding"] for each in alone])
+        for side in (model, teacher)
+    )
+    loss = sl.Distillation(model, teacher, block_weight=0)(wrap(batch))
+    assert_same_loss(loss, relative_error(own, wanted), model)
+    longer = {key: nn.functional.pad(each, (0, 4)) for key, each in batch.items()}
+    distillation = sl.Distillation(model, teacher, cache_gb=1)
+    assert_same_loss(distillation(wrap(longer)), distillation(wrap(batch)), model)
+    distillation(wrap(batch)).backward()
+    assert all(parameter.grad.any() for parameter in model[2].parameters())
+    assert set(batch) == {"input_ids", "attention_mask"}
+
+
+def test_a_pickle_keeps_the_options_and_the_size_of_the_cache():
+    (model, teacher), x = with_teacher(mlp()), torch.randn(5, 6).double()
+    distillation = sl.Distillation(model, teacher, temperature=3, blocks="0", cache_gb=1)
+    expected, again = distillation(x), pickle.loads(pickle.dumps(distillation))
+    assert (again(x), again._cache.capacity) == (expected, 1e9)
 
 
 def test_a_model_that_equals_its_teacher_has_nothing_to_learn():

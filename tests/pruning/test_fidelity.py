@@ -13,6 +13,7 @@ from torch import nn
 import sparselayers as sl
 from sparselayers.inference import comparison
 from sparselayers.pruning import fidelity, one_shot, report
+from sparselayers.pruning.calibration.batches import tensors_in
 from sparselayers.pruning.distillation import distillation
 from sparselayers.pruning.held_out import hold_out
 
@@ -194,7 +195,7 @@ def test_large_outputs_are_recorded_in_bounded_memory(monkeypatch):
 def test_sparsify_scores_on_a_tenth_that_it_does_not_calibrate_on(size):
     dense, x = mlp(), torch.randn(109, 6)
     recipe, model = {"sparsity": 0.6, "method": "sparsegpt"}, copy.deepcopy(dense)
-    kept = torch.cat(hold_out(dense, x.split(size)).batches)
+    kept = torch.cat(tensors_in(hold_out(dense, x.split(size)).batches))
     is_held = ~(x[:, None] == kept).all(2).any(1)
     assert (len(kept), is_held.sum()) == (99, 10)
     assert is_held[:54].any() & is_held[54:].any()

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import is_compiler_loaded, tree_leaves, tree_map_only
+from sparselayers.pruning.targets import unwrapped
+
+Arguments = dict[str, Any] | tuple[Any, ...]
 
 
 def as_batches(calibration: Any) -> list[Any]:
@@ -59,20 +64,51 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def call_model(model: nn.Module, batch: Any) -> Any:
-    """Run the model on a copy of the batch, which it may then overwrite."""
-    device = next(itertools.chain(model.parameters(), model.buffers())).device
-    arguments = dict(batch) if isinstance(batch, Mapping) else batch
-    arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
+def as_arguments(model: nn.Module, batch: Any) -> Arguments:
+    """The keyword or positional arguments that the batch stands for."""
+    if not isinstance(batch, Tensor | tuple | list | Mapping):
+        raise TypeError(
+            "expected the batch to be a tensor, a tuple of arguments or a mapping of keyword "
+            f"arguments, got {type(batch).__name__}."
+        )
+    if not isinstance(batch, Mapping):
+        return (batch,) if isinstance(batch, Tensor) else tuple(batch)
+    # A Sequential, such as a SentenceTransformer, may hand one mapping from module to module.
+    model = unwrapped(model)
+    is_whole = isinstance(model, nn.Sequential) and not any(
+        name in batch for name in inspect.signature(model.forward).parameters
+    )
+    return (dict(batch),) if is_whole else dict(batch)
+
+
+def prepare_call(model: nn.Module, batch: Any, *, cast: bool = False) -> Callable[[], Any]:
+    """The model's call on a copy of the batch, which it may overwrite. `cast` gives its dtype."""
+    like = first_float(model)
+
+    def place(tensor: Tensor) -> Tensor:
+        dtype = like.dtype if cast and tensor.is_floating_point() else tensor.dtype
+        return tensor.to(like.device, dtype, copy=True)
+
+    arguments = tree_map_only(Tensor, place, as_arguments(model, batch))
     if isinstance(arguments, dict):
-        return model(**arguments)
-    return model(arguments) if isinstance(arguments, Tensor) else model(*arguments)
+        return functools.partial(model, **arguments)
+    return functools.partial(model, *arguments)
 
 
-def try_batch(model: nn.Module, number: int, batch: Any) -> Any:
+def call_model(model: nn.Module, batch: Any) -> Any:
+    return prepare_call(model, batch)()
+
+
+def first_float(model: nn.Module) -> Tensor:
+    """A tensor that shows the model's device and dtype."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((each for each in tensors if each.is_floating_point()), torch.empty(0))
+
+
+def try_batch(model: nn.Module, number: int, batch: Any, *, cast: bool = False) -> Any:
     """`call_model`, with an error that says what the batch was taken for."""
     try:
-        return call_model(model, batch)
+        return prepare_call(model, batch, cast=cast)()
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
@@ -102,12 +138,15 @@ def _describe(batch: Any) -> str:
 
 def token_masks(model: nn.Module, batch: Any) -> list[Tensor]:
     """A (batch, length) mask of the real tokens for each sequence that the batch holds."""
+    if isinstance(batch, tuple | list) and len(batch) == 1:
+        batch = batch[0]
     if not isinstance(batch, Mapping):
         return []
     masks = [batch.get("attention_mask"), batch.get("decoder_attention_mask")]
     if masks[1] is None:
         # Unmasked decoder tokens must not be taken for the padding of a source of equal length.
-        has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        config = getattr(unwrapped(model), "config", None)
+        has_decoder = getattr(config, "is_encoder_decoder", False)
         targets = batch.get("decoder_input_ids", batch.get("labels") if has_decoder else None)
         masks[1] = torch.ones_like(targets) if isinstance(targets, Tensor) else None
     return [

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparselayers.pruning.calibration.batches import Arguments, as_arguments
 from sparselayers.pruning.distillation.blocks import named_blocks, repeated_blocks
 from sparselayers.pruning.distillation.losses import OUTPUT_LOSSES, relative_error
 from sparselayers.pruning.distillation.recording import ModelOutputs, OutputCache, record
-from sparselayers.pruning.outputs import Arguments, OutputKind, as_arguments, check_kind
+from sparselayers.pruning.outputs import OutputKind, check_kind
 from sparselayers.pruning.targets import unwrapped
 
 

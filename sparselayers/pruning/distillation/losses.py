@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_LARGE_LOGIT = 15  # as a root mean square
+
 
 def class_divergence(own: Tensor, wanted: Tensor, temperature: float) -> Tensor:
     """The mean KL divergence of the rows (Hinton et al. 2015)."""
@@ -33,9 +35,12 @@ def relative_error(own: Tensor, wanted: Tensor, temperature: float = 1.0) -> Ten
 
 
 def logits_or_values(own: Tensor, wanted: Tensor, temperature: float) -> Tensor:
-    """For outputs that may be either. The divergence is blind to a shift of a whole row."""
-    values = (side.masked_fill(wanted.isneginf(), 0) for side in (own, wanted))
-    return class_divergence(own, wanted, temperature) + relative_error(*values)
+    """Both losses, for outputs that may be either: the divergence is blind to a row's shift."""
+    values = [side.masked_fill(wanted.isneginf(), 0) for side in (own, wanted)]
+    # The divergence grows with the outputs, and would drown the other term. So it fades where
+    # they are too large to be logits.
+    scale = (values[1].square().sum() / max(wanted.numel(), 1) / _LARGE_LOGIT**2).clamp_min(1)
+    return class_divergence(own / scale, wanted / scale, temperature) + relative_error(*values)
 
 
 OUTPUT_LOSSES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {

@@ -10,17 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import tree_flatten, tree_map_only
-from sparselayers.pruning.calibration.batches import tensors_in
-from sparselayers.pruning.distillation.blocks import recording
-from sparselayers.pruning.outputs import (
+from sparselayers.pruning.calibration.batches import (
     Arguments,
-    Output,
-    call,
-    masks_of,
-    placed,
-    read_outputs,
-    real_rows,
+    prepare_call,
+    tensors_in,
+    token_masks,
 )
+from sparselayers.pruning.distillation.blocks import recording
+from sparselayers.pruning.outputs import Output, read_outputs, real_rows
 from sparselayers.pruning.targets import unwrapped
 
 
@@ -38,10 +35,9 @@ def record(
     """With `cast`, floating-point inputs take the model's dtype."""
     if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
         raise TypeError("DataParallel splits the batch, and mixes up the blocks. Use torchrun.")
-    arguments = placed(model, arguments, cast=cast)
-    masks = masks_of(model, arguments)
+    masks = token_masks(model, arguments)
     with recording(unwrapped(model), blocks) as states:
-        output = call(model, arguments)
+        output = prepare_call(model, arguments, cast=cast)()
     rows = {name: [real_rows(state, masks) for state in calls] for name, calls in states.items()}
     loss = output.get("loss") if isinstance(output, Mapping) else None
     return ModelOutputs(read_outputs(model, output, masks, kind), rows, loss)
