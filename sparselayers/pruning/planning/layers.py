@@ -15,7 +15,6 @@ from sparselayers.nn.entries import count_of
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.matching import prunable_kind
 from sparselayers.pruning.recipe import Rule
-from sparselayers.pruning.recipe.schema import ALL
 from sparselayers.pruning.sensitivity import Curve
 from sparselayers.pruning.targets import Target
 
@@ -51,10 +50,7 @@ class Layer:
 
     def rule(self, sparsity: float, method: str) -> Rule:
         names = tuple(map(_pattern_for, self.modules))
-        # Without types, a regular expression takes only linear layers, and no rule takes a tie.
-        is_plain = names == tuple(self.modules) and not any(each.tied for each in self.targets)
-        types = () if is_plain else (ALL,)
-        return Rule(targets=names, types=types, sparsity=sparsity, method=method)
+        return Rule(targets=names, sparsity=sparsity, method=method)
 
 
 def layers_of(model: nn.Module, targets: Sequence[Target]) -> list[Layer]:

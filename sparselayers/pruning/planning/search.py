@@ -22,7 +22,6 @@ from sparselayers.pruning.methods import Job
 from sparselayers.pruning.planning.layers import Layer, layers_of
 from sparselayers.pruning.planning.timing import Timer, falling
 from sparselayers.pruning.recipe import Recipe, Rule
-from sparselayers.pruning.recipe.schema import ALL
 from sparselayers.pruning.recipe.source import FieldError
 from sparselayers.pruning.recipe.values import as_fraction
 from sparselayers.pruning.sensitivity import LEAST_SHARE, Curve, check_batches, measure_curves
@@ -69,7 +68,7 @@ def plan(
 ) -> Recipe:
     """A recipe that reaches a total `sparsity`, or a `speedup` here, with the least error.
 
-    It has a rule for each layer that `types: all` takes, unless the layer is better left dense.
+    It has a rule for each layer that `sl.sparsify` takes, unless the layer is better left dense.
     `calibration` holds model inputs, and the speed-up is that of inference on one of them. The
     model stays as it is: apply the recipe with `sl.sparsify(model, recipe, calibration=...)`.
     """
@@ -89,9 +88,7 @@ def make_plan(
     sparsity = check_goal(sparsity, speedup)
     model, batches = unwrapped(model), as_batches(calibration)
     highest = _HIGHEST_FOR_SPEED if sparsity is None else 1 - LEAST_SHARE * (1 - sparsity)
-    rule = Rule(
-        types=(ALL,), ignore=tuple(ignore), sparsity=highest, method=method, location="plan"
-    )
+    rule = Rule(ignore=tuple(ignore), sparsity=highest, method=method, location="plan")
     selection = select_by_rules(model, [rule], ())
     if not selection.targets:
         reason = next(iter(selection.skipped.values()), "all are ignored")

@@ -21,7 +21,6 @@ from sparselayers.pruning.calibration.batches import call_model, evaluating
 from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.planning.layers import Layer
 from sparselayers.pruning.recipe import Recipe, Rule
-from sparselayers.pruning.recipe.schema import ALL
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # For each sort of module one of them, and its arguments for each form of call.
@@ -141,7 +140,7 @@ def _pruned(module: nn.Module, rules: Sequence[Rule]) -> nn.Module:
 
 
 def _for_root(sparsity: float) -> Rule:
-    return Rule(targets=("re:^$",), types=(ALL,), sparsity=sparsity, method=_METHOD)
+    return Rule(targets=("re:^$",), sparsity=sparsity, method=_METHOD)
 
 
 def _call(module: nn.Module, arguments: _Arguments) -> None:

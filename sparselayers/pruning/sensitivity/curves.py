@@ -27,7 +27,7 @@ from sparselayers.pruning.sensitivity.probing import check_batches, probe
 from sparselayers.pruning.sensitivity.trials import FittedTrials, ScoredTrials, Trials, unit_of
 
 Scorer = Callable[[Job], Entries]
-_TRIALS, _MOST_BATCHES = 5, 64
+_TRIALS, MOST_BATCHES = 5, 64
 _FIRST_TRIAL = 0.3  # the share of its present weights that a layer loses in it
 _TINY = 1e-300
 
@@ -62,7 +62,7 @@ def measure_curves(
             raise ValueError(f"expected finite weights, but {job.name!r} holds NaN or infinity.")
     counts = {job.slot: _counts_to_try(job) for job in jobs}
     numbered = dict(enumerate(batches))
-    chosen = {number: numbered[number] for number in drawn(numbered, _MOST_BATCHES)}
+    chosen = {number: numbered[number] for number in drawn(numbered, MOST_BATCHES)}
     with lasting_tensors(), torch.no_grad():
         trials, judges = _fitted(model, jobs, counts, chosen)
         for job in track([job for job in jobs if job.slot not in trials], "Trying sparsities"):

@@ -9,7 +9,6 @@ layer, and the errors of all layers are in one unit.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,14 +18,17 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.progress import track
-from sparselayers.core.torch_compat import tree_leaves
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import evaluating, token_masks, try_batch
 from sparselayers.pruning.calibration.block_error import random_signs
+from sparselayers.pruning.calibration.snapshot import Snapshot
+from sparselayers.pruning.distillation.losses import class_divergence, relative_error
+from sparselayers.pruning.outputs import UnreadableOutput, read_outputs
 
 # Gets a gradient like the slot's Parameter, and the factor that its squares are to be taken with.
 Receiver = Callable[[Slot, Tensor, float], None]
 _FEWEST_DIRECTIONS = 4
+_BARRED = 6e4  # stands for the infinite logit of a class that is ruled out, and fits float16
 
 
 def probe(
@@ -65,6 +67,15 @@ def check_batches(model: nn.Module, batches: Mapping[int, Any]) -> None:
             _outputs(model, number, batch)
 
 
+def output_error(model: nn.Module, unpruned: Snapshot, number: int, batch: Any) -> float:
+    """The error that the gradients estimate, measured for one batch."""
+    with unpruned.swapped_in([model]):
+        wanted, is_logits = _outputs(model, number, batch)
+    loss = class_divergence if is_logits else relative_error
+    pairs = zip(_outputs(model, number, batch)[0], wanted, strict=True)
+    return sum(float(loss(a.float(), b.float(), 1)) for a, b in pairs if a.shape == b.shape)
+
+
 @contextlib.contextmanager
 def _detached(model: nn.Module) -> Iterator[None]:
     """Swap the parameters for aliases, whose gradients no optimizer, hook or DDP sees."""
@@ -93,41 +104,21 @@ def _detached(model: nn.Module) -> Iterator[None]:
 
 def _outputs(model: nn.Module, number: int, batch: Any) -> tuple[list[Tensor], bool]:
     """The output as matrices with a row for each prediction, and whether they are logits."""
-    output = try_batch(model, number, batch)
-    kind = type(output).__name__
-    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
-        output = vars(output)
-    logits = output.get("logits") if isinstance(output, Mapping) else None
-    if isinstance(output, Mapping):
-        output = [value for key, value in output.items() if key != "loss" or len(output) == 1]
-    tensors = [logits] if isinstance(logits, Tensor) else tree_leaves(output)
-    tensors = [each for each in tensors if isinstance(each, Tensor) and each.is_floating_point()]
-    if not tensors:
+    output, masks = try_batch(model, number, batch), token_masks(model, batch)
+    try:
+        outputs = list(read_outputs(model, output, masks, None).values())
+    except UnreadableOutput:
         raise ValueError(
-            "expected the model to return floating-point tensors, whose error can be measured, "
-            f"got a {kind} without any. Pass the part of the model that computes its scores."
-        )
-    masks = token_masks(model, batch)
-    matrices = [_real_rows(each, masks) for each in tensors]
+            "expected the model to return floating-point tensors, whose error can be measured, got "
+            f"a {type(output).__name__} without any. Pass the part that computes its scores."
+        ) from None
+    logits = [rows.clamp_min(-_BARRED) for rows, kind in outputs if kind == "softmax"]
+    matrices = logits or [rows for rows, _ in outputs]
     if not all(each.isfinite().all() for each in matrices):
         raise ValueError(
             f"expected a finite output, but calibration batch {number} gives NaN or infinity."
         )
-    return matrices, isinstance(logits, Tensor) and _are_exclusive(model, logits)
-
-
-def _are_exclusive(model: nn.Module, logits: Tensor) -> bool:
-    """Whether a softmax over the last dimension is what the logits are for."""
-    problem = getattr(getattr(model, "config", None), "problem_type", None)
-    has_classes = logits.dim() in (2, 3) and logits.shape[-1] > 1
-    return has_classes and problem in (None, "single_label_classification")
-
-
-def _real_rows(output: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    fitting = [mask for mask in masks if mask.shape == output.shape[:-1]]
-    if fitting and not (is_real := torch.stack(fitting).any(0)).all():
-        return output[is_real.to(output.device)]
-    return torch.atleast_2d(output).flatten(0, -2)
+    return matrices, bool(logits)
 
 
 def _along_logits(logits: Tensor, generator: torch.Generator) -> Tensor:

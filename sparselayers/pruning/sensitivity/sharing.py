@@ -17,6 +17,7 @@ from sparselayers.pruning.methods import Job
 from sparselayers.pruning.sensitivity.allocation import Options, cheapest
 from sparselayers.pruning.sensitivity.curves import Curve, Scorer, measure_curves
 from sparselayers.pruning.sensitivity.trials import unit_of
+from sparselayers.pruning.sensitivity.verification import error_after
 
 # A layer keeps at least this much of its uniform share, since the estimates are for small errors.
 LEAST_SHARE = 0.1
@@ -31,6 +32,7 @@ def share_by_error(
 ) -> dict[Slot, int]:
     """The nnz of each rule's weights at the rule's sparsity. One measurement serves all rules."""
     counts = {job.slot: count_of(job.slot) for jobs, _ in rules for job in jobs}
+    even = dict(counts)
     due = [
         ([replace(job, nnz=_least(job, sparsity)) for job in jobs], total, sparsity)
         for jobs, sparsity in rules
@@ -41,12 +43,20 @@ def share_by_error(
     for jobs, total, sparsity in due:
         for job in jobs:
             if job.slot not in curves:
-                counts[job.slot] = min(counts[job.slot], _budget([job], sparsity))
+                counts[job.slot] = even[job.slot] = min(counts[job.slot], _budget([job], sparsity))
                 total -= counts[job.slot]
         measured = [job for job in jobs if job.slot in curves]
         shares = _shares(measured, [curves[job.slot] for job in measured], total)
         counts.update(zip((job.slot for job in measured), shares, strict=True))
-    return counts
+        even.update(_even_shares(measured, total))
+
+    def error_with(shares: dict[Slot, int]) -> float:
+        pruned = [job for job in everyone if shares[job.slot] < count_of(job.slot)]
+        jobs = [replace(job, nnz=shares[job.slot]) for job in pruned]
+        return error_after(model, jobs, batches, scores)
+
+    # A curve holds for small errors of one layer, and knows nothing of what the next one repairs.
+    return counts if counts == even else min(counts, even, key=error_with)
 
 
 def _shares(jobs: Sequence[Job], curves: Sequence[Curve], total: int) -> list[int]:
@@ -63,6 +73,17 @@ def _shares(jobs: Sequence[Job], curves: Sequence[Curve], total: int) -> list[in
     for number in np.argsort(gains, kind="stable"):
         added = min(over, curves[number].present - shares[number])
         shares[number], over = shares[number] + added, over - added
+    return shares
+
+
+def _even_shares(jobs: Sequence[Job], total: int) -> dict[Slot, int]:
+    """One sparsity for all, except that a layer which is already sparser leaves more to others."""
+    sizes = {job.slot: math.prod(job.slot.layout.shape) for job in jobs}
+    shares, left = {}, sum(sizes.values())
+    for job in sorted(jobs, key=lambda each: count_of(each.slot) / sizes[each.slot]):
+        share = round(total * sizes[job.slot] / left / unit_of(job)) * unit_of(job)
+        shares[job.slot] = min(max(share, 0), count_of(job.slot))
+        total, left = total - shares[job.slot], left - sizes[job.slot]
     return shares
 
 

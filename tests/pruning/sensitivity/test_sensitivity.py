@@ -146,6 +146,25 @@ def test_it_meets_the_total_with_less_error_than_uniform(method, structure):
         assert set(blocks.unique().tolist()) == {0, 8}
 
 
+class Stepped(Branches):
+    """Rounding has no slope, so the gradients make `quiet` seem to matter next to nothing."""
+
+    def forward(self, x):
+        quiet = self.quiet(x).flip(1)
+        return self.loud(x) + (8 * quiet).round() / 8 + 0.01 * quiet
+
+
+@pytest.mark.parametrize("method", ["magnitude", "admm"])
+def test_it_is_uniform_where_the_estimate_would_lose_to_that(method):
+    models = {"uniform": Stepped(), "sensitivity": Stepped()}
+    curves = curves_of(models["sensitivity"], method, inputs())
+    assert curves["quiet"].errors[-1] < 0.01 * curves["loud"].errors[-1]
+    for distribution, model in models.items():
+        rule = {"sparsity": 0.5, "method": method, "distribution": distribution}
+        sl.sparsify(model, rule, calibration=inputs())
+    torch.testing.assert_close(*(each.state_dict() for each in models.values()), rtol=0, atol=0)
+
+
 def test_the_scale_of_a_weight_does_not_count_if_the_output_does_not_see_it():
     plain, scaled = (nn.Sequential(nn.Linear(32, 32, False), nn.Linear(32, 32)) for _ in range(2))
     scaled.load_state_dict(plain.state_dict())
