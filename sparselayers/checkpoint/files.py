@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -23,6 +24,11 @@ from sparselayers.core.errors import CheckpointError
 VERSION_KEY = "sparselayers_format_version"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # the two formats of torch.save
 _LFS_START = b"version https://git-lfs"
+# The hidden folders of a save: files being written, files being moved in, and those they replace.
+_STAGED, _NEW, _OLD = ".tmp", ".new", ".old"
+# On Windows a file inherits from a private folder, and would stay private after leaving it.
+_PRIVATE = 0o777 if sys.platform == "win32" else 0o700
+_CANNOT_LOCK = (OSError, NotImplementedError)  # the lock is held, or the file system has none
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -63,20 +69,43 @@ def write_tensors(tensors: dict[str, Tensor], version: int, path: Path) -> None:
 
 @contextlib.contextmanager
 def staging_folder(parent: Path) -> Iterator[Path]:
-    """A temporary folder on the same file system, from which a rename is atomic."""
+    """A temporary folder on the same file system, from which a rename is atomic.
+
+    What killed processes have left in `parent` is cleaned up first. A live one holds a file lock.
+    """
     parent.mkdir(parents=True, exist_ok=True)
-    stage = _hidden_folder(parent, "tmp")
-    try:
+    for other in parent.glob(".sparselayers-*.lock"):
+        with contextlib.suppress(*_CANNOT_LOCK), FileLock(other, timeout=0):
+            _clean_up(other.with_suffix(_STAGED))
+    stage = parent / f".sparselayers-{secrets.token_hex(6)}{_STAGED}"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(*_CANNOT_LOCK):  # then no other process can take it either
+            stack.enter_context(FileLock(stage.with_suffix(".lock"), timeout=1))
+        stack.callback(_clean_up, stage)
+        stage.mkdir(_PRIVATE)
         yield stage
-    finally:
-        _remove_folder(stage)
 
 
-def _hidden_folder(parent: Path, suffix: str) -> Path:
-    folder = parent / f".sparselayers-{secrets.token_hex(6)}.{suffix}"
-    # On Windows a file inherits from a private folder, and would stay private after leaving it.
-    folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
-    return folder
+def _clean_up(stage: Path) -> None:
+    """Leave the parent with all of its old files or all of the new ones, and no hidden copies."""
+    folder, source = stage.parent, stage.with_suffix(_OLD if stage.exists() else _NEW)
+    names = [] if source.is_symlink() else _files_in(source)
+    if not any(os.path.lexists(folder / name) for name in names):  # else a later save is there
+        # The weights are the largest file, and nothing loads without them.
+        _move(sorted(names, key=lambda name: (source / name).lstat().st_size), source, folder)
+    for suffix in (_OLD, _NEW, _STAGED):
+        _remove_folder(stage.with_suffix(suffix))
+    with contextlib.suppress(OSError):  # on Windows, releasing the lock removes it
+        stage.with_suffix(".lock").unlink()
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [file.relative_to(folder) for file in folder.rglob("*") if not file.is_dir()]
+
+
+def _move(names: Iterable[Path], source: Path, target: Path) -> None:
+    for name in names:
+        os.renames(source / name, target / name)
 
 
 def _remove_folder(folder: Path) -> None:
@@ -91,33 +120,29 @@ def _remove_folder(folder: Path) -> None:
 def publish_folder(stage: Path, folder: Path, obsolete: Iterable[Path], key_name: str) -> None:
     """Move the staged files into `folder` and remove the `obsolete` ones: all of that, or none.
 
-    The file `key_name` leaves first and arrives last, so even a killed process leaves no mixture
-    that can be loaded. The old files are then in a hidden folder, as they are if undoing fails.
+    `stage` comes from `staging_folder(folder)`, which puts the old files back after an error. The
+    file `key_name` leaves first and arrives last, so a killed process leaves no mixture that loads.
     """
-    new = [file.relative_to(stage) for file in stage.rglob("*") if file.is_file()]
+    new = _files_in(stage)
     for name in new:
         _make_ready(stage / name, folder / name)
-    old = {*new, *(file.relative_to(folder) for file in obsolete)}
-    names = sorted(old, key=lambda name: (name != Path(key_name), name))
-    aside = _hidden_folder(folder, "old")
-    moves = [(folder / name, aside / name) for name in names if not (folder / name).is_dir()]
-    moves += [(stage / name, folder / name) for name in reversed(names) if name in new]
+    old = [file for file in {*(folder / name for name in new), *obsolete} if os.path.lexists(file)]
+    old = [file.relative_to(folder) for file in old if not file.is_dir()]
+    for names in (old, new):
+        names.sort(key=lambda name: name != Path(key_name))
+    aside, arriving = stage.with_suffix(_OLD), stage.with_suffix(_NEW)
+    aside.mkdir(_PRIVATE)
     try:
-        for source, target in moves:
-            try:
-                os.renames(source, target)
-            except FileNotFoundError:
-                if source.is_relative_to(stage):  # an old file need not exist
-                    raise
+        _move(old, folder, aside)
+        os.rename(stage, arriving)  # after a kill from here on, the swap is finished, not undone
+        _move(reversed(new), arriving, folder)
     except BaseException:
         # The disk is asked what has moved, since Ctrl-C may come between a move and a note of it.
-        for source, target in reversed(moves):
-            if os.path.lexists(target) and not os.path.lexists(source):
-                os.renames(target, source)
-        _remove_folder(aside)
+        if not stage.exists():
+            _move([name for name in new if not (arriving / name).exists()], folder, arriving)
+            os.rename(arriving, stage)
         raise
     _sync_folder(folder)
-    _remove_folder(aside)
 
 
 def _make_ready(staged: Path, target: Path) -> None:
