@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import sparselayers as sl
 from benchmarks.timing import interleaved, processor
 from sparselayers.cli import pretrained
-from sparselayers.cli.data import images
+from sparselayers.cli.data import folders, images
 
 Batches = list[dict[str, Tensor]]
 UNIFORM_SPARSITIES = (0.4, 0.6, 0.8, 0.95)
@@ -32,7 +32,7 @@ def load(name: str, data: Path) -> tuple[nn.Module, Batches, Batches]:
     """The model, 16 batches to calibrate on and 16 to judge by."""
     model, reader = pretrained.load_model(name, "cpu"), pretrained.load_processor(name)
     if data.is_dir():
-        files = random.Random(0).sample(images.find_images(data), 256)
+        files = random.Random(0).sample(folders.find_files(data, images.SUFFIXES), 256)
         batches = [images.image_inputs(files[at::32], model, reader) for at in range(32)]
         return model, batches[::2], batches[1::2]
     with data.open(encoding="utf-8", newline="") as stream:

@@ -16,7 +16,7 @@ import random
 from pathlib import Path
 
 from sparselayers.cli.console import CommandError
-from sparselayers.cli.data.tables import Column, read_table
+from sparselayers.cli.data.tables import Columns, read_table
 
 HELD_OUT, PHRASES = 400, 8000
 Row = tuple[str, str]
@@ -51,7 +51,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if (arguments.out / "train.tsv").resolve() == arguments.source.resolve():
         parser.error(f"{arguments.source} would be overwritten. Give another folder.")
-    columns = [Column(("sentence",), "text_column"), Column(("label",), "label_column")]
+    columns = [Columns([["sentence"]]), Columns([["label"]])]
     try:
         table = list(read_table(arguments.source, columns))
     except (CommandError, OSError) as error:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from sparselayers import __version__
-from sparselayers.cli import check, doctor, finetune, inspect, plan, prune
+from sparselayers.cli import check, compare, doctor, finetune, inspect, plan, prune
 from sparselayers.cli.console import CommandError, print_utf8, say
 from sparselayers.core.errors import CheckpointError, RecipeError
 from sparselayers.core.progress import logging_progress
@@ -18,6 +18,7 @@ _COMMANDS = {
     "prune": prune,
     "plan": plan,
     "finetune": finetune,
+    "compare": compare,
     "inspect": inspect,
     "check": check,
     "doctor": doctor,
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sparselayers",
-        description="Prune and fine-tune models, and look at recipes and saved models.",
+        description="Prune, fine-tune and compare models, and look at recipes and saved models.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -8,6 +8,7 @@ import torch
 import yaml
 from torch import nn
 
+from sparselayers.cli.training.settings import likely_typos
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.recipe.builder import build
 from sparselayers.pruning.recipe.values import parse_plain
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     if recipe.prune and not recipe.model:
         notes = ["Without a `model:` section, targets are checked only when a model is pruned."]
     print(yaml.dump(recipe.to_dict(), Dumper=RecipeDumper, sort_keys=False, width=100), end="")
-    for note in ["The recipe is valid.", *notes]:
+    for note in [*(likely_typos(recipe) or ["The recipe is valid."]), *notes]:
         print(f"# {note}")
     return 0
 

@@ -8,13 +8,24 @@ import importlib.util
 import io
 import os
 import sys
-
-from rich.console import Console
-from rich.table import Table
+from collections.abc import Iterator
 
 
 class CommandError(Exception):
     """A mistake of the user's, which is reported without a traceback."""
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """The library raises TypeError or ValueError for a bad input."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise CommandError(str(error)) from None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def require(module: str, extra: str) -> None:
@@ -40,13 +51,6 @@ def print_utf8() -> None:
 def printable(text: str) -> str:
     """Names come from files, and must not reach the terminal as control codes."""
     return text if text.isprintable() else ascii(text)
-
-
-def print_table(table: Table) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 1000  # a pipe has no edge, and grep needs a row on one line
-    console.print(table)
 
 
 def say(message: str) -> None:

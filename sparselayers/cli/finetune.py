@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import itertools
+from pathlib import Path
 
 from sparselayers.checkpoint.files import as_path
 from sparselayers.cli import options
 from sparselayers.cli.console import CommandError, require
-from sparselayers.cli.data.folders import find_splits
+from sparselayers.cli.data.folders import entries_of, splits_named_by
 from sparselayers.cli.training.settings import settings_of
 from sparselayers.pruning.recipe import as_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
+    parser.add_argument("--out", required=True, type=as_path, metavar="DIR", help="where to save")
     parser.add_argument(
         "--data",
         required=True,
@@ -34,10 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--teacher", metavar="MODEL", help="what to distil from (default: MODEL)")
     parser.add_argument(
-        "--dtype",
-        choices=options.DTYPES,
-        default="float32",
-        help="what to save and score in (default: float32)",
+        "--dtype", choices=options.DTYPES, help="what to save and score in (default: the model's)"
     )
     parser.add_argument("--cpu", action="store_true", help="train on the CPU even with a GPU")
     parser.add_argument(
@@ -53,20 +51,27 @@ def run(arguments: argparse.Namespace) -> int:
     settings = settings_of(recipe)
     if arguments.teacher is not None and settings.distill is None:
         raise CommandError("--teacher is given, but the recipe has `distill: false`. Remove one.")
-    for path in (arguments.data, *arguments.eval):
-        if not path.exists():
-            raise CommandError(f"expected data at {path}, got no such file or folder.")
     for source in filter(None, (arguments.model, arguments.teacher)):
         options.check_out(arguments.out, as_path(source))
-    for path in itertools.chain(*find_splits(arguments.data), arguments.eval):
-        if arguments.out.resolve().is_relative_to(path.resolve()):
-            raise CommandError(
-                f"--out {arguments.out} is inside {path}, where it could be taken for data. "
-                "Give another folder."
-            )
+    for path in (arguments.data, *arguments.eval):
+        options.check_exists(path)
+        _check_apart(arguments.out, path, has_splits=path is arguments.data)
     for module in ("transformers", "accelerate", "datasets", "PIL"):
         require(module, extra="finetune")
     from sparselayers.cli.training import session  # takes seconds, which other commands need not
 
     session.finetune(arguments, recipe, settings)
     return 0
+
+
+def _check_apart(out: Path, data: Path, *, has_splits: bool) -> None:
+    """`out` may lie beside the splits of a folder, since nothing else in it is read."""
+    entries = entries_of(data) if has_splits and data.is_dir() else []
+    names = {entry: splits_named_by(Path(entry.name))[0] for entry in entries}
+    is_split = any(splits and splits != ["train"] for splits in names.values())
+    for path in [entry for entry in entries if names[entry]] if is_split else [data]:
+        if out.resolve().is_relative_to(path.resolve()):
+            raise CommandError(
+                f"--out {out} is inside {path}, where it could be taken for data. "
+                "Give another folder."
+            )

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from rich.box import SIMPLE_HEAD
+from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
 from sparselayers.checkpoint.contents import Checkpoint
 from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.files import as_path, read_tensors
-from sparselayers.cli.console import print_table, printable, require
+from sparselayers.cli.console import printable, require
 from sparselayers.cli.plot import plot_patterns
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.integrations.transformers_folder import weight_files
@@ -130,7 +131,10 @@ def _print(facts: dict[str, Any]) -> None:
             f"{layer['sparsity']:.2%}",
         )
     table.add_row("all sparse layers", "", "", "", f"{facts['nnz']:,}", f"{facts['sparsity']:.2%}")
-    print_table(table)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000  # a pipe has no edge, and grep needs a row on one line
+    console.print(table)
     print(
         f"{facts['dense_elements']:,} more numbers in dense tensors. "
         f"{facts['file_bytes']:,} bytes, format {facts['format_version']}, checksum correct."

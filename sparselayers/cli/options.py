@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import warnings
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from sparselayers.checkpoint.encoding import VERSIONS
-from sparselayers.checkpoint.files import as_path, staging_folder
-from sparselayers.cli.console import CommandError, say
+from sparselayers.checkpoint.files import staging_folder
+from sparselayers.cli.console import CommandError, reporting_errors, say
 from sparselayers.pruning.quantization import quantize
 from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.sizes import LargerThanDense
@@ -23,7 +24,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipe", required=True, help="a YAML file, or just a sparsity such as 0.5 or 2:4"
     )
-    parser.add_argument("--out", required=True, type=as_path, metavar="DIR", help="where to save")
     parser.add_argument(
         "--quantize", action="store_true", help="save the sparse layers in int8, for inference"
     )
@@ -52,13 +52,11 @@ def prepare_quantizing(arguments: argparse.Namespace) -> None:
         warnings.simplefilter("ignore", LargerThanDense)
 
 
-def quantize_if_asked(model: nn.Module, arguments: argparse.Namespace) -> None:
+def quantize_if_asked(model: nn.Module, arguments: argparse.Namespace, batches: Any) -> None:
     if is_quantizing(arguments):
         say("Quantising")
-        try:
-            quantize(model, dense=arguments.quantize_dense)
-        except ValueError as error:
-            raise CommandError(str(error)) from None
+        with reporting_errors():
+            quantize(model, dense=arguments.quantize_dense, calibration=batches)
 
 
 def count(text: str) -> int:
@@ -72,11 +70,17 @@ def check_has_rules(recipe: Recipe) -> None:
         raise CommandError(f"{recipe.location}: there is no `prune:` section. Add a rule.")
 
 
+def check_exists(data: Path) -> None:
+    if not data.exists():
+        raise CommandError(f"expected data at {data}, got no such file or folder.")
+
+
 def check_out(out: Path, source: Path) -> None:
     if out.is_dir() and source.is_dir() and out.samefile(source):
         raise CommandError(f"--out {out} would overwrite the model itself. Give another folder.")
     existing = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise CommandError(f"expected a folder for --out, but {existing} is a file.")
-    with staging_folder(existing):  # raises now, and not after the work, if it cannot be written
+    # This raises now if it cannot be written, and finishes a save that was killed.
+    with staging_folder(existing):
         pass

@@ -13,8 +13,8 @@ import yaml
 from sparselayers.checkpoint.files import as_path, staging_folder
 from sparselayers.cli import options
 from sparselayers.cli.check import RecipeDumper
-from sparselayers.cli.console import CommandError, printable, require, say
-from sparselayers.cli.data import calibration
+from sparselayers.cli.console import CommandError, printable, reporting_errors, require, say
+from sparselayers.cli.data import samples
 from sparselayers.cli.plot import check_image_name, plot_errors
 from sparselayers.pruning.methods import METHODS
 from sparselayers.pruning.planning import DEFAULT_METHOD, Plan, check_goal, make_plan
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     goal.add_argument(
         "--speedup", type=_multiple, metavar="X", help="of inference on this machine, such as 2"
     )
-    calibration.add_arguments(parser)
+    samples.add_calibration_arguments(parser)
     parser.add_argument(
         "--out", type=as_path, metavar="FILE", help="where to write the recipe (default: print it)"
     )
@@ -65,26 +65,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # Everything that can be checked without the model comes before its download.
     goal = {"sparsity": arguments.sparsity, "speedup": arguments.speedup}
-    try:
+    with reporting_errors():
         check_goal(**goal)
-    except ValueError as error:
-        raise CommandError(str(error)) from None
     if arguments.calibration is None:
         raise CommandError(
-            "a plan needs sample inputs. Add --calibration with a text file or a folder of images."
+            f"a plan needs sample inputs. Add --calibration with {samples.DATA_HELP}."
         )
-    make_batches = calibration.read(arguments)
+    options.check_exists(arguments.calibration)
     _check_files(arguments)
     require("transformers", extra="hf")
-    from sparselayers.cli import pretrained  # takes seconds, which the other commands need not
+    from sparselayers.cli import pretrained, sentence_files  # slow, and other commands need neither
 
     say(f"Loading {arguments.model}")
     model = pretrained.load_model(arguments.model, arguments.device, arguments.dtype)
-    batches = make_batches(model, pretrained.load_processor(arguments.model))
-    try:
+    processor = pretrained.load_processor(arguments.model)
+    encoder = sentence_files.encoder_of(arguments.model, model)
+    data, windows = arguments.calibration, arguments.windows
+    batches, _ = samples.read(data, model, processor, encoder, arguments, windows).split(arguments)
+    with reporting_errors():
         plan = make_plan(model, batches, **goal, method=arguments.method, ignore=arguments.ignore)
-    except (TypeError, ValueError) as error:
-        raise CommandError(str(error)) from None
     summary = _summary(plan, arguments.device)
     comments = textwrap.wrap(printable(f"For {arguments.model}. {summary}"), 98)
     text = "".join(f"# {line}\n" for line in comments) + _as_yaml(plan.recipe)
@@ -163,4 +162,4 @@ def _as_yaml(recipe: Recipe) -> str:
         )
         for rule in recipe.to_dict()["prune"]
     ]
-    return "prune:\n" + "".join(f"  - {line}" for line in lines)
+    return f"version: {recipe.version}\nprune:\n" + "".join(f"  - {line}" for line in lines)

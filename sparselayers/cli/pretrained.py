@@ -7,27 +7,28 @@ import json
 import os
 import shutil
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils import cached_file
 
 from sparselayers.cli import sentence_files
-from sparselayers.cli.console import CommandError
+from sparselayers.cli.console import CommandError, first_line
 from sparselayers.integrations.hf import from_pretrained
 from sparselayers.integrations.hf.compressed import sparsity_format
-from sparselayers.integrations.hf.pretrained import exported_class
-from sparselayers.integrations.hf.quantizer import UnmarkedStateDict
+from sparselayers.integrations.hf.pretrained import exported_class, local_folder
 from sparselayers.integrations.transformers_folder import (
     CONFIG_NAME,
     REFUSAL,
     is_marked,
     model_files,
+    weight_files,
     write_folder,
 )
+from sparselayers.pruning.report import summary
 
 RESULTS_NAME = "finetune_results.json"
 _PROCESSOR_FILES = (
@@ -47,14 +48,14 @@ def load_model(source: str, device: str, dtype: str | None = None) -> Any:
     try:
         torch.zeros(1, device=device).item()
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise CommandError(f"cannot use --device {device}: {_first_line(error)}") from None
+        raise CommandError(f"cannot use --device {device}: {first_line(error)}") from None
     is_path = os.path.isabs(source) or source.startswith(".") or os.path.exists(source)
     if is_path and not os.path.isfile(os.path.join(source, "config.json")):
         raise CommandError(f"expected {source} to be a folder with a config.json, got none.")
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if is_marked(vars(config)) or sparsity_format(vars(config)):
-            return _load_sparse(source, device, dtype)
+            return from_pretrained(source).to(device, dtype and getattr(torch, dtype))
         # AutoModel would drop the head, such as a classifier, without a word.
         model_class: Any = exported_class(config.architectures)
         if model_class is None:
@@ -62,14 +63,11 @@ def load_model(source: str, device: str, dtype: str | None = None) -> Any:
                 "expected its config's `architectures` to name a model class of transformers, "
                 f"got {config.architectures}. Load it in Python, and call sl.sparsify."
             )
-        try:
-            model, facts = model_class.from_pretrained(
-                source, dtype=dtype or "auto", output_loading_info=True
-            )
-        except UnmarkedStateDict:
-            return _load_sparse(source, device, dtype)
+        model, facts = model_class.from_pretrained(
+            source, dtype=dtype or "auto", output_loading_info=True
+        )
     except Exception as error:  # the Hub and transformers raise every kind
-        raise CommandError(f"cannot load {source}: {_first_line(error)}") from None
+        raise CommandError(f"cannot load {source}: {first_line(error)}") from None
     if missing := sorted(facts["missing_keys"]):
         raise CommandError(
             f"{source} has no weights for {', '.join(missing[:3])}, so they would be saved at "
@@ -79,24 +77,43 @@ def load_model(source: str, device: str, dtype: str | None = None) -> Any:
     return model.to(device)
 
 
-def _load_sparse(source: str, device: str, dtype: str | None) -> Any:
-    return from_pretrained(source).to(device, dtype and getattr(torch, dtype))
-
-
 def load_processor(source: str) -> Any:
     """The model's tokenizer or processor, or None if it comes without one."""
     source = os.path.expanduser(source)
     try:
         processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
     except Exception as error:
-        warnings.warn(f"no tokenizer or processor is saved: {_first_line(error)}", stacklevel=2)
+        names = [name for name in _PROCESSOR_FILES if name.endswith(("_config.json", "izer.json"))]
+        if any(cached_file(source, n, _raise_exceptions_for_missing_entries=False) for n in names):
+            raise CommandError(
+                f"cannot load the tokenizer or processor of {source}: {first_line(error)}"
+            ) from None
         return None
     # Without its files a tokenizer still loads, knowing only the special tokens.
     is_tokenizer = isinstance(processor, transformers.PreTrainedTokenizerBase)
-    if is_tokenizer and len(processor) <= len(processor.added_tokens_decoder) + 1:
-        warnings.warn(f"no tokenizer is saved: {source} has no vocabulary.", stacklevel=2)
-        return None
-    return processor
+    is_empty = is_tokenizer and len(processor) <= len(processor.added_tokens_decoder) + 1
+    return None if is_empty else processor
+
+
+def check_alike(model: Any, processor: Any, other: Any, source: str) -> None:
+    """With as many classes or tokens in another order, nothing else would notice."""
+    own, theirs = (
+        [name.casefold() for _, name in sorted(side.config.id2label.items())]
+        for side in (model, other)
+    )
+    if own != theirs and sorted(own) == sorted(theirs):
+        raise CommandError(f"{source} has the model's classes in another order.")
+    tokenizer = load_processor(source) if hasattr(processor, "get_vocab") else None
+    if tokenizer is not None and getattr(tokenizer, "get_vocab", dict)() != processor.get_vocab():
+        raise CommandError(f"expected {source} to have the model's vocabulary.")
+
+
+def stored_bytes(model: Any, source: str) -> int:
+    """Of a model as `load_model` gave it. A dense one's file may hold tensors that are not used."""
+    if summary(model).layers:
+        return sum(file.stat().st_size for file in weight_files(local_folder(source)))
+    tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def processor_files(folder: Path) -> list[Path]:
@@ -154,7 +171,7 @@ def save(
                 processor.save_pretrained(stage)
         except Exception as error:  # tokenizers reports a full disk as a bare Exception
             raise CommandError(
-                f"cannot write the tokenizer or processor: {_first_line(error)}. "
+                f"cannot write the tokenizer or processor: {first_line(error)}. "
                 "Nothing was replaced."
             ) from None
         for name, file in copies.items():
@@ -171,7 +188,3 @@ def how_to_load(out: Path) -> str:
     if (out / sentence_files.MODULES_NAME).exists():
         return "Run `import sparselayers.hf`, and load it with sentence-transformers as before."
     return f"Load it with sl.hf.from_pretrained({str(out)!r})."
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

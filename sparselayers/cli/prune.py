@@ -1,16 +1,21 @@
-"""Prune a Hugging Face model in one shot, and save it as a folder."""
+"""Prune a Hugging Face model in one shot, save it as a folder, and say what that cost."""
 
 from __future__ import annotations
 
 import argparse
+import re
+from pathlib import Path
 
 from rich import filesize
 
 from sparselayers.checkpoint.files import as_path
 from sparselayers.cli import options
-from sparselayers.cli.console import CommandError, require, say
-from sparselayers.cli.data import calibration
+from sparselayers.cli.console import CommandError, reporting_errors, require, say
+from sparselayers.cli.data import samples
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
+from sparselayers.pruning.calibration.batches import evaluating
+from sparselayers.pruning.fidelity import Reference
+from sparselayers.pruning.held_out import Split
 from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.recipe import Recipe, as_recipe
 from sparselayers.pruning.report import summary
@@ -18,7 +23,10 @@ from sparselayers.pruning.report import summary
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    calibration.add_arguments(parser)
+    parser.add_argument(
+        "--out", type=as_path, metavar="DIR", help="where to save (default: MODEL-sparse-RECIPE)"
+    )
+    samples.add_calibration_arguments(parser)
     parser.add_argument("--device", default="cpu", help="where to prune (default: cpu)")
     parser.add_argument(
         "--dtype", choices=options.DTYPES, help="what to prune and save in (default: the model's)"
@@ -27,52 +35,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Everything that can be checked without the model comes before its download.
-    recipe, out = as_recipe(arguments.recipe), arguments.out
-    _check_recipe(recipe, has_samples=arguments.calibration is not None)
-    make_batches = calibration.read(arguments) if _is_calibrated(recipe) else None
+    recipe, source, data = as_recipe(arguments.recipe), arguments.model, arguments.calibration
+    out = arguments.out or _default_out(arguments)
+    _check_recipe(recipe, data)
     options.prepare_quantizing(arguments)
-    options.check_out(out, as_path(arguments.model))
+    options.check_out(out, as_path(source))
     require("transformers", extra="hf")
     from sparselayers.cli import pretrained, sentence_files  # slow, and other commands need neither
 
     pretrained.check_replaceable(out)
-    say(f"Loading {arguments.model}")
-    model = pretrained.load_model(arguments.model, arguments.device, arguments.dtype)
-    processor = pretrained.load_processor(arguments.model)
-    copies = sentence_files.of_model(arguments.model)
-    batches = None if make_batches is None else make_batches(model, processor)
+    say(f"Loading {source}")
+    model = pretrained.load_model(source, arguments.device, arguments.dtype)
+    processor, copies = pretrained.load_processor(source), sentence_files.of_model(source)
+    batches, reference, scored = None, None, model
+    if data is not None:
+        encoder = sentence_files.encoder_of(source, model)
+        found = samples.read(data, model, processor, encoder, arguments, arguments.windows)
+        batches, held_out = found.split(arguments)
+        scored = model if encoder is None else encoder
+        if held_out:
+            with reporting_errors(), evaluating(scored):
+                reference = Reference(scored, dict(enumerate(found.as_batches(held_out))))
     say("Pruning")
-    try:
-        report = sparsify(model, recipe, calibration=batches)
-    except (TypeError, ValueError) as error:
-        raise CommandError(str(error)) from None
-    if report.layers:
-        options.quantize_if_asked(model, arguments)
-    print(summary(model))
+    with reporting_errors():
+        report = sparsify(model, recipe, calibration=Split(batches) if batches else None)
     if not report.layers:
+        print(report)
         raise CommandError("no layer could be pruned, so nothing was saved.")
+    options.quantize_if_asked(model, arguments, batches)
     pretrained.save(model, processor, copies, out, arguments.format)
+    print(summary(model))
+    if reference is not None:
+        with reporting_errors(), evaluating(scored):
+            print(f"Fidelity on held-out data: {reference.score(scored)}.")
+    else:
+        print("The fidelity is not measured: that takes --calibration with ten samples or more.")
     size = filesize.decimal((out / WEIGHTS_NAME).stat().st_size)
-    print(f"Saved {size}. {pretrained.how_to_load(out)}")
+    print(f"Saved {size} in {out}. {pretrained.how_to_load(out)}")
     return 0
 
 
-def _is_calibrated(recipe: Recipe) -> bool:
-    return any(rule.needs_calibration for rule in recipe.prune)
+def _default_out(arguments: argparse.Namespace) -> Path:
+    """Such as resnet-50-sparse-0.5, so that another recipe does not replace the result."""
+    model = as_path(arguments.model).resolve().name
+    recipe = re.sub(r"\.(ya?ml|json)$", "", Path(arguments.recipe).name)
+    name = f"{model}-sparse-{recipe}{'-int8' * options.is_quantizing(arguments)}"
+    return Path(re.sub(r"[^\w.]+", "-", name).strip("-"))
 
 
-def _check_recipe(recipe: Recipe, *, has_samples: bool) -> None:
+def _check_recipe(recipe: Recipe, data: Path | None) -> None:
     options.check_has_rules(recipe)
     for rule in recipe.prune:
-        if rule.needs_calibration and not has_samples:
+        if rule.uses_calibration and data is None:
             raise CommandError(
-                f"{rule.location}: {rule.calibrated_by} needs sample inputs. Add --calibration "
-                "with a text file or a folder of images."
+                f"{rule.location}: {rule.calibrated_by or 'accurate pruning'} needs sample inputs. "
+                "Add --calibration with text, a table or a folder of images."
+                + " A recipe with `method: magnitude` needs none."
+                * (not rule.calibrated_by)
             )
         if rule.schedule is not None or rule.regrow is not None:
             say(
                 f"warning: {rule.location}: nothing is trained here, so steps are ignored. "
                 "`sparselayers finetune` follows them."
             )
-    if has_samples and not _is_calibrated(recipe):
-        say("warning: --calibration is unused, as no rule has a method that needs it.")
+    if data is not None:
+        options.check_exists(data)

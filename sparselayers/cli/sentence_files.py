@@ -1,19 +1,22 @@
-"""The files in which sentence-transformers keeps a model's pooling, normalisation and prompts."""
+"""The files in which sentence-transformers keeps a model's pooling and prompts, and their use."""
 
 from __future__ import annotations
 
 import glob
 import json
+import os
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
 from sparselayers.checkpoint.files import as_path
-from sparselayers.cli.console import CommandError
+from sparselayers.cli.console import CommandError, first_line, require
 
 MODULES_NAME = "modules.json"
-_SETTINGS = (MODULES_NAME, "config_sentence_transformers.json", "sentence_*_config.json")
+_CONFIG_NAME = "config_sentence_transformers.json"
+_SETTINGS = (MODULES_NAME, _CONFIG_NAME, "sentence_*_config.json")
 
 
 def of_model(source: str) -> dict[str, Path]:
@@ -25,6 +28,29 @@ def of_model(source: str) -> dict[str, Path]:
         return {}
     patterns = [*_SETTINGS, *(f"{glob.escape(name)}/*" for name in _subfolders(Path(modules)))]
     return in_folder(Path(snapshot_download(source, allow_patterns=patterns)))
+
+
+def encoder_of(source: str, model: Any) -> Any:
+    """The SentenceTransformer that runs `model`, or None if it is no sentence encoder."""
+    files = of_model(source)
+    config = json.loads(files[_CONFIG_NAME].read_bytes()) if _CONFIG_NAME in files else {}
+    is_encoder = files and config.get("model_type") in (None, "SentenceTransformer")
+    return load_encoder(source, model) if is_encoder else None
+
+
+def load_encoder(source: str, model: Any) -> Any:
+    require("sentence_transformers", extra="hf")
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        encoder = SentenceTransformer(os.path.expanduser(source), device="cpu")
+    except Exception as error:  # it raises every kind
+        raise CommandError(f"cannot load {source}: {first_line(error)}") from None
+    del encoder[0].model
+    for module in encoder:
+        module.to(model.device, model.dtype)
+    encoder[0].model = model.base_model
+    return encoder.eval()
 
 
 def in_folder(folder: Path) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 import errno
 import io
 import json
+import re
 import sys
 from pathlib import Path, PureWindowsPath
 from unittest import mock
@@ -37,7 +38,7 @@ def saved(command):
     sl.save(model, "model.safetensors")
 
 
-@pytest.mark.parametrize("name", ["", "prune", "inspect", "check", "doctor"])
+@pytest.mark.parametrize("name", ["", "prune", "compare", "inspect", "check", "doctor"])
 def test_help(command, name):
     status, out, _ = command(f"{name} --help")
     assert status == 0
@@ -74,6 +75,17 @@ def test_check_reports_a_mistake(command, right, wrong, message):
     status, out, err = command("check recipe.yaml")
     assert (status, out) == (1, "")
     assert err.startswith(f"error: {message}")
+
+
+def test_check_points_out_likely_typos_and_allows_other_keys(command):
+    own = "data: digits, window: 2, calibration_images: 8, learning_rate: 1, epochs: 2"
+    Path("recipe.yaml").write_text(f"train: {{{own}}}")
+    assert command("check recipe.yaml").out.endswith("# The recipe is valid.\n")
+    Path("recipe.yaml").write_text("train:\n  epohcs: 2\n  rl: 1\n  distill: {temprature: 3}")
+    status, out, _ = command("check recipe.yaml")
+    assert (status, "is valid" in out) == (0, False)
+    found = re.findall(r"typo: recipe.yaml:(\d).* Did you mean '(\w+)'", out)
+    assert found == [("2", "epochs"), ("3", "lr"), ("4", "temperature")]
 
 
 @pytest.mark.usefixtures("saved")

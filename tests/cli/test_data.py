@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-import datasets
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 from sparselayers.cli.console import CommandError
-from sparselayers.cli.data.folders import find_splits
-from sparselayers.cli.data.images import find_images, read_image
+from sparselayers.cli.data.folders import find_files, split_by_name
+from sparselayers.cli.data.images import SUFFIXES, checksum, read_image
 from sparselayers.cli.data.labels import Labels
-from sparselayers.cli.data.tables import Column, read_table
+from sparselayers.cli.data.tables import TEXT_SUFFIXES, Columns, read_table, text_columns
 
-COLUMNS = [Column(("text",), "text_column"), Column(("label",), "label_column")]
+COLUMNS = [Columns([["text"]], "--text-column"), Columns([["label"]], "--label-column")]
 ROWS = [["NA", "1"], ['"so" good, né', "0"], ["007", "1"]]
 
 
@@ -55,10 +55,17 @@ def test_tables(name, contents):
     assert read(name, contents) == ROWS
 
 
-def test_parquet():
-    texts = [text for text, _ in ROWS]
-    datasets.Dataset.from_dict({"label": [1, 0, 1], "text": texts}).to_parquet("b.parquet")
-    assert read("a.parquet", Path("b.parquet").read_bytes()) == ROWS
+@pytest.mark.parametrize("kind", ["csv", "json", "parquet"])
+def test_what_pandas_writes_by_default(kind):
+    table = pd.DataFrame({"label": [1, 0, 1], "text": [text for text, _ in ROWS]}, index=[7, 2, 5])
+    getattr(table, f"to_{kind}")("written")
+    assert read(f"a.{kind}", Path("written").read_bytes()) == ROWS
+
+
+@pytest.mark.parametrize("header", ["Sentence 1,score,sentence_2", "question,id,sentence"])
+def test_pairs_are_found_by_name(header):
+    Path("a.csv").write_text(f"{header}\na,5,b")
+    assert [*read_table(Path("a.csv"), [text_columns([], "")])] == [("a.csv:2", ["a", "b"])]
 
 
 def test_stray_quotes_in_a_tsv_file_swallow_no_rows():
@@ -84,6 +91,8 @@ def test_stray_quotes_in_a_tsv_file_swallow_no_rows():
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "a.jsonl:2: expected a column"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": b}', "a.jsonl:2: this is not JSON"),
         ("a.jsonl", '{"text": "a", "label": [1]}', "expected text or a number"),
+        ("a.jsonl", '\n{"text": "a \\ud83d", "label": 1}', r"a.jsonl:2: '.ud83d' is half of a"),
+        ("a.json", '{"text": {"4": "\\udc00"}, "label": {}}', "a.json, row '4': .* is half of a"),
         ("a.parquet", "text", "cannot read a.parquet"),
     ],
 )
@@ -110,21 +119,44 @@ def test_classes_that_are_called_by_numbers_are_not_taken_for_indices():
     assert [signs.index_of(label, "") for label in ("-1", "0", "+1", "-1.0")] == [0, 1, 2, 0]
 
 
-@pytest.mark.parametrize(
-    ("files", "training", "scoring"),
-    [
-        ("train.tsv dev.tsv test.tsv ._train.tsv", "train.tsv", "dev.tsv"),
-        ("wiki.Train.txt wiki.test.txt", "wiki.Train.txt", "wiki.test.txt"),
-        ("train/cat/1.png val/cat/1.png", "train", "val"),
-        ("bus/1.png train/1.png", ".", ""),
-        ("a.txt b.txt", ".", ""),
-    ],
-)
-def test_the_parts_of_a_folder(files, training, scoring):
+def splits_of(files):
     for file in map(Path, files.split()):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
-    assert find_splits(Path()) == ([Path(training)], [*map(Path, scoring.split())])
+    splits = split_by_name(find_files(Path(), TEXT_SUFFIXES), Path())
+    return [" ".join(path.as_posix() for path in split) for split in splits]
+
+
+@pytest.mark.parametrize(
+    ("training", "scoring", "others"),
+    [
+        ("train.tsv", "dev.tsv", "test.tsv ._train.tsv original/sentences.txt"),
+        ("wiki.Train.tokens", "wiki.test.tokens", "README.md"),
+        ("trainset.csv", "testset.csv", ""),
+        ("imdbTrainingData.csv", "imdbTestingData.csv", ""),
+        ("train1.csv train2.csv", "held_out.csv", ""),
+        ("de/train-00000.parquet en/train.csv", "de/val-00000.parquet en/val.csv", "en/test.csv"),
+        ("train/a/b.txt train/unit_test.txt", "val/b.txt", ""),
+        ("faq.txt handbook.txt staff_training.txt", "", ""),
+        ("a.txt latest.md more/b.txt more/deeper/restraint.txt", "", ""),
+    ],
+)
+def test_the_splits_of_a_folder(training, scoring, others):
+    assert splits_of(f"{training} {scoring} {others}") == [training, scoring]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "reviews.csv reviews_test.csv",
+        "train_test.csv",
+        "a.txt old/testset.txt",
+        "faq.txt staff_training.txt eye_test.txt",
+    ],
+)
+def test_names_that_leave_the_splits_open(files):
+    with pytest.raises(CommandError, match=r"cannot tell .*test\w*\.\w+ is for training or"):
+        splits_of(files)
 
 
 def test_images_are_read_as_a_viewer_shows_them():
@@ -135,13 +167,27 @@ def test_images_are_read_as_a_viewer_shows_them():
     image.convert("P").save("palette.GIF")
     image.rotate(90, expand=True).save("turned.png", exif=turned)
     image.convert("CMYK").save("print.tif")
-    Image.fromarray(grey.astype(np.uint16) * 257).save("deep.png")
+    for name in ("deep.png", "deep.tif", "deep.pgm"):
+        Image.fromarray(grey.astype(np.uint16) * 257).save(name)
+    Image.fromarray((grey.astype(np.uint16) * 257).astype(">u2")).save("big_endian.tif")
+    Image.fromarray(grey.astype(np.float32) / 255).save("float.tif")
     clear = image.convert("RGBA")
     clear.putpixel((0, 0), (0, 0, 0, 0))
     clear.save("clear.png")
     for name in (".DS_Store", "._deep.png", "Thumbs.db", "photo.heic"):
         Path(name).touch()
-    with pytest.warns(UserWarning, match=r"left out 1 of 6 files.*photo\.heic"):
-        files = find_images(Path())
+    with pytest.warns(UserWarning, match=r"left out 1 of 10 files.*photo\.heic"):
+        files = find_files(Path(), SUFFIXES)
     for file in files:
         assert (np.asarray(read_image(file, "RGB")) == grey[..., None]).all(), file
+
+
+@pytest.mark.parametrize(
+    ("dtype", "high"),
+    [("int32", 255), ("int32", 2**30), ("float32", 255), ("float32", np.nan), ("uint16", 4095)],
+)
+def test_pixels_of_an_unknown_range_are_refused(dtype, high):
+    Image.fromarray(np.array([[0, high]], dtype)).save("scan.tif")
+    for read_it in (checksum, lambda path: read_image(path, "RGB")):
+        with pytest.raises(CommandError, match=r"scan\.tif: .* what white is"):
+            read_it(Path("scan.tif"))

@@ -3,6 +3,7 @@ import json
 import math
 import os
 import re
+import resource
 import runpy
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import torch
 import transformers
 import yaml
 from cli import tiny
+from safetensors.torch import load_file
 
 import sparselayers as sl
 from sparselayers.cli.training.trainer import Reporter
@@ -31,7 +33,8 @@ def _quick_collections():
 
 
 def write_recipe(rule=None, **train):
-    rule = {"sparsity": "75%", "schedule": {"end": "50%", "every": "25%"}, **(rule or {})}
+    schedule = {"end": "50%", "every": "25%"}
+    rule = {"sparsity": "75%", "method": "magnitude", "schedule": schedule, **(rule or {})}
     train = {"steps": 8, "batch_size": 4, "lr": 0.01, **train}
     train = {key: value for key, value in train.items() if value is not ...}
     Path("recipe.yaml").write_text(yaml.safe_dump({"prune": [rule], "train": train}))
@@ -169,7 +172,7 @@ def test_a_run_is_not_resumed_with_other_settings_or_data(command, interrupt):
     Path("data/train.csv").write_text(Path("data/dev.csv").read_text())
     status, _, err = command(f"{FINETUNE} --out out")
     assert status == 1
-    assert "differs from this one in its `lr`, data." in err
+    assert "the `lr` and the data changed since" in err
     write_recipe({"targets": "absent"})
     assert command(f"{FINETUNE} --out out --restart").status == 1
     assert Path("out/unfinished/checkpoint-3").exists()
@@ -177,9 +180,90 @@ def test_a_run_is_not_resumed_with_other_settings_or_data(command, interrupt):
     assert "Step 1 of 8" in command(f"{FINETUNE} --out out --restart").err
 
 
+@pytest.mark.parametrize("changed", ["dense", "teacher"])
+def test_a_run_is_not_resumed_with_other_weights(command, interrupt, changed):
+    model = tiny.text_classifier()
+    model.save_pretrained("teacher")
+    write_recipe()
+    interrupt([3])
+    line = f"{FINETUNE} --teacher teacher --out out"
+    assert command(line).status == 130
+    model.classifier.bias.data[0] += 1
+    model.save_pretrained(changed)
+    status, _, err = command(line)
+    assert status == 1
+    assert f"the {changed.replace('dense', 'model')}'s contents changed" in err
+
+
+def test_a_run_that_began_under_version_1_asks_for_it(command, interrupt):
+    tiny.text_classifier()
+    write_recipe()
+    unversioned = (recipe := Path("recipe.yaml")).read_text()
+    recipe.write_text(f"version: 1\n{unversioned}")
+    interrupt([3])
+    assert command(f"{FINETUNE} --out out").status == 130
+    saved = json.loads((file := Path("out/unfinished/checkpoint-3/run.json")).read_text())
+    del saved["version"], saved["model's contents"]
+    saved["`prune` rules"] = yaml.safe_load(unversioned)["prune"]
+    file.write_text(json.dumps(saved))
+    recipe.write_text(unversioned)
+    assert "add `version: 1`" in command(f"{FINETUNE} --out out").err
+    recipe.write_text(f"version: 1\n{unversioned}")
+    assert "Step 8 of 8" in command(f"{FINETUNE} --out out").err
+
+
+@pytest.mark.parametrize("room", [10_000, 30_000], ids=["weights", "optimizer"])
+def test_a_full_disk_at_a_checkpoint(command, interrupt, room):
+    tiny.text_classifier()
+    write_recipe()
+    interrupt([5])
+    assert command(f"{FINETUNE} --out out").status == 130
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        status, _, err = command(f"{FINETUNE} --out out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    assert re.match("error: cannot write a checkpoint .* disk is full", err.splitlines()[-1])
+    assert os.listdir("out/unfinished") == ["checkpoint-5"]
+    assert command(f"{FINETUNE} --out out").status == 0
+
+
+def test_a_bfloat16_model_stays_one_and_its_size_is_true(command):
+    model = tiny.text_classifier().bfloat16()
+    model.save_pretrained("dense")
+    write_recipe(steps=4)
+    for options, dtype in (("", torch.bfloat16), ("--dtype float32", torch.float32)):
+        assert command(f"{FINETUNE} --out out {options}").status == 0
+        assert {p.dtype for p in sl.hf.from_pretrained("out").parameters()} == {dtype}
+        results = json.loads(Path("out/finetune_results.json").read_text())
+        stored = load_file("dense/model.safetensors").values()
+        assert results["dense"]["bytes"] == sum(tensor.nbytes for tensor in stored)
+        assert results["sparse"]["bytes"] == Path("out/model.safetensors").stat().st_size
+
+
+def test_every_text_of_a_folder_is_trained_on_unless_it_is_scored(command):
+    tiny.language_model()
+    Path("docs/more").mkdir(parents=True)
+    for number, name in enumerate(["faq.txt", "staff_training.txt", "more/a.md", "own.txt"]):
+        Path("docs", name).write_text("w1 " * 16 * 2**number)
+    write_recipe(steps=4)
+    status, _, err = command(f"{FINETUNE} --data docs --eval docs/own.txt --out out")
+    assert (status, "Found 7 windows to train on" in err) == (0, True), err
+
+
+def test_a_classifier_reads_texts_up_to_its_own_limit(command):
+    tiny.text_classifier()
+    Path("data/dev.csv").write_text(f"text,label\n{'w1 ' * 512},0\n{'w1 ' * 513},0")
+    write_recipe(steps=4)
+    assert "1 of 2 texts are cut to 512 tokens" in command(f"{FINETUNE} --out out").err
+
+
 def test_held_out_rows_epochs_a_teacher_and_a_dtype(command):
     tiny.text_classifier()
-    assert command("prune dense --recipe 0.5 --out half").status == 0
+    tiny.recipes_without_data()
+    assert command("prune dense --recipe 50.yaml --out half").status == 0
     write_recipe(steps=..., epochs=1.5, held_out="20%", batch_size=..., batch_tokens=1)
     options = "--data data/train.csv --eval data/dev.csv --teacher dense --dtype bfloat16"
     status, out, err = command(f"finetune half --recipe recipe.yaml {options} --out out")
@@ -189,7 +273,7 @@ def test_held_out_rows_epochs_a_teacher_and_a_dtype(command):
     assert "on held-out data (8 texts)" in out
     assert "on dev.csv (21 texts)" in out
     assert sl.hf.from_pretrained("out").dtype == torch.bfloat16
-    assert command("prune dense --recipe 0.5 --out out").status == 0
+    assert command("prune dense --recipe 50.yaml --out out").status == 0
     assert not Path("out/finetune_results.json").exists()
 
 
@@ -242,14 +326,6 @@ def test_a_quantised_model_is_refused_at_once(command):
     assert status == 1
     assert "is quantised" in err.splitlines()[-1]
     assert "Reading" not in err
-
-
-def test_movement_under_distillation_alone_is_warned_of(command):
-    tiny.text_classifier()
-    write_recipe({"method": "movement"})
-    status, _, err = command(f"{FINETUNE} --out out")
-    assert status == 0
-    assert "`movement` goes by the gradients" in err
 
 
 def test_mistakes_in_a_folder_of_images(command):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from cli import tiny
+from killing import is_killed
 from safetensors.torch import save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -27,6 +28,8 @@ def dense(command):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("dense")
     Path("text.txt").write_text(" ".join(WORDS[number] for number in IDS), encoding="utf-8-sig")
     Path("wanda.yaml").write_text("{sparsity: 0.5, method: wanda}")
+    tiny.recipes_without_data()
+    Path("1of8.yaml").write_text("{structure: 1:8, method: magnitude}")
     return model
 
 
@@ -36,17 +39,17 @@ def assert_saved(folder, expected):
 
 
 def test_pruning_once_and_again(command, dense):
-    status, out, _ = command("prune dense --recipe 50% --out half")
+    status, out, _ = command("prune dense --recipe 50.yaml --out half")
     assert status == 0
     assert "transformer.h.0.mlp.c_fc" in out
     assert re.search(r"Left dense: .*(lm_head|wte).*(tied|shared)", out), out
     sl.sparsify(dense, 0.5)
     assert_saved("half", dense)
     assert transformers.AutoTokenizer.from_pretrained("half")("w3 w7").input_ids == [3, 7]
-    assert command("prune half --recipe 0.75 --out deep/er").status == 0
+    assert command("prune half --recipe 75.yaml --out deep/er").status == 0
     sl.sparsify(dense, 0.75)
     assert_saved("deep/er", dense)
-    assert command("prune half --recipe 1:8 --out deep/er").status == 0  # replaces its own output
+    assert command("prune half --recipe 1of8.yaml --out deep/er").status == 0  # replaces it
     sl.sparsify(half := sl.hf.from_pretrained("half"), {"structure": "1:8"})
     assert_saved("deep/er", half)
 
@@ -64,7 +67,7 @@ def chat(command, dense):
     tokenizer = transformers.AutoTokenizer.from_pretrained("dense")
     tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
     tokenizer.save_pretrained("chat")
-    assert command("prune chat --recipe 0.75 --out out").status == 0
+    assert command("prune chat --recipe 75.yaml --out out").status == 0
     assert "additional_chat_templates/tool_use.jinja" in contents("out")
 
 
@@ -74,12 +77,23 @@ def test_a_disk_that_fills_at_the_tokenizer(command, chat):
     before, limits = contents("out"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))  # room for all other files
     try:
-        status, _, err = command("prune dense --recipe 0.5 --out out")
+        status, _, err = command("prune dense --recipe 50.yaml --out out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 1
     assert err.splitlines()[-1].startswith("error: cannot write the tokenizer")
     assert contents("out") == before
+
+
+@pytest.mark.parametrize("after", [0, 3, 7, 11])
+def test_the_same_command_ends_a_save_that_was_killed(command, dense, chat, after):
+    assert command("prune dense --recipe 50.yaml --out whole").status == 0
+    line = "prune dense --recipe 50.yaml --out out"
+    assert is_killed(lambda: command(line), after=after, when=lambda *paths: len(paths) == 2)
+    status, _, err = command(line)
+    assert status == 0, err
+    assert contents("out").keys() == contents("whole").keys()
+    assert_saved("out", sl.hf.from_pretrained("whole"))
 
 
 def test_only_the_new_models_files_and_the_users_remain(command, chat):
@@ -90,7 +104,7 @@ def test_only_the_new_models_files_and_the_users_remain(command, chat):
         for name in names:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_text("{}")
-        assert command(f"prune dense --recipe 0.5 --out {folder}").status == 0
+        assert command(f"prune dense --recipe 50.yaml --out {folder}").status == 0
     assert contents("out").keys() == contents("fresh").keys() >= set(own)
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template is None
 
@@ -100,15 +114,15 @@ def test_a_model_without_tokenizer_or_generation_replaces_a_processor(command, d
     transformers.BertTokenizer().save_pretrained("out/qformer_tokenizer")
     Path("out/qformer_tokenizer/vocab.txt").write_text("[UNK]")
     dense.transformer.save_pretrained("bare")
-    assert command("prune bare --recipe 0.5 --out out").status == 0
+    assert command("prune bare --recipe 50.yaml --out out").status == 0
     assert contents("out").keys() == {"config.json", "model.safetensors"}
 
 
 def test_files_behind_a_link_are_neither_removed_nor_overwritten(command, chat):
     Path("out/additional_chat_templates").rename("templates")
     Path("out/additional_chat_templates").symlink_to("../templates")
-    assert "would overwrite out/additional" in command("prune chat --recipe 0.5 --out out").err
-    assert command("prune dense --recipe 0.5 --out out").status == 0
+    assert "would overwrite out/additional" in command("prune chat --recipe 50.yaml --out out").err
+    assert command("prune dense --recipe 50.yaml --out out").status == 0
     assert contents("templates") == {"tool_use.jinja": b"{{ tools }}"}
 
 
@@ -136,17 +150,17 @@ def test_calibration_on_images_with_progress_in_a_log(command):
 def test_a_sparse_state_dict_beside_the_dense_models_config(command, dense):
     sl.sparsify(dense, 0.75)
     save_model(dense, "dense/model.safetensors")
-    status, _, err = command("prune dense --recipe 0.9 --out out")
+    status, _, err = command("prune dense --recipe 90.yaml --out out")
     assert status == 0, err
     sl.sparsify(dense, 0.9)
     assert_saved("out", dense)
 
 
 def test_dtype(command, dense):
-    assert command("prune dense --recipe 0.5 --out half --dtype bfloat16").status == 0
+    assert command("prune dense --recipe 50.yaml --out half --dtype bfloat16").status == 0
     sl.sparsify(dense.bfloat16(), 0.5)
     assert_saved("half", dense)
-    assert command("prune half --recipe 0.5 --out full --dtype float32").status == 0
+    assert command("prune half --recipe 50.yaml --out full --dtype float32").status == 0
     assert_saved("full", dense.float())
 
 
@@ -155,38 +169,41 @@ def test_dtype(command, dense):
     [
         ("dense --recipe 90", "Write 0.9"),
         ("dense --recipe 0,5", "Write 0.5"),
-        ("dense --recipe wanda.yaml --calibration ~absent/text.txt", "No such file"),
+        ("dense --recipe wanda.yaml --calibration ~absent/text.txt", "no such file"),
         ("dense --recipe absent.yaml", "No such file"),
         ("dense --recipe train.yaml", "no `prune:` section"),
         ("dense --recipe typo.yaml", "typo.yaml:1: target 'c_fc' matches no module"),
         ("dense --recipe tied.yaml", "no layer could be pruned"),
         ("dense --recipe wanda.yaml", "Add --calibration"),
-        ("dense --recipe wanda.yaml --calibration absent.txt", "No such file"),
+        ("dense --recipe 0.5", "`method: magnitude` needs none"),
+        ("spoilt --recipe 50.yaml", "cannot load the tokenizer or processor of spoilt"),
+        ("dense --recipe wanda.yaml --calibration absent.txt", "no such file"),
         ("dense --recipe wanda.yaml --calibration empty.txt", "is empty"),
         ("dense --recipe wanda.yaml --calibration dense/model.safetensors", "not UTF-8"),
         ("bare --recipe wanda.yaml --calibration text.txt", "needs the model's tokenizer"),
-        ("dense --recipe 0.5 --out ./dense/", "would overwrite the model"),
-        ("dense --recipe 0.5 --out bare", "would overwrite bare/config.json"),
-        ("dense --recipe 0.5 --out .", "would overwrite chat_template.jinja"),
-        ("dense --recipe 0.5 --out text.txt/out", "text.txt is a file"),
-        ("dense --recipe 0.5 --device abacus", "cannot use --device"),
-        ("./absent --recipe 0.5", "a folder with a config.json"),
-        ("cut --recipe 0.5", "cannot load cut"),
-        ("headless --recipe 0.5", "no weights for score.weight"),
+        ("dense --recipe 50.yaml --out ./dense/", "would overwrite the model"),
+        ("dense --recipe 50.yaml --out bare", "would overwrite bare/config.json"),
+        ("dense --recipe 50.yaml --out .", "would overwrite chat_template.jinja"),
+        ("dense --recipe 50.yaml --out text.txt/out", "text.txt is a file"),
+        ("dense --recipe 50.yaml --device abacus", "cannot use --device"),
+        ("./absent --recipe 50.yaml", "a folder with a config.json"),
+        ("cut --recipe 50.yaml", "cannot load cut"),
+        ("headless --recipe 50.yaml", "no weights for score.weight"),
     ],
 )
 def test_mistakes_give_one_message_and_no_output(command, dense, line, message):
     recipes = {
         "train.yaml": "train: {epochs: 1}",
-        "typo.yaml": "{targets: c_fc, sparsity: 0.5}",
-        "tied.yaml": "{targets: lm_head, sparsity: 0.5}",
+        "typo.yaml": "{targets: c_fc, sparsity: 0.5, method: magnitude}",
+        "tied.yaml": "{targets: lm_head, sparsity: 0.5, method: magnitude}",
         "empty.txt": "\n",
         "chat_template.jinja": "{{ messages }}",
     }
     for name, text in recipes.items():
         Path(name).write_text(text)
-    for folder in ("bare", "cut", "headless"):
+    for folder in ("bare", "cut", "headless", "spoilt"):
         dense.save_pretrained(folder)
+    Path("spoilt/tokenizer.json").write_text("{")
     Path("cut/model.safetensors").write_bytes(b"\1")
     dense.config.architectures = ["GPT2ForSequenceClassification"]
     dense.config.save_pretrained("headless")
@@ -198,7 +215,7 @@ def test_mistakes_give_one_message_and_no_output(command, dense, line, message):
 
 
 def test_quantising_and_the_format(command, dense):
-    line = "prune dense --recipe 25% --out out"
+    line = "prune dense --recipe 25.yaml --out out"
     assert "larger than the dense one" in command(f"{line} --format 1").err
     assert "format 1," in command("inspect out").out
     status, out, err = command(f"{line} --quantize")
@@ -213,8 +230,8 @@ def test_quantising_and_the_format(command, dense):
     head = {"type": "Int8Linear", "shape": [20, 8], "dtype": "int8", "nnz": 160, "sparsity": 0}
     assert facts["layers"]["lm_head"] == head
     for line, message in (
-        ("prune nowhere --recipe 0.5 --out x --quantize --format 1", "format 1 cannot hold"),
-        ("prune out --recipe 0.9 --out x", "quantised layer cannot be pruned"),
+        ("prune nowhere --recipe 50.yaml --out x --quantize --format 1", "format 1 cannot hold"),
+        ("prune out --recipe 90.yaml --out x", "quantised layer cannot be pruned"),
     ):
         status, _, err = command(line)
         assert (status, message in err, Path("x").exists()) == (1, True, False)

@@ -19,6 +19,7 @@ TEXTS = ["w1 w2 w3", "w17 w4", "w9 w9 w12 w5 w6 w7 w8"]
 def encoder(command):
     """In the folder `encoder`. Each of its settings changes the embeddings."""
     tiny.text_classifier()
+    tiny.recipes_without_data()
     parts = [modules.Transformer("dense", max_seq_length=5), modules.Pooling(16, "max")]
     parts += [modules.Dense(16, 6), modules.Normalize()]
     model = SentenceTransformer(modules=parts, prompts={"own": "w8 "}, default_prompt_name="own")
@@ -35,7 +36,7 @@ def masked(model, sparse):
 
 
 def test_prune_keeps_pooling_and_normalisation(command, encoder):
-    status, out, _ = command("prune encoder --recipe 0.75 --out out")
+    status, out, _ = command("prune encoder --recipe 75.yaml --out out")
     assert (status, "import sparselayers.hf" in out) == (0, True)
     loaded = SentenceTransformer("out")
     assert sl.summary(loaded).sparsity == 0.75
@@ -44,6 +45,20 @@ def test_prune_keeps_pooling_and_normalisation(command, encoder):
     assert_close(expected.norm(dim=1), torch.ones(3))
     loaded.save("again", create_model_card=False)
     assert_close(SentenceTransformer("again").encode(TEXTS, convert_to_tensor=True), expected)
+
+
+def test_the_fidelity_is_that_of_the_sentence_embeddings(command, encoder):
+    texts = [*dict.fromkeys(text for text, _ in tiny.rows(400))][:300]
+    lines = [f"{one},{other},3\n" for one, other in zip(texts[::2], texts[1::2], strict=True)]
+    Path("pairs.csv").write_text("".join(["sentence1,sentence2,score\n", *lines]))
+    status, pruned, err = command("prune encoder --recipe 0.8 --calibration pairs.csv")
+    assert status == 0, err
+    models = (encoder, SentenceTransformer("encoder-sparse-0.8"))
+    cosines = torch.cosine_similarity(*(m.encode(texts, convert_to_tensor=True) for m in models))
+    assert cosines.mean() < 0.99
+    compared = command("compare encoder encoder-sparse-0.8 --data pairs.csv").out
+    for out, own in ((pruned, tiny.held_out(cosines)), (compared, cosines)):
+        assert tiny.fidelity_in(out) == (pytest.approx(own.mean().item(), abs=1e-3), len(own))
 
 
 @pytest.mark.parametrize("is_int8", [False, True])
@@ -59,12 +74,14 @@ def test_a_dense_module_that_was_pruned_in_python_opens_again(encoder, is_int8):
 
 def test_its_files_go_with_the_model_that_is_replaced(command, encoder):
     for source, out in (("encoder", "out"), ("encoder", "out"), ("dense", "out"), ("dense", "new")):
-        assert command(f"prune {source} --recipe 0.75 --out {out}").status == 0
+        assert command(f"prune {source} --recipe 75.yaml --out {out}").status == 0
     assert {p.name for p in Path("out").rglob("*")} == {p.name for p in Path("new").rglob("*")}
     Path("new/1_Pooling").mkdir(), Path("new/1_Pooling/config.json").write_text("the user's")
-    assert "would overwrite new/1_Pooling" in command("prune encoder --recipe 0.5 --out new").err
+    assert (
+        "would overwrite new/1_Pooling" in command("prune encoder --recipe 50.yaml --out new").err
+    )
     Path("encoder/modules.json").write_text('[{"path": "../data"}]')
-    assert "a path inside its folder" in command("prune encoder --recipe 0.5 --out other").err
+    assert "a path inside its folder" in command("prune encoder --recipe 50.yaml --out other").err
 
 
 def test_finetune_keeps_them_too(command):

@@ -1,6 +1,7 @@
 """Tiny models with their data, written into the current folder."""
 
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,23 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS = [f"w{number}" for number in range(20)]
 CLASSES = ["dark", "light"]
 _LABELS = {"id2label": dict(enumerate(CLASSES)), "initializer_range": 0.3}
+
+
+def recipes_without_data():
+    """25.yaml, 50.yaml, 75.yaml and 90.yaml, which need no --calibration."""
+    for percent in (25, 50, 75, 90):
+        Path(f"{percent}.yaml").write_text(f"{{sparsity: {percent}%, method: magnitude}}")
+
+
+def held_out(items):
+    """The tenth of a table's distinct texts, or of a folder's images, that `prune` scores on."""
+    return items[random.Random(0).sample(range(len(items)), len(items))[-(len(items) // 10) :]]
+
+
+def fidelity_in(out):
+    """The printed fidelity, and its number of samples."""
+    value, samples = re.search(r"Fidelity.*: ([-\d.]+) .* on (\d+) samples", out).groups()
+    return float(value), int(samples)
 
 
 def ids_of(text):

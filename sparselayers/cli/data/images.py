@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,32 +13,9 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from sparselayers.cli.console import CommandError
-from sparselayers.cli.data.folders import by_name, is_litter
 
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif"}
-_SUFFIXES |= {".tiff", ".webp"}
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
-
-
-def find_images(folder: Path) -> list[Path]:
-    """The images in a folder and below it, by name."""
-    files = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_litter(name)]
-        files += [Path(parent, name) for name in names if not is_litter(name)]
-    images = by_name(filter(is_image, files))
-    if not images:
-        raise CommandError(f"expected images such as JPEG or PNG files in {folder}, got none.")
-    if others := by_name(set(files) - set(images)):
-        warnings.warn(
-            f"{folder}: left out {len(others)} of {len(files)} files, which are not of a known "
-            f"image type, such as {others[0].name}.",
-            stacklevel=2,
-        )
-    return images
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif"}
+SUFFIXES |= {".tiff", ".webp"}
 
 
 @contextmanager
@@ -59,19 +34,37 @@ def checksum(path: Path) -> int:
     with _opened(path) as image:
         image.draft(None, (1, 1))  # a JPEG then decodes several times faster
         image.load()
+        _in_8_bits(image, image.format)
     return zlib.crc32(path.read_bytes())
 
 
 def read_image(path: Path, mode: str) -> Image.Image:
     """The image as a viewer shows it: upright, and on white where it is transparent."""
     with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = _in_8_bits(ImageOps.exif_transpose(stored), stored.format)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert(mode)
+
+
+def _in_8_bits(image: Image.Image, format: str | None) -> Image.Image:
+    """`convert` would clip deeper pixels. They are scaled where it is clear what white is."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    pixels = np.asarray(image)
+    low, high = pixels.min(), pixels.max()
+    if image.mode == "F":
+        white, is_clear = 1, low >= 0 and high <= 1
+    else:
+        # A camera's 12 bits would look black. Only in a TIFF does the mode "I" mean 32 bits.
+        white, is_clear = 65535, high >= 4096 and (image.mode, format) != ("I", "TIFF")
+    if not (is_clear or low == high == 0):
+        raise ValueError(
+            f"its pixels run from {low:g} to {high:g}, which leaves open what white is. Expected "
+            "8 bits, the whole range of 16 bits, or floats from 0 to 1"
+        )
+    return Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
 
 
 def image_processor_of(processor: Any) -> Any:

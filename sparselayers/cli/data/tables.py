@@ -1,147 +1,176 @@
-"""Read CSV, TSV, JSON lines and Parquet, as people save them, into columns of text."""
+"""Read CSV, TSV, JSON and Parquet, as people save them, into rows of text."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
-import glob
+import functools
 import itertools
 import json
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
-
-from sparselayers.cli.console import CommandError
-from sparselayers.cli.data.text import ENCODING, composed, open_text
+from sparselayers.cli.console import CommandError, first_line, require
+from sparselayers.cli.data.text import composed, open_text, read_text
 from sparselayers.pruning.recipe.values import show
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # rows; a title or notes may stand above it
+_TEXT_NAMES = (
+    *("text", "question sentence", "sentence", "review", "content", "sentence1 sentence2"),
+    *("text1 text2", "text_a text_b", "question1 question2", "premise hypothesis"),
+    *("question answer", "query passage", "anchor positive"),
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_Rows = Iterator[tuple[str, list[Any]]]
 
 
 @dataclass(frozen=True)
-class Column:
-    """A column that is needed. The first of `names` that a table has is taken."""
+class Columns:
+    """One column or a pair that is needed. The first of `choices` that a table has is taken."""
 
-    names: tuple[str, ...]
-    setting: str  # the key of `train:` that names another
+    choices: Sequence[Sequence[str]]
+    option: str = ""  # how to name others
 
 
-def read_table(path: Path, columns: Sequence[Column]) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, as its number in the file and its cells in `columns`."""
-    count = 0
-    for number, cells in READERS[path.suffix.lower()](path, columns):
-        texts = [_as_text(cell, f"{path}:{number}") for cell in cells]
-        if any(texts):
-            count += 1
-            yield number, texts
-    if not count:
+def text_columns(names: Sequence[str], option: str) -> Columns:
+    """The columns of these names, or else of the usual ones."""
+    return Columns([names] if names else [choice.split() for choice in _TEXT_NAMES], option)
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in READERS
+
+
+def read_table(path: Path, wanted: Sequence[Columns]) -> Iterator[tuple[str, list[str]]]:
+    """Each row that is not empty, as its place in the file and its wanted cells."""
+    is_empty = True
+    for where, cells in READERS[path.suffix.lower()](path, wanted):
+        if any(texts := [_as_text(cell, where) for cell in cells]):
+            is_empty = False
+            yield where, texts
+    if is_empty:
         raise CommandError(f"{path} has no rows of data.")
 
 
-def _load(reader: Callable[..., Any], path: Path, **options: Any) -> Any:
-    """Call a reader of `datasets`, which then leaves nothing on disk."""
-    with tempfile.TemporaryDirectory() as cache:
-        pattern = glob.escape(str(path.resolve()))  # for `reviews [2024].csv`
-        try:
-            return reader(pattern, cache_dir=cache, keep_in_memory=True, **options)
-        except (datasets.exceptions.DatasetGenerationError, ValueError) as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise CommandError(f"cannot read {path}: {cause}") from None
+def read_texts(path: Path, columns: Columns) -> list[list[str]]:
+    """The rows of a table, or the lines of any other file."""
+    if is_table(path):
+        return [cells for _, cells in read_table(path, [columns])]
+    return [[line.strip()] for line in read_text(path).split("\n") if line.strip()]
+
+
+def read_joined(path: Path, columns: Columns, tokenizer: Any, limit: int | None = None) -> str:
+    """Up to `limit` characters of a text file, or of a table's rows as a language model's text."""
+    if not is_table(path):
+        return read_text(path, limit).rstrip()
+    end = tokenizer.eos_token or "\n\n"
+    return "".join("\n".join(cells) + end for cells in read_texts(path, columns))[:limit]
 
 
 def _as_text(cell: object, where: str) -> str:
     if isinstance(cell, list | Mapping | bytes):
         raise CommandError(f"{where}: expected text or a number, got {show(cell)}.")
-    text = "" if cell is None else cell if isinstance(cell, str) else str(cell)
+    text = "" if cell is None else str(cell)
+    if half := _SURROGATE.search(text):
+        raise CommandError(
+            f"{where}: {half[0]!a} is half of a character, such as an emoji that was cut in two. "
+            "Remove it."
+        )
     return composed(text).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def _plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "", composed(name).casefold())
 
 
-def _positions(header: Sequence[str], column: Column) -> list[int]:
-    plain = [_plain_name(name) for name in header]
-    found = next((name for name in map(_plain_name, column.names) if name in plain), None)
-    return [index for index, name in enumerate(plain) if name == found]
+def _find(header: Sequence[str], columns: Columns) -> list[list[int]]:
+    """For each name of the first choice that the header has, the columns of that name."""
+    plain = [*map(_plain_name, header)]
+    for choice in columns.choices:
+        found = [[n for n, name in enumerate(plain) if name == _plain_name(x)] for x in choice]
+        if all(found):
+            return found
+    return []
 
 
-def _choose(header: Sequence[str], columns: Sequence[Column], where: str) -> list[int]:
+def _choose(header: Sequence[str], wanted: Sequence[Columns], where: str) -> list[int]:
     chosen = []
-    for column in columns:
-        positions = _positions(header, column)
-        if not positions:
+    for columns in wanted:
+        if not (found := _find(header, columns)):
+            usual = " and ".join(map(repr, columns.choices[0]))
             names = ", ".join(show(name) for name in header[:12] if name.strip()) or "none"
+            other_way = columns.option and f", or give its name with {columns.option}"
             raise CommandError(
-                f"{where}: expected a column named {' or '.join(map(repr, column.names))}, got "
-                f"{names}. Name the column in the file's header, or in the recipe as "
-                f"`train: {{{column.setting}: NAME}}`."
+                f"{where}: expected a column named {usual}, got {names}. Name the column so in "
+                f"the file's header{other_way}."
             )
-        if len(positions) > 1:
-            name = show(header[positions[0]])
-            raise CommandError(f"{where}: two columns are named {name}. Rename or remove one.")
-        chosen.append(positions[0])
+        for first, *more in found:
+            if more:
+                name = show(header[first])
+                raise CommandError(f"{where}: two columns are named {name}. Rename or remove one.")
+            chosen.append(first)
     return chosen
 
 
-def _read_delimited(path: Path, columns: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
+def _read_delimited(path: Path, wanted: Sequence[Columns]) -> _Rows:
     csv.field_size_limit(2**31 - 1)
-    delimiter, above, header = _find_header(path, columns)
-    chosen = _choose(header, columns, f"{path}:{above + 1}")
-    quoting = csv.QUOTE_MINIMAL if delimiter != "\t" or _is_quoted(path) else csv.QUOTE_NONE
-    lines, width = _check_rows(path, delimiter, quoting, above, len(header))
-    names = [str(index) for index in range(width)]
-    table = _load(
-        datasets.Dataset.from_csv,
-        path,
-        sep=delimiter,
-        quoting=quoting,
-        encoding=ENCODING,
-        header=None,
-        names=names,
-        # Or "NA" and "null" would go missing, and "007" become 7.
-        features=datasets.Features(dict.fromkeys(names, datasets.Value("string"))),
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=delimiter != "\t",
-    )
-    rows = zip(lines, *(table[:][names[index]] for index in chosen), strict=True)
-    names_again = [header[index] for index in chosen]  # where files were joined end to end
-    for line, *cells in itertools.islice(rows, above + 1, None):
-        if cells != names_again:
-            yield line, cells
-
-
-def _rows(path: Path, delimiter: str, **options: Any) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line on which it starts."""
     with open_text(path, newline="") as stream:
-        reader = csv.reader(
-            stream, delimiter=delimiter, skipinitialspace=delimiter != "\t", **options
-        )
-        line = 1
-        try:
-            for row in reader:
-                yield line, row
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise csv.Error(
-                f"{path}:{line}: the quotes do not pair up ({error}). Put a cell that has a "
-                'quote inside quotes, and double its own: "a ""good"" film".'
-            ) from None
+        lines = list(stream)
+    delimiter, above, header = _find_header(path, lines, wanted)
+    chosen = _choose(header, wanted, f"{path}:{above + 1}")
+    rows = _tsv_rows(path, lines) if delimiter == "\t" else _rows(path, lines, delimiter, True)
+    for line, row in itertools.islice(rows, above + 1, None):
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise CommandError(
+                f"{path}:{line}: expected {len(header)} cells as in the header, got {len(row)}. "
+                f"Put a text that contains {delimiter!r} inside double quotes."
+            )
+        if row != header:  # which comes again where files were joined end to end
+            yield f"{path}:{line}", [row[index] if index < len(row) else "" for index in chosen]
 
 
-def _find_header(path: Path, columns: Sequence[Column]) -> tuple[str, int, list[str]]:
+def _rows(
+    path: Path, lines: Sequence[str], delimiter: str, strict: bool, **options: Any
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line on which it starts."""
+    reader = csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict, **options
+    )
+    line = 1
+    try:
+        for row in reader:
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise CommandError(
+            f"{path}:{line}: the quotes do not pair up ({error}). Put a cell that has a quote "
+            'inside quotes, and double its own: "a ""good"" film".'
+        ) from None
+
+
+def _tsv_rows(path: Path, lines: Sequence[str]) -> Iterable[tuple[int, list[str]]]:
+    """Spreadsheets quote the cells of a TSV file, while in others a quote is just text."""
+    with contextlib.suppress(CommandError):
+        rows = list(_rows(path, lines, "\t", True))
+        # Two stray quotes on different lines would pass for one cell, with whole rows inside.
+        if not any("\t" in cell and re.search("[\r\n]", cell) for _, row in rows for cell in row):
+            return rows
+    return _rows(path, lines, "\t", True, quoting=csv.QUOTE_NONE)
+
+
+def _find_header(
+    path: Path, lines: Sequence[str], wanted: Sequence[Columns]
+) -> tuple[str, int, list[str]]:
     """The delimiter and the row that name the most columns, and that row's cells."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     candidates = [
         (delimiter, above, row)
         for delimiter in dict.fromkeys(usual + _DELIMITERS)
-        for above, (_, row) in enumerate(itertools.islice(_rows(path, delimiter), _HEADER_WITHIN))
+        for above, (_, row) in enumerate(_rows(path, lines[:_HEADER_WITHIN], delimiter, False))
         if any(cell.strip() for cell in row)
     ]
     if not candidates:
@@ -149,51 +178,34 @@ def _find_header(path: Path, columns: Sequence[Column]) -> tuple[str, int, list[
 
     def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int]:
         _, above, row = candidate
-        named = sum(bool(_positions(row, column)) for column in columns)
+        named = sum(bool(_find(row, columns)) for columns in wanted)
         return named, not named and sum(map(bool, row)) > 1, -above
 
     return max(candidates, key=merit)
 
 
-def _is_quoted(path: Path) -> bool:
-    """Spreadsheets quote the cells of a TSV file, while in others a quote is just text."""
-    try:
-        rows = _rows(path, "\t", strict=True)
-        # Two stray quotes on different lines would pass for one cell, with whole rows inside.
-        return not any(
-            "\t" in cell and re.search("[\r\n]", cell) for _, row in rows for cell in row
-        )
-    except csv.Error:
-        return False
+def _read_json(path: Path, wanted: Sequence[Columns]) -> _Rows:
+    records = list(_json_records(path))
+    columns = records[0][1] if len(records) == 1 else {}
+    if columns and all(isinstance(column, dict) for column in columns.values()):  # as pandas writes
+        keys = dict.fromkeys(itertools.chain(*columns.values()))
+        records = [
+            (f"{path}, row {show(key)}", {name: cells.get(key) for name, cells in columns.items()})
+            for key in keys
+        ]
+    choose = functools.cache(lambda header: _choose(header, wanted, where))
+    for where, record in records:
+        cells = list(record.values())
+        yield where, [cells[index] for index in choose(tuple(record))]
 
 
-def _check_rows(
-    path: Path, delimiter: str, quoting: int, above: int, named: int
-) -> tuple[list[int], int]:
-    """The line of each row, and the most cells in any."""
-    lines, width = [], named
-    try:
-        for index, (line, row) in enumerate(_rows(path, delimiter, quoting=quoting, strict=True)):
-            if index > above and any(cell.strip() for cell in row[named:]):
-                raise CommandError(
-                    f"{path}:{line}: expected {named} cells as in the header, got {len(row)}. "
-                    f"Put a text that contains {delimiter!r} inside double quotes."
-                )
-            lines.append(line)
-            width = max(width, len(row))
-    except csv.Error as error:
-        raise CommandError(str(error)) from None
-    return lines, width
-
-
-def _read_json(path: Path, columns: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
-    # Not from_json, which gives a column one type and turns text that looks like a date into one.
+def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of JSON lines or of one array. Numbers stay as they are written."""
     with open_text(path) as stream:
-        text = stream.read()
+        text = stream.read().rstrip()
     decoder, between = json.JSONDecoder(parse_float=str, parse_int=str), re.compile(r"[\s,]*")
-    body = text.strip()
-    if body.startswith("[") and body.endswith("]"):  # one array, in place of a record per line
-        text = text.replace("[", " ", 1).rstrip()[:-1]
+    if text.lstrip().startswith("[") and text.endswith("]"):
+        text = text.replace("[", " ", 1)[:-1]
     line, start, end = 1, 0, 0
     while (gap := between.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
@@ -205,16 +217,20 @@ def _read_json(path: Path, columns: Sequence[Column]) -> Iterator[tuple[int, lis
             raise CommandError(
                 f'{path}:{line}: expected an object such as {{"text": "..."}}, got {show(record)}.'
             )
-        cells = list(record.values())
-        yield line, [cells[index] for index in _choose(list(record), columns, f"{path}:{line}")]
+        yield f"{path}:{line}", record
 
 
-def _read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
-    table = _load(datasets.Dataset.from_parquet, path)
-    names = [table.column_names[index] for index in _choose(table.column_names, columns, str(path))]
-    chosen = table.select_columns(names)[:]
-    for number, cells in enumerate(zip(*(chosen[name] for name in names), strict=True), start=1):
-        yield number, list(cells)
+def _read_parquet(path: Path, wanted: Sequence[Columns]) -> _Rows:
+    require("pyarrow", extra="hf")
+    from pyarrow import parquet
+
+    try:
+        table = parquet.ParquetFile(path).read()
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read {path}: {first_line(error)}") from None
+    columns = [table[n].to_pylist() for n in _choose(table.column_names, wanted, str(path))]
+    for number, cells in enumerate(zip(*columns, strict=True), start=1):
+        yield f"{path}, row {number}", list(cells)
 
 
 READERS = {
@@ -225,3 +241,4 @@ READERS = {
     ".ndjson": _read_json,
     ".parquet": _read_parquet,
 }
+TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw", ".tokens", *READERS}

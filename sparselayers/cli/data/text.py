@@ -11,28 +11,25 @@ from typing import IO, Any
 
 from sparselayers.cli.console import CommandError
 
-ENCODING = "utf-8-sig"  # UTF-8, with or without the mark that Windows puts first
-
-
-def _not_utf8(path: Path) -> CommandError:
-    return CommandError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).")
-
 
 @contextmanager
 def open_text(path: Path, *, newline: str | None = None) -> Iterator[IO[str]]:
     try:
-        with path.open(encoding=ENCODING, newline=newline) as stream:
+        # UTF-8, with or without the mark that Windows puts first.
+        with path.open(encoding="utf-8-sig", newline=newline) as stream:
             yield stream
     except UnicodeDecodeError:
-        raise _not_utf8(path) from None
+        raise CommandError(
+            f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8)."
+        ) from None
 
 
-def read_text(path: Path, limit: int = -1) -> str:
+def read_text(path: Path, limit: int | None = None) -> str:
     """The first `limit` characters, or all."""
     with open_text(path) as stream:
-        text = stream.read(limit)
+        text = stream.read(-1 if limit is None else limit)
     if "\0" in text:
-        raise _not_utf8(path)
+        raise CommandError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     if not text.strip():
         raise CommandError(f"{path} is empty. Give text like the model's inputs.")
     return composed(text)

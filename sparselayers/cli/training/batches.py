@@ -5,13 +5,17 @@ from __future__ import annotations
 import hashlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from datasets import Dataset
 from torch import Tensor
 
 from sparselayers.cli.console import CommandError
 from sparselayers.cli.training.settings import count_of
 from sparselayers.cli.training.tasks import Task
+from sparselayers.core.progress import track
+from sparselayers.pruning.calibration.batches import prepare_call
 
 _BATCH_SIZE = 16
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
@@ -54,6 +58,16 @@ class Batches:
     def inputs(self, count: int) -> list[dict[str, Tensor]]:
         """The first batches, which are a random sample, without their labels."""
         return [without_labels(self[index]) for index in range(min(count, len(self)))]
+
+    @torch.no_grad()
+    def score(self, model: Any) -> float:
+        model.eval()
+        total, count = 0.0, 0
+        for batch in track(self, "Scoring"):
+            logits = prepare_call(model, without_labels(batch), cast=True)().logits
+            measured = self.task.measure(logits, batch["labels"].to(logits.device))
+            total, count = total + measured.cpu().double().sum().item(), count + len(measured)
+        return self.task.score(total / count)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
+import hashlib
 import json
+import os
 import shutil
 import signal
 import threading
@@ -12,19 +16,51 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rich import filesize
 from torch import distributed
 from transformers import TrainerCallback
 
-from sparselayers.cli.console import CommandError, say
+from sparselayers.cli.console import CommandError, first_line, say
+from sparselayers.cli.training.batches import Batches
+from sparselayers.pruning.recipe import Recipe, as_recipe
 
 FOLDER_NAME = "unfinished"
 # Written into a checkpoint last, so that one without it was cut short.
 _IDENTITY_NAME = "run.json"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_RULES = "`prune` rules"
 
 
-def advice(has_restart: bool) -> str:
-    return f"Run the same command{' without --restart' * has_restart} to resume."
+def identity_of(
+    command: argparse.Namespace, recipe: Recipe, training: Batches, processes: int
+) -> dict[str, Any]:
+    """What the trained weights depend on, by the name that an error gives it."""
+    settings = dataclasses.asdict(training.task.settings)
+    del settings["eval_every"], settings["save_every"], settings["max_length"]  # it shapes the data
+    (settings["distill"] or {}).pop("cache_gb", None)
+    model, teacher = (
+        os.path.realpath(source) if os.path.exists(source) else source
+        for source in (command.model, command.teacher or command.model)
+    )
+    return {
+        "model": model,
+        "teacher": teacher,
+        "version": recipe.version,
+        _RULES: recipe.to_dict()["prune"],
+        **{f"`{key}`": value for key, value in settings.items()},
+        "data": training.fingerprint(),
+        "number of processes": processes,
+    }
+
+
+def checksum(model: Any, processor: Any = None) -> str:
+    """Of the weights, the config and how images are prepared. A tokenizer shows in the data."""
+    config = {**model.config.to_diff_dict(), "transformers_version": None, "_name_or_path": None}
+    images = processor.to_dict() if hasattr(processor, "preprocess") else None
+    digest = hashlib.sha256(json.dumps([config, images], sort_keys=True, default=str).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 class Checkpoints(TrainerCallback):
@@ -32,20 +68,27 @@ class Checkpoints(TrainerCallback):
 
     def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
         self._folder, self._identity = folder, json.loads(json.dumps(identity))
-        self._is_asked_to_stop = False
+        self._is_asked_to_stop = self._is_saving = False
         self.stopped_at: int | None = None
 
-    def latest(self) -> Path | None:
+    def _last_whole(self) -> Path | None:
         whole = [file.parent for file in self._folder.glob(f"checkpoint-*/{_IDENTITY_NAME}")]
-        if not whole:
+        return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+
+    def latest(self) -> Path | None:
+        if (checkpoint := self._last_whole()) is None:
             return None
-        checkpoint = max(whole, key=lambda path: int(path.name.rpartition("-")[2]))
         saved = json.loads((checkpoint / _IDENTITY_NAME).read_bytes())
-        if changed := [key for key, value in self._identity.items() if saved.get(key) != value]:
+        hint = ""
+        if "version" not in saved:  # begun under the defaults of version 1
+            saved[_RULES] = as_recipe({"version": 1, "prune": saved[_RULES]}).to_dict()["prune"]
+            hint = " If the rules are as they were, add `version: 1` to the recipe."
+        if changed := [key for key, own in self._identity.items() if saved.get(key, own) != own]:
             raise CommandError(
-                f"{self._folder} holds a run that differs from this one in its "
-                f"{', '.join(changed)}. Undo the change to resume it, or add --restart to "
-                "discard it."
+                f"the {' and the '.join(changed)} changed since the run in {self._folder} began. "
+                "Undo the change to resume it, or add --restart to discard it."
+                + hint
+                * (_RULES in changed)
             )
         return checkpoint
 
@@ -62,6 +105,21 @@ class Checkpoints(TrainerCallback):
             for path in (self._folder, *made):
                 with suppress(OSError):
                     path.rmdir()
+
+    @contextmanager
+    def reporting_failed_saves(self) -> Iterator[None]:
+        """torch and safetensors raise errors of their own for a full disk, without its name."""
+        try:
+            yield
+        except Exception as error:
+            if not self._is_saving:
+                raise
+            free = filesize.decimal(shutil.disk_usage(self._folder).free)
+            self._remove_all_but(self._last_whole())
+            raise CommandError(
+                f"cannot write a checkpoint into {self._folder}, as when the disk is full ({free} "
+                f"are free): {first_line(error).rstrip('.')}. Make room, and run the command again."
+            ) from None
 
     @contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
@@ -100,6 +158,9 @@ class Checkpoints(TrainerCallback):
             self.stopped_at = state.global_step
             control.should_log = control.should_save = control.should_training_stop = True
 
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_saving = control.should_save and args.should_save  # a save follows each such line
+
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.world_size > 1:
             distributed.barrier()  # each process writes the state of its random numbers
@@ -109,6 +170,7 @@ class Checkpoints(TrainerCallback):
             draft.write_text(json.dumps(self._identity), encoding="utf-8")
             draft.replace(checkpoint / _IDENTITY_NAME)
             self._remove_all_but(checkpoint)
+        self._is_saving = False
 
     def _remove_all_but(self, kept: Path | None) -> None:
         for checkpoint in self._folder.glob("checkpoint-*"):

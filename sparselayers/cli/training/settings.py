@@ -1,5 +1,6 @@
 """What `sparselayers finetune` reads from a recipe's `train:` section."""
 
+import difflib
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -107,7 +108,7 @@ class Settings:
     distill: Annotated[Distill | None, _as_distill] = Distill()
     dropout: Annotated[bool | None, _optional(values.as_flag)] = None
     calibration_batches: Count = 16
-    max_length: Count = 256
+    max_length: Annotated[int | None, _optional(_as_count)] = None
     text_column: Names = ()
     label_column: Annotated[str | None, _optional(_as_name)] = None
     labels: Names = ()
@@ -141,6 +142,22 @@ def settings_of(recipe: Recipe) -> Settings:
         return from_mapping(Settings, written, {"distill": Distill})
     except FieldError as error:
         raise setting_error(recipe, error.problem, *error.path) from None
+
+
+def likely_typos(recipe: Recipe) -> list[str]:
+    """A sentence for each key that nearly is a setting. Any other may be for the user's script."""
+    written, notes = _as_written(recipe), []
+    sections = {(): (written, Settings), ("distill",): (written.get("distill"), Distill)}
+    for path, (given, section) in sections.items():
+        known = keys_of(section)
+        for key in given if isinstance(given, Mapping) else ():
+            typed = str(key).lower()
+            swapped = [name for name in known if sorted(name) == sorted(typed)]
+            close = swapped or difflib.get_close_matches(typed, known, cutoff=0.82)
+            if close and key not in known:
+                problem = f"`finetune` has no key {key!r}. Did you mean {close[0]!r}?"
+                notes.append(f"Likely typo: {setting_error(recipe, problem, *path, key)}")
+    return notes
 
 
 def setting_error(recipe: Recipe, problem: str, *path: str | int) -> RecipeError:

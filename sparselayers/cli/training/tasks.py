@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,14 +19,20 @@ from transformers.models.auto import modeling_auto
 
 from sparselayers.cli.console import CommandError
 from sparselayers.cli.data import images, tables, text
-from sparselayers.cli.data.folders import entries_of
+from sparselayers.cli.data.folders import (
+    entries_of,
+    find_files,
+    split_by_name,
+    splits_named_by,
+    subfolders_of,
+)
 from sparselayers.cli.data.labels import Labels
 from sparselayers.cli.training.settings import Settings
 from sparselayers.core.progress import track
 
-_TEXT_NAMES = ("text", "sentence", "review", "content")
 _LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target")
 _IGNORED = -100  # the label that transformers' losses skip
+_WINDOW_LENGTH, _NO_LIMIT = 256, 2**31 - 1
 _PIECE = 1 << 20  # characters that are tokenised at once
 
 
@@ -36,9 +43,18 @@ class Task(ABC):
     architectures: ClassVar[Mapping[str, Any]]
     metric: ClassVar[str]
     unit: ClassVar[str]
+    suffixes: ClassVar[Collection[str]]
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         self.settings = settings
+
+    def find(self, path: Path) -> list[Path]:
+        """What `read` takes, for a file or a folder."""
+        return find_files(path, self.suffixes)
+
+    def splits(self, path: Path) -> tuple[list[Path], list[Path]]:
+        """What `read` takes to train on and, if the names tell, to score on."""
+        return split_by_name(self.find(path), path)
 
     @abstractmethod
     def read(self, paths: Sequence[Path]) -> Dataset: ...
@@ -62,16 +78,19 @@ class LanguageModelling(Task):
     description = "a causal language model"
     architectures = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     metric, unit = "perplexity", "windows"
+    suffixes = tables.TEXT_SUFFIXES
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
         self._tokenizer = text.tokenizer_of(processor)
-        self._length = text.window_length(model, self._tokenizer, settings.max_length)
+        length = settings.max_length or _WINDOW_LENGTH
+        self._length = text.window_length(model, self._tokenizer, length)
 
     def read(self, paths: Sequence[Path]) -> Dataset:
         parts = []
-        for file in _files(paths, {".txt", *tables.READERS}):
-            for piece in _pieces(self._text_of(file)):
+        for file in paths:
+            whole = tables.read_joined(file, _text_columns(self.settings), self._tokenizer)
+            for piece in _pieces(whole):
                 # A window of one token predicts nothing.
                 rows = [w for w in text.windows(piece, self._tokenizer, self._length) if len(w) > 1]
                 if rows:
@@ -81,13 +100,6 @@ class LanguageModelling(Task):
         if not parts:
             raise CommandError(f"{paths[0]} gives no window of two tokens or more. Give more text.")
         return concatenate_datasets(parts)
-
-    def _text_of(self, file: Path) -> str:
-        if file.suffix.lower() not in tables.READERS:
-            return text.read_text(file).rstrip()
-        rows = tables.read_table(file, _text_columns(self.settings))
-        end = self._tokenizer.eos_token or "\n\n"
-        return "".join("\n".join(cells) + end for _, cells in rows)
 
     def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
         # Many of these tokenizers have no token for padding. Any will do behind the text.
@@ -139,12 +151,12 @@ class _Classification(Task):
 class TextClassification(_Classification):
     description = "a text classifier"
     architectures = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    unit = "texts"
+    unit, suffixes = "texts", tables.READERS
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
         self._tokenizer = text.tokenizer_of(processor)
-        self._length = text.window_length(model, self._tokenizer, settings.max_length)
+        self._length = text.window_length(model, self._tokenizer, settings.max_length or _NO_LIMIT)
         # A decoder finds the last token of a text by its config's padding.
         padding = getattr(model.config, "pad_token_id", None)
         if padding is None:
@@ -154,19 +166,20 @@ class TextClassification(_Classification):
 
     def read(self, paths: Sequence[Path]) -> Dataset:
         name = self.settings.label_column
-        label_column = tables.Column((name,) if name else _LABEL_NAMES, "label_column")
+        choices = [[each] for each in ([name] if name else _LABEL_NAMES)]
+        label_column = tables.Columns(choices, "`train: {label_column: NAME}`")
         texts, labels = [], []
-        for file in _files(paths, set(tables.READERS)):
-            if file.suffix.lower() not in tables.READERS:
+        for file in paths:
+            if not tables.is_table(file):
                 raise CommandError(
                     f"expected a table of texts and labels, in a file that ends in "
                     f"{', '.join(tables.READERS)}; got {file}. Save or rename it so."
                 )
-            columns = [*_text_columns(self.settings), label_column]
-            for line, (*cells, label) in tables.read_table(file, columns):
+            columns = [_text_columns(self.settings), label_column]
+            for where, (*cells, label) in tables.read_table(file, columns):
                 if not any(cells):
-                    raise CommandError(f"{file}:{line}: the text is missing. Remove the row.")
-                labels.append(self._labels.index_of(label, f"{file}:{line}"))
+                    raise CommandError(f"{where}: the text is missing. Remove the row.")
+                labels.append(self._labels.index_of(label, where))
                 texts.append(cells[0] if len(cells) == 1 else tuple(cells))
         parts, cut = [], 0
         for start in range(0, len(texts), 10_000):
@@ -177,8 +190,8 @@ class TextClassification(_Classification):
             parts.append(Dataset.from_dict({**encoded, "length": lengths, "labels": labels[part]}))
         if cut:
             warnings.warn(
-                f"{paths[0]}: {cut:,} of {len(texts):,} texts are cut to {self._length} tokens. "
-                "`train: {max_length: N}` sets that, up to the model's limit.",
+                f"{paths[0]}: {cut:,} of {len(texts):,} texts are cut to {self._length} tokens, "
+                "which is the model's limit or `train: max_length`.",
                 stacklevel=2,
             )
         return concatenate_datasets(parts)
@@ -191,7 +204,7 @@ class TextClassification(_Classification):
 class ImageClassification(_Classification):
     description = "an image classifier"
     architectures = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
-    unit = "images"
+    unit, suffixes = "images", images.SUFFIXES
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
@@ -199,28 +212,41 @@ class ImageClassification(_Classification):
             raise CommandError("`train: batch_tokens` is for text. Give images a `batch_size`.")
         self._model, self._processor = model, images.image_processor_of(processor)
 
+    def find(self, path: Path) -> list[Path]:
+        """The folders of the classes."""
+        entries = entries_of(path) if path.is_dir() else []
+        loose = [entry for entry in entries if entry.suffix.lower() in self.suffixes]
+        if loose or not subfolders_of(path):
+            raise CommandError(
+                f"expected {path} to hold a folder of images for each class, such as cat/1.jpg, "
+                f"got {loose[0].name if loose else 'none'}."
+            )
+        return subfolders_of(path)
+
+    def splits(self, path: Path) -> tuple[list[Path], list[Path]]:
+        # A folder called `train` or `test tube` is a class, unless it holds classes itself.
+        nested = [folder for folder in subfolders_of(path) if subfolders_of(folder)]
+        if not any(splits_named_by(Path(folder.name))[0] == ["train"] for folder in nested):
+            return self.find(path), []
+        parts = split_by_name(subfolders_of(path), path)
+        training, scoring = ([each for top in part for each in self.find(top)] for part in parts)
+        return training, scoring
+
     def read(self, paths: Sequence[Path]) -> Dataset:
         files, labels = [], []
-        for path in paths:
-            entries = entries_of(path) if path.is_dir() else []
-            folders = [entry for entry in entries if entry.is_dir()]
-            loose = [entry for entry in entries if images.is_image(entry)]
-            if loose or not folders:
-                raise CommandError(
-                    f"expected {path} to hold a folder of images for each class, such as "
-                    f"cat/1.jpg, got {loose[0].name if loose else 'none'}."
-                )
-            for folder in folders:
-                label = self._labels.index_of(folder.name, str(folder))
-                found = images.find_images(folder)
-                files += found
-                labels += [label] * len(found)
+        for folder in paths:
+            label = self._labels.index_of(folder.name, str(folder))
+            found = find_files(folder, self.suffixes)
+            files += found
+            labels += [label] * len(found)
         # Decoded now, so that a broken file does not end the run hours later.
         contents = [images.checksum(file) for file in track(files, "Checking images")]
-        return Dataset.from_dict({"path": [*map(str, files)], "labels": labels, "sum": contents})
+        names = [*map(os.fsencode, files)]  # which need not be UTF-8
+        return Dataset.from_dict({"path": names, "labels": labels, "sum": contents})
 
     def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
-        inputs = images.image_inputs([*map(Path, rows["path"])], self._model, self._processor)
+        files = [Path(os.fsdecode(name)) for name in rows["path"]]
+        inputs = images.image_inputs(files, self._model, self._processor)
         return {**inputs, "labels": torch.tensor(rows["labels"])}
 
 
@@ -240,21 +266,8 @@ def task_of(model: Any, processor: Any, settings: Settings) -> Task:
     )
 
 
-def _text_columns(settings: Settings) -> list[tables.Column]:
-    choices: list[tuple[str, ...]] = [(name,) for name in settings.text_column]
-    return [tables.Column(names, "text_column") for names in choices or [_TEXT_NAMES]]
-
-
-def _files(paths: Sequence[Path], suffixes: set[str]) -> Iterator[Path]:
-    """Files as they are named, and those of a known type in each folder."""
-    for path in paths:
-        if not path.is_dir():
-            yield path
-            continue
-        files = [entry for entry in entries_of(path) if entry.suffix.lower() in suffixes]
-        if not files:
-            raise CommandError(f"expected {', '.join(sorted(suffixes))} files in {path}, got none.")
-        yield from files
+def _text_columns(settings: Settings) -> tables.Columns:
+    return tables.text_columns(settings.text_column, "`train: {text_column: NAME}`")
 
 
 def _pieces(whole: str) -> Iterator[str]:

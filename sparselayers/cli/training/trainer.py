@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 import time
 from typing import Any
 
@@ -13,7 +14,6 @@ from transformers import TrainerCallback
 
 from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.training.batches import Batches, without_labels
-from sparselayers.cli.training.comparison import score
 from sparselayers.cli.training.settings import Settings, count_of, setting_error
 from sparselayers.core.progress import clock_time
 from sparselayers.pruning.recipe import Recipe
@@ -45,7 +45,7 @@ class Trainer(transformers.Trainer):
     def __init__(self, model: Any, arguments: Any, batches: Batches, callbacks: list[Any]) -> None:
         self.batches, settings = batches, batches.task.settings
         needs_labels = settings.distill is None or settings.distill.label_weight > 0
-        collate = _first if needs_labels else _first_without_labels
+        collate = operator.itemgetter(0) if needs_labels else _first_without_labels
         self._saved_config = copy.deepcopy(model.config)
         super().__init__(model, arguments, collate, batches, callbacks=callbacks)
         self.remove_callback(transformers.PrinterCallback)
@@ -65,10 +65,6 @@ class Trainer(transformers.Trainer):
             elif not getattr(module, "gradient_checkpointing", False):
                 module.training = bool(self.batches.task.settings.dropout)
         return super().compute_loss_context_manager()
-
-
-def _first(items: list[Any]) -> Any:
-    return items[0]
 
 
 def _first_without_labels(items: list[Any]) -> Any:
@@ -108,7 +104,7 @@ class Reporter(TrainerCallback):
             return
         facts = [f"loss {loss:.4g}", f"sparsity {summary(model).sparsity:.1%}"]
         if self._scores_at(state):
-            facts.append(f"{task.metric} on {self._name} {task.show(score(model, self._scoring))}")
+            facts.append(f"{task.metric} on {self._name} {task.show(self._scoring.score(model))}")
         self._last_line = time.monotonic()
         pace = (self._last_line - self._began) / (step - self._first_step)
         facts.append(f"{clock_time(pace * (state.max_steps - step))} left")

@@ -1,0 +1,176 @@
+"""Model inputs without labels, from text, tables or images: to calibrate on, and to compare on."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sparselayers.checkpoint.files import as_path
+from sparselayers.cli.console import CommandError, require, say
+from sparselayers.cli.data import tables, text
+from sparselayers.cli.data.folders import find_files, split_by_name
+from sparselayers.cli.options import count
+from sparselayers.core.progress import track
+
+DATA_HELP = "text, a table of texts, or a folder of these or of images"
+_WINDOWS, _TEXTS, _IMAGES = 32, 1000, 500  # to score on
+_TEXTS_IN_A_BATCH, _IMAGES_IN_A_BATCH = 16, 8
+_CHARACTERS_IN_A_TOKEN = 64  # at most
+Batch = dict[str, Any]
+
+
+def add_text_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--text-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="of a table; give it twice for pairs (default: found by name)",
+    )
+    parser.add_argument(
+        "--window-length",
+        type=count,
+        default=256,
+        metavar="TOKENS",
+        help="tokens in a window or a text, up to the model's limit (default: 256)",
+    )
+
+
+def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--calibration", type=as_path, metavar="PATH", help=DATA_HELP)
+    add_text_arguments(parser)
+    parser.add_argument(
+        "--windows",
+        type=count,
+        default=32,
+        help="windows to calibrate on, or texts with as many tokens (default: 32)",
+    )
+    parser.add_argument(
+        "--images", type=count, default=128, help="images to calibrate on (default: 128)"
+    )
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Windows in the text's order, or else texts or images in a random one."""
+
+    items: Sequence[Any]
+    unit: str
+    as_batches: Callable[[Sequence[Any]], list[Batch]]
+    to_score: int
+    tokens_each: float = 0
+
+    def split(self, arguments: argparse.Namespace) -> tuple[list[Batch], Sequence[Any]]:
+        """Batches to calibrate on, and the items that are held out: at most a tenth."""
+        end = len(self.items) - min(len(self.items) // 10, self.to_score)
+        wanted = arguments.windows if self.unit == "windows" else arguments.images
+        if self.tokens_each:
+            wanted = math.ceil(arguments.windows * arguments.window_length / self.tokens_each)
+        kept, held_out = self.items[: min(wanted, end)], self.items[end:]
+        say(f"Took {len(kept):,} {self.unit} to calibrate on, and held out {len(held_out):,}")
+        # The settings of sentence-transformers, such as a prompt's length, are no model inputs.
+        return [
+            {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
+            for batch in self.as_batches(kept)
+        ], held_out
+
+
+def read(
+    path: Path,
+    model: Any,
+    processor: Any,
+    encoder: Any,
+    arguments: argparse.Namespace,
+    windows: int | None,
+    *,
+    for_scoring: bool = False,
+) -> Samples:
+    """`encoder` is the model's SentenceTransformer, if any. Enough text is read for `windows`."""
+    name, input_name = type(model).__name__, model.main_input_name
+    if input_name == "pixel_values":
+        return _read_images(path, model, processor)
+    if input_name != "input_ids":
+        raise CommandError(
+            f"{name} reads {input_name}, and the commands read only text and images. In Python, "
+            "pass such inputs to sl.sparsify or sl.compare."
+        )
+    training, scoring = split_by_name(find_files(path, tables.TEXT_SUFFIXES), path)
+    files = scoring if for_scoring and scoring else training
+    tokenizer = text.tokenizer_of(processor)
+    length = text.window_length(model, tokenizer, arguments.window_length)
+    columns = tables.text_columns(arguments.text_column, "--text-column")
+    takes_rows = not (model.can_generate() or model.config.is_encoder_decoder)
+    is_classifier = name.endswith("ForSequenceClassification")
+    if encoder is not None or is_classifier or (takes_rows and all(map(tables.is_table, files))):
+        rows = [row for file in files for row in tables.read_texts(file, columns)]
+        return _from_texts(rows, model, tokenizer, length, encoder)
+    # The files may be a whole corpus.
+    limit = min(_CHARACTERS_IN_A_TOKEN * length * max(windows or 0, _WINDOWS), 2**31)
+    whole = ""
+    for file in _shuffled(files):
+        if len(whole) < limit:
+            whole += tables.read_joined(file, columns, tokenizer, limit) + "\n\n"
+    items = text.windows(whole[:limit].rstrip(), tokenizer, length)
+    keys = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
+    return Samples(
+        items,
+        "windows",
+        lambda chosen: [dict.fromkeys(keys, torch.tensor([window])) for window in chosen],
+        _WINDOWS,
+    )
+
+
+def _from_texts(
+    rows: list[list[str]], model: Any, tokenizer: Any, length: int, encoder: Any
+) -> Samples:
+    size = _TEXTS_IN_A_BATCH
+    if encoder is not None:  # which embeds each text of a pair alone
+        rows = [[cell] for row in rows for cell in row if cell]
+        prompt = encoder.prompts.get(encoder.default_prompt_name)
+        encode = partial(encoder.preprocess, prompt=prompt)
+    else:
+        # A decoder finds the last token of a text by its config's padding.
+        padding = tokenizer.pad_token_id
+        can_pad = padding is not None and padding == getattr(model.config, "pad_token_id", None)
+        size, tokenizer.padding_side = size if can_pad else 1, "right"
+        options = {"truncation": True, "max_length": length, "return_attention_mask": True}
+        encode = partial(tokenizer, padding=can_pad, return_tensors="pt", **options)
+    # A text that came twice could be both calibrated on and held out.
+    items = _shuffled([*dict.fromkeys(row[0] if len(row) == 1 else tuple(row) for row in rows)])
+
+    def as_batches(chosen: Sequence[Any]) -> list[Batch]:
+        ordered = sorted(chosen, key=lambda item: len("".join(item)))  # for little padding
+        return _shuffled([dict(encode(ordered[n : n + size])) for n in range(0, len(chosen), size)])
+
+    tokens = sum(int(batch["attention_mask"].sum()) for batch in as_batches(items[:200]))
+    return Samples(items, "texts", as_batches, _TEXTS, tokens / len(items[:200]))
+
+
+def _read_images(path: Path, model: Any, processor: Any) -> Samples:
+    if not path.is_dir():
+        raise CommandError(f"{type(model).__name__} reads images. Give a folder of images.")
+    require("PIL", extra="hf")
+    from sparselayers.cli.data import images  # Pillow is optional
+
+    processor = images.image_processor_of(processor)
+
+    def as_batches(files: Sequence[Path]) -> list[Batch]:
+        return [
+            images.image_inputs(files[n : n + _IMAGES_IN_A_BATCH], model, processor)
+            for n in track(range(0, len(files), _IMAGES_IN_A_BATCH), "Reading batches of images")
+        ]
+
+    return Samples(_shuffled(find_files(path, images.SUFFIXES)), "images", as_batches, _IMAGES)
+
+
+def _shuffled(items: list[Any]) -> list[Any]:
+    """The first by name or by row might all be of one class."""
+    return random.Random(0).sample(items, len(items))
