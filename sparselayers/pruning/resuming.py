@@ -1,4 +1,4 @@
-"""Refuse to resume a run without its Pruner's state, and warn of a schedule that is cut short.
+"""Refuse to resume a run without its Pruner's state, which would not follow its schedule.
 
 Every framework saves and restores the optimizer, so a Pruner leaves a mark in its `param_groups`,
 as learning-rate schedulers do. An optimizer that loads the mark must meet a Pruner that resumes.
@@ -6,7 +6,6 @@ as learning-rate schedulers do. An optimizer that loads the mark must meet a Pru
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Sequence
 
@@ -14,7 +13,6 @@ from torch.optim import Optimizer
 
 from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.entries import count_of
-from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.targets import Selection
 
 # Holds the recipe's last step, and whether that has passed. It does not count the steps, since a
@@ -92,14 +90,3 @@ def check_has_pruner(optimizer: Optimizer) -> None:
             f"that runs until step {end}, and the schedule would {outcome}. {_WAY_OUT} If that is "
             f"what you want, first delete optimizer.param_groups[0][{MARK!r}]."
         )
-
-
-def warn_if_unfinished(recipe: Recipe, steps: int) -> None:
-    """For a run that ends after this many of the recipe's steps."""
-    for rule in recipe.prune:
-        if rule.schedule is not None and int(rule.schedule.end) > steps:
-            warnings.warn(
-                f"{rule.location}: the schedule ends at step {rule.schedule.end}, but training "
-                f"at step {steps}, so the sparsity will stay below {rule.sparsity:g}.",
-                stacklevel=3,
-            )

@@ -207,7 +207,7 @@ def test_a_resumed_run_ends_identical_to_one_never_stopped(name, stop):
     ("change", "message"),
     [
         ({"epoch": 1}, "with the keys"),
-        ({"version": 2}, "version 1, got 2"),
+        ({"version": 3}, "version 1 or 2, got 3"),
         ({"step": -1}, "step to be an integer from 0, got -1"),
         ({"step": 7, "nnz": {"0": 1, "2": 1}}, "only one of the two has '4'"),
     ],

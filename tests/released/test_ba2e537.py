@@ -18,9 +18,15 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
+from sparselayers.pruning.recipe import as_recipe
+from sparselayers.pruning.recipe.reader import read_yaml
 
 FOLDER = Path(__file__).with_name("ba2e537")
 EXPECTED = torch.load(FOLDER / "expected.pt")
+
+
+def recipe_of_version_1():
+    return as_recipe(read_yaml(str(FOLDER / "recipe.yaml")) | {"version": 1})
 
 
 def unpickled(name):
@@ -53,19 +59,19 @@ def test_a_pickled_model_is_pruned_saved_and_densified(tmp_path):
 def test_a_file_and_a_state_dict_load():
     zoo = sl.load(dense_zoo(), FOLDER / "model.safetensors")
     assert_close(run_zoo(zoo), EXPECTED["zoo"])
-    sl.sparsify(zoo, 0.9)
+    sl.sparsify(zoo, {"version": 1, "sparsity": 0.9})
     zoo.load_state_dict(torch.load(FOLDER / "state_dict.pt"))
     assert_close(run_zoo(zoo), EXPECTED["zoo"])
 
 
 def test_pickled_objects_open_whole():
     objects = unpickled("objects.pt")
-    assert objects["recipe"] == sl.Recipe.load(FOLDER / "recipe.yaml")
+    assert objects["recipe"] == recipe_of_version_1() == as_recipe(EXPECTED["recipe"])
     assert objects["recipe"].train == EXPECTED["recipe"]["train"]
     for rule, saved in zip(
         objects["recipe"].to_dict()["prune"], EXPECTED["recipe"]["prune"], strict=True
     ):
-        assert rule.items() >= saved.items()
+        assert rule.items() >= (saved | {"types": ["Linear"]}).items()
     report = objects["report"]
     assert {name: [row.type, row.nnz] for name, row in report.layers.items()} == EXPECTED["report"]
     assert "conv1d" in repr(report)
@@ -86,8 +92,10 @@ def test_a_pickled_run_goes_on_to_the_same_weights():
 
 
 def test_a_training_checkpoint_resumes_to_the_same_weights():
-    run = begin(sl.Recipe.load(FOLDER / "recipe.yaml"))
-    for part, state in zip(run, torch.load(FOLDER / "checkpoint.pt"), strict=True):
+    run, states = begin(recipe_of_version_1()), torch.load(FOLDER / "checkpoint.pt")
+    with pytest.raises(sl.CheckpointError, match="add `version: 1`"):
+        begin(sl.Recipe.load(FOLDER / "recipe.yaml"))[2].load_state_dict(states[2])
+    for part, state in zip(run, states, strict=True):
         part.load_state_dict(state)
     train(*run, STEPS_AFTER)
     assert_close(dict(run[0].state_dict()), EXPECTED["trained"])

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*builds the dense")
 def prune_with_oracle(model):
     """Prune `model`. Return a dense copy, masked without the library, and the masks by name."""
     oracle = copy.deepcopy(model).double()
-    report = sl.sparsify(model, 0.75)
+    report = sl.sparsify(model, {"sparsity": 0.75, "spare_head": False})
     masks = {}
     for name in report.layers:
         weight = oracle.get_submodule(name).weight
