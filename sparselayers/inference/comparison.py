@@ -82,8 +82,8 @@ def compare(
         dense: The model to compare with.
         other: A pruned, quantised or otherwise changed model with the same inputs and outputs.
         batches: Model inputs, as for calibration: tensors, tuples of arguments or mappings of
-            keyword arguments. All are scored, and up to four are timed. Data that `other` was
-            fitted to flatters it.
+            keyword arguments, in the dtype of `dense`. All are scored, and up to four are timed.
+            Data that `other` was fitted to flatters it.
         outputs: What the models return: "softmax" or "sigmoid" for logits, "embedding" or
             "values". By default it is read from the model, and a plain tensor is scored by R².
 

@@ -245,7 +245,8 @@ def test_a_model_without_scores_is_still_pruned():
 
 
 def test_a_sentence_transformer_is_scored_by_its_embedding(sentence_transformer):
-    dense, batch = sentence_transformer, texts(30)
+    dense = sentence_transformer
+    batch = dense.preprocess([" ".join(f"w{n}" for n in range(1, 3 + k % 7)) for k in range(30)])
     other = copy.deepcopy(dense)
     result = sl.sparsify(other, 0.5, calibration=[batch])
     assert (result.metric, result.held_out.samples) == ("mean cosine", 3)

@@ -76,7 +76,7 @@ def as_arguments(model: nn.Module, batch: Any) -> Arguments:
     # A Sequential, such as a SentenceTransformer, may hand one mapping from module to module.
     model = unwrapped(model)
     is_whole = isinstance(model, nn.Sequential) and not any(
-        name in batch for name in inspect.signature(model.forward).parameters
+        name in batch for name in inspect.signature(type(model).forward).parameters
     )
     return (dict(batch),) if is_whole else dict(batch)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparselayers.pruning.calibration.batches import Arguments, as_arguments
 from sparselayers.pruning.distillation.blocks import named_blocks, repeated_blocks
+from sparselayers.pruning.distillation.lessons import LessonCache
 from sparselayers.pruning.distillation.losses import OUTPUT_LOSSES, relative_error
 from sparselayers.pruning.distillation.recording import ModelOutputs, OutputCache, record
 from sparselayers.pruning.outputs import OutputKind, check_kind
@@ -107,7 +108,7 @@ class Distillation:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         cache = state["_cache"]
-        capacity = cache if isinstance(cache, numbers.Real) else cache.capacity()
+        capacity = cache.capacity() if isinstance(cache, LessonCache) else cache
         vars(self).update(state, _cache=OutputCache(capacity))
 
     def __repr__(self) -> str:

@@ -36,11 +36,12 @@ def relative_error(own: Tensor, wanted: Tensor, temperature: float = 1.0) -> Ten
 
 def logits_or_values(own: Tensor, wanted: Tensor, temperature: float) -> Tensor:
     """Both losses, for outputs that may be either: the divergence is blind to a row's shift."""
-    values = [side.masked_fill(wanted.isneginf(), 0) for side in (own, wanted)]
+    values, targets = (side.masked_fill(wanted.isneginf(), 0) for side in (own, wanted))
     # The divergence grows with the outputs, and would drown the other term. So it fades where
     # they are too large to be logits.
-    scale = (values[1].square().sum() / max(wanted.numel(), 1) / _LARGE_LOGIT**2).clamp_min(1)
-    return class_divergence(own / scale, wanted / scale, temperature) + relative_error(*values)
+    scale = (targets.square().sum() / max(wanted.numel(), 1) / _LARGE_LOGIT**2).clamp_min(1)
+    divergence = class_divergence(own / scale, wanted / scale, temperature)
+    return divergence + relative_error(values, targets)
 
 
 OUTPUT_LOSSES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
