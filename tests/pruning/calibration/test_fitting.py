@@ -16,7 +16,7 @@ from sparselayers.pruning.calibration import reconstruct
 
 def pruned(dense, batches, **rule):
     model = copy.deepcopy(dense)
-    sl.sparsify(model, {"sparsity": 0.7, "types": "all", **rule}, calibration=batches)
+    sl.sparsify(model, {"sparsity": 0.7, "method": "magnitude", **rule}, calibration=batches)
     return model
 
 
@@ -142,6 +142,7 @@ def test_a_pruner_reconstructs_and_leaves_the_training_state_alone():
         model.h[0].ln_1.requires_grad_(False)
         optimizer = torch.optim.Adam(model.parameters())
         rule = {"sparsity": 0.5, "targets": "h.*", "schedule": schedule, **extra}
+        rule["method"] = "magnitude"  # whose pattern does not depend on the blocks before
         pruner = sl.Pruner(model, rule, optimizer, calibration=batches)
         torch.manual_seed(0)
         model(batches[0])[0].sin().sum().backward()

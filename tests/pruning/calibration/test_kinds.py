@@ -149,7 +149,9 @@ def test_real_parents_that_read_the_weight(family):
     batches = [torch.randn(2, 60) if family == "wavlm" else torch.randint(32, (2, 9))]
     for method, sparsity in (("wanda", 0.5), ("admm", 0.75)):  # the second finds sparse layers
         with pytest.warns(UserWarning, match=f"{name}'.*a parent reads") as caught:
-            report = prune(model, method, batches, sparsity=sparsity, types=["Linear"])
+            report = prune(
+                model, method, batches, sparsity=sparsity, types="Linear", spare_head=False
+            )
         assert not [each for each in caught if "no calibration data" in str(each.message)]
         assert report.sparsity == pytest.approx(sparsity, abs=0.01)
 
