@@ -19,7 +19,7 @@ from sparselayers.integrations import ddp, fsdp, weight_decay
 from sparselayers.integrations.imports import after_import
 from sparselayers.integrations.lora import teach_peft
 from sparselayers.integrations.onnx import wrap_stock_export
-from sparselayers.integrations.stock_methods import wrap_stock_methods
+from sparselayers.integrations.stock_methods import note_models, wrap_stock_methods
 from sparselayers.integrations.wrapping import wrap_method
 from sparselayers.nn import events, optimizer_state
 from sparselayers.pruning import resuming
@@ -29,6 +29,7 @@ def connect() -> None:
     events.before_use += [_hook_torch, hook_later_imports]
     events.before_move.append(ddp.check_can_move)
     events.after_move.append(ddp.on_move)
+    events.after_conversion.append(note_models)
     events.replica_finders.append(ddp.replica_group)
     events.before_reset.append(fsdp.on_reset)
     optimizer_state.before_first_step += [resuming.check_has_pruner, weight_decay.check_groups]

@@ -12,7 +12,9 @@ import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,13 @@ from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.checkpoint.files import as_path
 from sparselayers.checkpoint.restore import restore
 from sparselayers.core.torch_compat import IncompatibleKeys
-from sparselayers.integrations.transformers_folder import unmark, write_folder
+from sparselayers.integrations.transformers_folder import mark_config, unmark, write_folder
 from sparselayers.integrations.wrapping import wrap_method
 from sparselayers.nn.slot import Slot, is_converted, slots_of
 
+_is_saving_model = ContextVar("_is_saving_model", default=False)
 _wrapped: set[type] = set()
+_converted_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def wrap_stock_methods() -> None:
@@ -35,12 +39,19 @@ def wrap_stock_methods() -> None:
     if base is not None and base not in _wrapped:
         _wrapped.add(base)
         wrap_method(base, "save_pretrained", _saving_sparse)
+        config = sys.modules["transformers.configuration_utils"].PretrainedConfig
+        wrap_method(config, "to_json_file", _marking_sparse)
         wrap_method(base, "load_state_dict", _loading_sparse)
         wrap_method(base, "resize_token_embeddings", _refusing_converted_head)
         if hasattr(base, "get_parameter_or_buffer"):
             wrap_method(base, "get_parameter_or_buffer", _finding_sparse)
         if hasattr(base, "get_expanded_tied_weights_keys"):
             wrap_method(base, "get_expanded_tied_weights_keys", _naming_stock)
+
+
+def note_models(model: Any) -> None:
+    """Remember the transformers models in one that has just been pruned, quantised or loaded."""
+    _converted_models.update(each for each in model.modules() if isinstance(each, tuple(_wrapped)))
 
 
 def _has_converted(model: Any) -> bool:
@@ -51,11 +62,15 @@ def _saving_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        if saves_only_adapters or not _has_converted(self):
-            unmark(self.config)  # it may have been read from a sparse model's folder
-            return stock(self, *args, **kwargs)
-        given = {**inspect.signature(stock).bind(self, *args, **kwargs).arguments, **kwargs}
-        return _save(self, given)
+        before = _is_saving_model.set(True)
+        try:
+            if saves_only_adapters or not _has_converted(self):
+                unmark(self.config)  # it may have been read from a sparse model's folder
+                return stock(self, *args, **kwargs)
+            given = {**inspect.signature(stock).bind(self, *args, **kwargs).arguments, **kwargs}
+            return _save(self, given)
+        finally:
+            _is_saving_model.reset(before)
 
     return save_pretrained
 
@@ -94,6 +109,23 @@ def _upload(model: Any, folder: Path, names: list[str], given: Mapping[str, Any]
     )
 
 
+def _marking_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A config that is saved alone goes beside a plain state dict, as from accelerate.
+
+    The empty weights in that make transformers raise, but not with `ignore_mismatched_sizes`.
+    """
+
+    @functools.wraps(stock)
+    def to_json_file(self: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, json_file_path, *args, **kwargs)
+        holders = [each for each in _converted_models if each.config is self]
+        if not _is_saving_model.get() and (holders := list(filter(_has_converted, holders))):
+            outermost = max(holders, key=lambda model: len(list(model.modules())))
+            mark_config(Path(json_file_path), outermost)
+
+    return to_json_file
+
+
 def _loading_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +144,7 @@ def _refusing_converted_head(stock: Callable[..., Any]) -> Callable[..., Any]:
         # The stock method would fail at the head, with the table already resized.
         if (head := self.get_output_embeddings()) is not None and _has_converted(head):
             raise RuntimeError(
-                "the model's head is sparse or quantised, and cannot be resized. Do that first, "
+                "the model's head is quantised or sparse, and cannot be resized. Do that first, "
                 "or call sl.densify on the head and the table."
             )
         return stock(self, *args, **kwargs)

@@ -160,6 +160,15 @@ def loader_entry() -> dict[str, Any]:
     return {LOADER_KEY: {"quant_method": LOADER_NAME}}
 
 
+def mark_config(file: Path, model: Any) -> None:
+    """Say in a config's file what model it belongs to, and that this one is sparse."""
+    entries = json.loads(file.read_text(encoding="utf-8")) | loader_entry()
+    entries[REFUSAL_KEY] = REFUSAL + _OTHER_WAY
+    entries["architectures"] = _architectures(model)
+    entries["dtype"] = str(model.dtype).removeprefix("torch.")
+    file.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
 def unmark(config: Any) -> None:
     if vars(config).get(LOADER_KEY) == loader_entry()[LOADER_KEY]:
         delattr(config, LOADER_KEY)
@@ -183,12 +192,7 @@ def _write_config(model: Any, stage: Path) -> None:
 
         custom_object_save(model, stage, config=model.config)
     copy.deepcopy(model.config).save_pretrained(stage)
-    file = stage / CONFIG_NAME
-    entries = json.loads(file.read_text(encoding="utf-8")) | loader_entry()
-    entries[REFUSAL_KEY] = REFUSAL + _OTHER_WAY
-    entries["architectures"] = _architectures(model)
-    entries["dtype"] = str(model.dtype).removeprefix("torch.")
-    file.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    mark_config(stage / CONFIG_NAME, model)
 
 
 def _write_weights(

@@ -17,6 +17,8 @@ before_move: list[Callable[[Tensor], None]] = []
 after_move: list[Callable[[Tensor], None]] = []
 # Called with a weight whose values are about to be drawn, and may give it another pattern.
 before_reset: list[Callable[[Slot], None]] = []
+# Called with a model whose layers may have turned sparse or int8, or back.
+after_conversion: list[Callable[[nn.Module], None]] = []
 # Each gives the process group whose ranks hold copies of a model, or None.
 replica_finders: list[Callable[[nn.Module], Any]] = []
 

@@ -174,7 +174,7 @@ def test_rewinding_keeps_a_dense_layer_dense():
 def test_rewinding_to_a_state_that_was_never_copied_is_refused():
     model = mlp()
     first = model.state_dict()
-    with pytest.raises(sl.CheckpointError, match="0.bias .* trained along"):
+    with pytest.raises(sl.CheckpointError, match=r"0\.bias .* trained along"):
         sl.load_state_dict(pruned(model), first, rewind=True)
 
 

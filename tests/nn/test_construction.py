@@ -18,7 +18,7 @@ def test_nnz_is_rounded(sparsity, nnz):
     layer = sl.SparseLinear(11, 7, sparsity=sparsity)
     assert layer.nnz == layer.values.numel() == mask_of(layer.pattern).sum() == nnz
     assert layer.sparsity == 1 - nnz / 77
-    assert set(layer.state_dict()) == {"values", "bias", "crow_indices", "col_indices"}
+    assert set(layer.state_dict()) == {"values", "bias", "crow_indices", "col_indices", "weight"}
 
 
 def test_torchs_seed_decides_the_pattern():

@@ -27,7 +27,7 @@ every_layer = pytest.mark.parametrize(("make", "input"), LAYERS.values(), ids=LA
 def test_state_loads_whatever_the_nnz(make, input):
     layer, other = make(sparsity=0.5), make(sparsity=0.8)
     assert (layer.nnz, other.nnz, layer.sparsity) == (27, 11, 0.5)
-    assert list(layer.state_dict()) == ["values", "crow_indices", "col_indices"]
+    assert list(layer.state_dict()) == ["values", "crow_indices", "col_indices", "weight"]
     other(input)
     other.load_state_dict(layer.state_dict())
     assert torch.equal(other(input), layer(input))

@@ -81,5 +81,6 @@ copies = {"modules.json": b'[{"path": ""}, {"path": "1_Pooling"}]', "1_Pooling/c
 for name, content in copies.items():
     upload_file(path_or_fileobj=content, path_in_repo=name, repo_id="me/encoder")
 command = importlib.import_module("sparselayers.cli").main
-assert command(["prune", "me/encoder", "--recipe", "0.9", "--out", "out"]) == 0
+Path("recipe.yaml").write_text("{sparsity: 0.9, method: magnitude}")
+assert command(["prune", "me/encoder", "--recipe", "recipe.yaml", "--out", "out"]) == 0
 assert {name: Path("out", name).read_bytes() for name in copies} == copies

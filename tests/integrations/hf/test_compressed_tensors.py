@@ -59,7 +59,8 @@ def test_the_stock_loader_refuses_a_bitmask(name):
 
 def test_the_command_prunes_one_further(logits, tmp_path):
     source = str(FOLDER / "llama-sparse-24-bitmask")
-    assert main(["prune", source, "--recipe", "0.8", "--out", str(tmp_path)]) == 0
+    (recipe := tmp_path / "recipe.yaml").write_text("{sparsity: 0.8, method: magnitude}")
+    assert main(["prune", source, "--recipe", str(recipe), "--out", str(tmp_path)]) == 0
     twin = AutoModelForCausalLM.from_pretrained(FOLDER / "twins/llama-24")
     sl.sparsify(twin, 0.8)
     assert_close(logits(sl.hf.from_pretrained(tmp_path)), logits(twin))

@@ -26,10 +26,10 @@ def edit_config(folder, **entries):
     path.write_text(json.dumps(json.loads(path.read_text()) | entries))
 
 
-def assert_stock_loader_is_right_or_refuses(model, folder):
-    torch.testing.assert_close(type(model).from_pretrained(folder).state_dict(), model.state_dict())
-    with pytest.raises(sl.CheckpointError, match="leave it out"):  # it does not name our loader
-        type(model).from_pretrained(folder, config=model.config)
+def assert_stock_loader_is_right(model, folder):
+    for options in ({}, {"config": model.config}):  # which does not name our loader
+        loaded = type(model).from_pretrained(folder, **options)
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
@@ -95,7 +95,7 @@ def test_a_folder_that_held_a_dense_save(tiny, logits, tmp_path, shard_size):
     sl.hf.save_pretrained(model, tmp_path)
     names = {"config.json", "generation_config.json", "model.safetensors", "notes.txt"}
     assert {path.name for path in tmp_path.iterdir()} == names
-    assert_stock_loader_is_right_or_refuses(model, tmp_path)
+    assert_stock_loader_is_right(model, tmp_path)
     assert torch.equal(logits(sl.hf.from_pretrained(tmp_path)), logits(model))
 
 
@@ -110,7 +110,7 @@ def test_the_models_own_save_pretrained_is_ours(tiny, logits, tmp_path, prune):
     model = tiny("llama")
     prune(model)
     copy.deepcopy(model).save_pretrained(save_directory=tmp_path, max_shard_size="5KB")
-    assert_stock_loader_is_right_or_refuses(model, tmp_path)
+    assert_stock_loader_is_right(model, tmp_path)
     assert torch.equal(logits(sl.hf.from_pretrained(tmp_path)), logits(model))
 
 
@@ -167,8 +167,8 @@ def test_ties_are_the_saved_models_and_not_the_configs(tiny, logits, tmp_path):
     untied, tied = tiny("gpt2"), tiny("llama")
     untied.lm_head.weight = nn.Parameter(torch.randn_like(untied.lm_head.weight))
     tied.lm_head.weight = tied.model.embed_tokens.weight
-    for model, recipe in ((untied, {"types": ["Linear", "Embedding"]}), (tied, {})):
-        report = sl.sparsify(model, {"sparsity": 0.5, **recipe})
+    for model, recipe in ((untied, {"targets": ["lm_head", "*.wte"]}), (tied, {})):
+        report = sl.sparsify(model, {"sparsity": 0.5, "spare_head": False, **recipe})
         assert ("lm_head" in report.layers) == (model is untied)
         sl.hf.save_pretrained(model, tmp_path)
         loaded = sl.hf.from_pretrained(tmp_path)
@@ -221,7 +221,7 @@ def test_the_config_can_be_saved_again(llama, tmp_path):
     llama.config.note = "later"
     llama.config.save_pretrained(tmp_path)
     assert sl.hf.from_pretrained(tmp_path).config.note == "later"
-    assert_stock_loader_is_right_or_refuses(llama, tmp_path)
+    assert_stock_loader_is_right(llama, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from int8_oracle import assert_near, quantized_with_twin
 from safetensors import safe_open
 
 import sparselayers as sl
+from sparselayers.ops import int8
 
 pytestmark = pytest.mark.filterwarnings("error:.*builds the dense", "ignore:sl.quantize leaves")
 
@@ -43,3 +44,27 @@ def test_the_dtype_and_the_format_are_those_asked_for(tiny, logits, tmp_path):
     with pytest.raises(RuntimeError, match=r"head is quantised.*sl\.densify"):
         model.resize_token_embeddings(50, mean_resizing=False)
     assert torch.equal(model.get_input_embeddings().weight, table)
+
+
+def test_input_factors_are_kept_in_a_folder(tiny, logits, tmp_path):
+    model = tiny("gpt2")
+    norm, layer = model.transformer.h[0].ln_2, model.transformer.h[0].mlp.c_fc
+    scale = torch.logspace(0, 3, len(norm.weight))
+    expected = logits(model)
+    norm.weight.data *= scale
+    norm.bias.data *= scale
+    layer.weight.data /= scale[:, None]
+    sl.quantize(model, dense=True, calibration=[{"input_ids": torch.arange(16).view(2, 8)}])
+    assert int8.factors_of(layer.packed) is not None
+    assert_near(logits(model), expected)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(sl.hf.from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_head_whose_table_has_changed_survives_densify_and_saving(tiny, logits, tmp_path):
+    model = sl.quantize(tiny("gpt2"), dense=True)
+    model.get_input_embeddings().weight.data.neg_()
+    expected = logits(model)
+    sl.densify(model).save_pretrained(tmp_path)
+    for each in (model, type(model).from_pretrained(tmp_path)):
+        assert_near(logits(each), expected)

@@ -262,8 +262,7 @@ def test_a_folder_from_accelerate(tiny, logits, tmp_path, name, recipe, is_int8,
     model = sl.quantize(model, dense=True) if is_int8 else model
     Accelerator(cpu=True).save_model(model, tmp_path, **options)
     model.config.save_pretrained(tmp_path)
-    cls = type(model)
-    for loaded in (cls.from_pretrained(tmp_path), sl.hf.from_pretrained(tmp_path, cls)):
+    for loaded in (type(model).from_pretrained(tmp_path), sl.hf.from_pretrained(tmp_path)):
         loaded.tie_weights()
         assert_identical(loaded, model)
         assert_close(logits(loaded), logits(model if is_int8 else twin), rtol=1e-4, atol=1e-4)
@@ -349,15 +348,24 @@ def test_two_saves_are_named_and_a_released_folder_may_hold_its_original(tiny, t
     assert_identical(type(dense).from_pretrained(tmp_path), dense)
 
 
-def test_a_dense_model_is_saved_as_if_no_sparse_one_existed(tiny, tmp_path, monkeypatch):
+def test_a_config_is_marked_only_for_a_sparse_model(tiny, tmp_path, monkeypatch):
+    def is_marked(saved):
+        with monkeypatch.context() as patch:
+            patch.delattr(gc, "get_objects")
+            saved.save_pretrained(tmp_path)
+        return "sparselayers" in (tmp_path / "config.json").read_text()
+
     sl.sparsify(sparse := tiny("gpt2"), 0.75)
-    sparse.save_pretrained(tmp_path)
-    dense = hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(tmp_path))
-    with monkeypatch.context() as patch:
-        patch.delattr(gc, "get_objects")
-        dense.save_pretrained(tmp_path)
-        dense.config.save_pretrained(tmp_path)
-    assert "sparselayers" not in (tmp_path / "config.json").read_text()
+    assert not is_marked(tiny("gpt2").config)
+    assert not is_marked(dense := type(sparse)(sparse.config))
+    assert is_marked(sparse.config)
+    assert_identical(type(dense).from_pretrained(tmp_path), dense)  # the mark does no harm
+    assert not is_marked(hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(tmp_path)))
+    assert is_marked(sparse)
+    for loaded in (type(dense).from_pretrained(tmp_path), sl.hf.from_pretrained(tmp_path)):
+        assert is_marked(loaded.config)
+    assert is_marked((quantized := sl.quantize(tiny("llama"), dense=True)).config)
+    assert not is_marked(sl.densify(quantized).config)
 
 
 def test_another_base_class_keeps_its_load_state_dict():

@@ -113,7 +113,7 @@ def prune_and_compare(model):
     for parameter in model.parameters():  # so that none is at a constant that could hide a fault
         parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     twin = copy.deepcopy(model)
-    report = sl.sparsify(model, {"types": "all", "sparsity": 0.8})
+    report = sl.sparsify(model, {"sparsity": 0.8, "spare_head": False})
     reasons, masks = {each.name: each.reason for each in report.dense}, {}
     for name, weight in twin.named_parameters():
         if row := report.layers.get(name.removesuffix(".weight")):
@@ -156,6 +156,7 @@ def test_three_quarters_of_the_model_go(name, tmp_path):
     sizes = {} if name == "resnet" else {"hidden_size": 128}
     model = build(name, **sizes)
     tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
+    tables |= {model.lm_head.weight} if name == "mixtral" else set()  # an untied head is spared too
     in_tables = sum(each.numel() for each in tables)
     before = sum(each.numel() for each in model.parameters()) - in_tables
     _, sparse = prune_and_compare(model)

@@ -172,7 +172,7 @@ def test_a_run_that_is_stopped_says_so(tiny, tmp_path):
 
 def test_resuming_without_the_callback_raises(tiny, tmp_path):
     trainer_for(tiny("gpt2"), tmp_path, GRADUAL).train()
-    with pytest.raises(sl.CheckpointError, match="stop short.*pass the PruningCallback again"):
+    with pytest.raises(sl.CheckpointError, match=r"stop short.*pass the PruningCallback again"):
         trainer_for(tiny("gpt2"), tmp_path / "b", None).train(str(tmp_path / "checkpoint-4"))
 
 

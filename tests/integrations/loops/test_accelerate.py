@@ -65,5 +65,5 @@ def test_every_kind_resumes_from_accelerates_safetensors(tmp_path, name):
 @pytest.mark.parametrize("name", ["magnitude", "rigl"])
 def test_resuming_without_the_pruners_state_raises(tmp_path, name):
     run(jobs.network(), RECIPES[name], tmp_path, registers=False)
-    with pytest.raises(sl.CheckpointError, match="start over.*register_for_checkpointing"):
+    with pytest.raises(sl.CheckpointError, match=r"start over.*register_for_checkpointing"):
         run(jobs.network(), RECIPES[name], tmp_path, registers=False, resume=True)

@@ -153,7 +153,7 @@ class Ungrouped(Module):
 def test_resuming_without_the_callback_raises(tmp_path):
     trainer_for(tmp_path, GRADUAL).fit(Ungrouped(), loader())
     assert sl.lightning  # what lets a dense module take the checkpoint
-    with pytest.raises(sl.CheckpointError, match="without its Pruner's state.* stop short"):
+    with pytest.raises(sl.CheckpointError, match=r"without its Pruner's state.* stop short"):
         trainer_for(tmp_path, None).fit(Ungrouped(), loader(), ckpt_path=tmp_path / "epoch=0.ckpt")
 
 
