@@ -33,7 +33,7 @@ LOOKUPS = {
 }
 OWN = {"bmm": (lambda: sl.SparseBmm(4, 5, 8, sparsity=0.8), plainly), **LOOKUPS}
 KINDS = [*SAMPLES, *OWN]
-INT8_KINDS = ["linear", "Conv1D", "conv2d", "grouped", "experts"]
+INT8_KINDS = ["linear", "Conv1D", "conv2d", "experts"]
 ROUTED = {"experts", *LOOKUPS}  # their sizes depend on the input's data
 
 

@@ -8,7 +8,7 @@ from kind_samples import EVERYTHING, sample
 import sparselayers as sl
 from sparselayers.nn.slot import int8_slots
 
-QUANTIZABLE = ["linear", "Conv1D", "conv1d", "conv2d", "grouped", "conv3d", "experts"]
+QUANTIZABLE = ["linear", "Conv1D", "conv1d", "conv2d", "conv3d", "experts"]
 
 
 def pruned_sample(name, seed=0, dtype=torch.float32, sparsity=0.6):

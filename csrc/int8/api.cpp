@@ -42,8 +42,10 @@ Matrix matrix_of(const sl_int8_product& given) {
   sl_int8_header header;
   require(given.packed_bytes >= int64_t{sizeof header}, SL_BAD_INDICES);
   std::memcpy(&header, given.packed, sizeof header);
-  require(header.tag == SL_INT8_TAG && header.layout >= 0 && header.layout < SL_LAYOUT_COUNT &&
-              header.rows == given.rows && header.cols == given.cols,
+  const bool has_factors = header.tag == SL_INT8_TAG_WITH_FACTORS;
+  require((has_factors || header.tag == SL_INT8_TAG) && header.layout >= 0 &&
+              header.layout < SL_LAYOUT_COUNT && header.rows == given.rows &&
+              header.cols == given.cols,
           SL_BAD_INDICES);
   constexpr int kIndexBytes[] = {0, 256, 128, 64, 256}, kValueBytes[] = {1024, 512, 256, 0, 0};
   constexpr int kSumBytes[] = {0, 0, 0, 64, 32};
@@ -64,6 +66,7 @@ Matrix matrix_of(const sl_int8_product& given) {
     used += bytes;
     return static_cast<const char*>(given.packed) + used - bytes;
   };
+  if (has_factors) matrix.factors = section(matrix.groups * matrix.group * sizeof(float));
   matrix.index = section(chunks * kIndexBytes[header.layout]);
   matrix.sums = section(chunks * kSumBytes[header.layout]);
   matrix.starts = section(is_masked ? strips * sizeof(int64_t) : 0);

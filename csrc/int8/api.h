@@ -6,8 +6,9 @@
 
 enum sl_int8_layout { SL_DENSE, SL_8_OF_16, SL_4_OF_16, SL_BLOCKS, SL_BITMASK, SL_LAYOUT_COUNT };
 
-// "SLINT8", a zero and the version of the layouts.
+// "SLINT8", a zero and the version of the layouts. Version 2 has a factor for each input.
 constexpr int64_t SL_INT8_TAG = 0x0100'3854'4e49'4c53;
+constexpr int64_t SL_INT8_TAG_WITH_FACTORS = 0x0200'3854'4e49'4c53;
 
 // The first bytes of a packed matrix.
 struct sl_int8_header {
@@ -15,7 +16,7 @@ struct sl_int8_header {
   int64_t unread[3];
 };
 
-// out = in × Wᵀ × scales + bias. It is one struct because ctypes charges for each argument.
+// out = (in × factors) × Wᵀ × scales + bias. It is one struct: ctypes charges for each argument.
 struct sl_int8_product {
   int64_t instruction_set, threads;
   int64_t dtype, bias_dtype;  // any but SL_FLOAT64; the bias has the input's dtype or SL_FLOAT32

@@ -26,6 +26,7 @@ struct Matrix {
   sl_int8_layout layout;
   int group;
   int64_t rows, cols, groups, value_bytes;
+  const char* factors;  // a float for each column of whole groups, or null
   const char* index;
   const char* sums;
   const char* starts;
@@ -73,6 +74,7 @@ struct Patches {
   int step;             // 1 or 2
   const Piece* pieces;  // those of a place in the kernel are firsts[place] to firsts[place + 1]
   const int64_t* firsts;
+  const char* factors;  // the matrix's
 };
 
 // Features [first, first + count) of the rows from `first_row` on. With a `plane` of 1 a row's
@@ -92,7 +94,7 @@ using Multiply = bool (*)(const Matrix&, int64_t first_strip, int strips, const 
                           const Sums&);
 
 struct FormatKernels {
-  void (*quantize_row)(const void* from, int64_t cols, const Panel& rows, int row);
+  void (*quantize_row)(const void* from, const Matrix&, const Panel& rows, int row);
   void (*quantize_patches)(const Patches&, int64_t group, const Panel& quads, int vector);
   void (*finish)(const Sums&, const Output&);
 };

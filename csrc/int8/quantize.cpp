@@ -95,9 +95,9 @@ class Staging {
 template <class RowAt>
 void quantize_rows(const Product& product, Order order, const Panel& panel, const RowAt& row_at) {
   const auto quantize_row = product.kernels.formats[product.given.dtype].quantize_row;
-  const int64_t cols = product.matrix.cols;
+  const Matrix& matrix = product.matrix;
   if (order == Order::kRows) {
-    for (int row = 0; row < panel.count; ++row) quantize_row(row_at(row), cols, panel, row);
+    for (int row = 0; row < panel.count; ++row) quantize_row(row_at(row), matrix, panel, row);
     return;
   }
   const int lanes = product.kernels.lanes;
@@ -105,7 +105,7 @@ void quantize_rows(const Product& product, Order order, const Panel& panel, cons
   // Lanes past the last row repeat it, since leftovers might be slow denormals.
   for (int row = 0; row < panel.room; ++row) {
     if (row < std::max(panel.count, lanes)) {
-      quantize_row(row_at(std::min(row, panel.count - 1)), cols, staging.panel(), row % lanes);
+      quantize_row(row_at(std::min(row, panel.count - 1)), matrix, staging.panel(), row % lanes);
     }
     if (row % lanes == lanes - 1) product.kernels.to_quads(staging.panel(), panel, row / lanes);
   }
@@ -179,8 +179,9 @@ void quantize_lanes(const Product& product, const std::vector<Line>& lines, Orde
     extent += (c.input.sizes[axis] - 1) * c.input.strides[2 + axis];
   const auto quantize_patches = product.kernels.formats[product.given.dtype].quantize_patches;
   const auto patches = [&](int vector) {
-    return Patches{product.given.in,    extent, channels,      c.input.strides[1],
-                   product.matrix.cols, step,   pieces.data(), firsts.data() + vector * places};
+    return Patches{product.given.in,      extent, channels,      c.input.strides[1],
+                   product.matrix.cols,   step,   pieces.data(), firsts.data() + vector * places,
+                   product.matrix.factors};
   };
   if (order != Order::kRows) {
     for (int64_t group = 0; group < panel.groups; ++group) {

@@ -26,7 +26,8 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, format: int | None =
     """Write the model's state. If that fails or is killed, a file already at `path` stays whole.
 
     A float model at 80% sparsity or more is written in format 1, which every release reads, and
-    any other in the smaller format 2. `format` asks for one of them.
+    any other in the smaller format 2. Int8 layers with input factors need format 3. `format` asks
+    for one of them.
     """
     write(capture(model, format=format), path, format)
 

@@ -105,12 +105,13 @@ def unpacked_int8(
     slot: Slot, weight: Int8Weight, buffers: list[Tensor], dtype: torch.dtype
 ) -> SavedInt8:
     """What the buffers hold, with no path yet. Raises ValueError if they are damaged."""
-    mask, integers, scales = weight.unpacked(*buffers)
+    mask, integers, scales, factors = weight.unpacked(*buffers)
     assert mask is not None
     # NumPy needs no index for each entry to do this.
     values = torch.from_numpy(integers.cpu().numpy()[mask.cpu().numpy()])
     place = slot.kind.name, slot.layout.shape, "", slot.name
-    return SavedInt8(*place, smallest_form(mask.view(place[1])), values, scales, dtype, None)
+    stored = smallest_form(mask.view(place[1]))
+    return SavedInt8(*place, stored, values, scales, factors, dtype, None)
 
 
 def _check_consistent(layer: SavedLayer, state: Mapping[str, Tensor]) -> None:

@@ -55,6 +55,7 @@ class SavedInt8(SavedWeight):
     mask: StoredMask
     values: Tensor
     scales: Tensor
+    factors: Tensor | None  # of the inputs
     dtype: torch.dtype  # of the layer's inputs
     copy_of: str | None  # the stock key of a float weight that it was tied to
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparselayers.checkpoint.contents import Checkpoint, SavedInt8, SavedLayer, SavedWeight
-from sparselayers.checkpoint.encoding import CHECKSUM, MANIFEST, VERSIONS, checksum_of
+from sparselayers.checkpoint.encoding import CHECKSUM, FACTORS, MANIFEST, VERSIONS, checksum_of
 from sparselayers.checkpoint.masks import ENCODINGS, StoredMask, read_form
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.nn.int8_weight import check_scales
+from sparselayers.nn.int8_weight import check_factors, check_scales
 from sparselayers.nn.kinds import kinds_by_name
 
 _MAX_MANIFEST_BYTES = 64 * 2**20
@@ -46,8 +46,7 @@ def decode(tensors: Mapping[str, Tensor], source: str) -> Checkpoint:
 def why_unreadable_version(version: object) -> str | None:
     if type(version) in (int, str) and version in (*VERSIONS, *map(str, VERSIONS)):
         return None
-    known = " or ".join(map(str, VERSIONS))
-    return f"expected format version {known}, got {reprlib.repr(version)}. {_UPGRADE}"
+    return f"expected format version 1 to {VERSIONS[-1]}, got {reprlib.repr(version)}. {_UPGRADE}"
 
 
 def _manifest(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -102,7 +101,7 @@ class _Reader:
         self.used_up: set[str] = set()  # the keys that are no part of a model's state
         self._patterns: dict[int, SparsityPattern] = {}
         self._masks: dict[int, tuple[StoredMask, int]] = {}  # each with its count
-        self._checked_scales: set[tuple[int, int]] = set()
+        self._checked: set[tuple[int, object]] = set()
 
     def read(self, name: str, entry: Any) -> SavedLayer | SavedInt8:
         try:
@@ -127,6 +126,12 @@ class _Reader:
     def _take(self, key: str) -> Tensor:
         self.used_up.add(key)
         return self._tensor(key)
+
+    def _take_checked(self, key: str, check: Callable[[Tensor, Any], None], size: object) -> Tensor:
+        if (id(tensor := self._take(key)), size) not in self._checked:
+            check(tensor, size)
+            self._checked.add((id(tensor), size))
+        return tensor
 
     def _indexed(self, saved: SavedWeight, values: Tensor) -> SavedLayer:
         crow, col = map(self._tensor, saved.keys[1:])
@@ -184,14 +189,18 @@ class _Reader:
             raise ValueError(f"expected values of torch.int8, got {values.dtype}.")
         check_value_dtype("its empty weight", dtype)
         self.used_up.add(saved.keys[0])
-        scales, rows = self._take(saved.key("scales")), _matrix_shape(saved)[0]
-        if (id(scales), rows) not in self._checked_scales:
-            check_scales(scales, rows)
-            self._checked_scales.add((id(scales), rows))
+        scales = self._take_checked(saved.key("scales"), check_scales, _matrix_shape(saved)[0])
+        factors = None
+        if FACTORS in entry:
+            if self.version < 3 or entry[FACTORS] is not True:
+                raise ValueError(f"expected {FACTORS} only in format 3, and only as true.")
+            is_stack = kinds_by_name()[saved.kind].packs_each_part
+            shape = (saved.shape[0], saved.shape[2]) if is_stack else (1, saved.shape[1])
+            factors = self._take_checked(saved.key(FACTORS), check_factors, shape)
         if not isinstance(copy_of := entry.get("copy_of"), str | None):
             raise ValueError(f"expected copy_of to be a key, got {reprlib.repr(copy_of)}.")
         place = saved.kind, saved.shape, saved.path, saved.weight
-        return SavedInt8(*place, mask, values, scales, dtype, copy_of)
+        return SavedInt8(*place, mask, values, scales, factors, dtype, copy_of)
 
 
 def _described(name: str, entry: Any) -> SavedWeight:

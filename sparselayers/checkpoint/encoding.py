@@ -18,9 +18,10 @@ from torch import Tensor
 from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, SavedWeight
 from sparselayers.checkpoint.masks import StoredMask, smallest_form
 
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 MANIFEST = "__sparselayers_manifest__"
 CHECKSUM = "__sparselayers_crc32__"
+FACTORS = "input_factors"
 _SHORT_COLUMNS = 2**16
 # 80%, less what a whole number of weights for each row or block may miss it by.
 _FORMAT_1_SPARSITY = 0.795
@@ -30,7 +31,7 @@ _MAX_POSITIONS_PER_ENTRY = 64
 
 def check_format(format: object, *, is_quantized: bool = False) -> None:
     if format is not None and (type(format) is not int or format not in VERSIONS):
-        raise ValueError(f"expected format to be 1, 2 or None for the choice, got {format!r}.")
+        raise ValueError(f"expected format to be 1, 2, 3 or None for the choice, got {format!r}.")
     if format == 1 and is_quantized:
         raise ValueError(
             "format 1 cannot hold a quantised model. Leave out `format`, or save the model "
@@ -41,7 +42,13 @@ def check_format(format: object, *, is_quantized: bool = False) -> None:
 def encode(checkpoint: Checkpoint, format: int | None = None) -> tuple[dict[str, Tensor], int]:
     """Contiguous CPU tensors, no two of which share memory, and the version of their format."""
     check_format(format, is_quantized=bool(checkpoint.quantized))
-    may_compact = format == 2 or (format is None and not _suits_format_1(checkpoint))
+    factored = [name for name, each in checkpoint.quantized.items() if each.factors is not None]
+    if format == 2 and factored:
+        raise ValueError(
+            f"format 2 cannot hold the input factors of the int8 layer {factored[0]!r}. "
+            "Leave out `format`."
+        )
+    may_compact = format != 1 if format else not _suits_format_1(checkpoint)
     masks = _smaller_masks(checkpoint) if may_compact else {}
     if format == 1:
         _warn_if_larger_than_dense(checkpoint)
@@ -57,8 +64,11 @@ def encode(checkpoint: Checkpoint, format: int | None = None) -> tuple[dict[str,
         entries[name] |= {"copy_of": saved.copy_of} if saved.copy_of else {}
         _add(state, saved.key("values"), saved.values)
         _add(state, saved.key("scales"), saved.scales)
+        if saved.factors is not None:
+            entries[name] |= {FACTORS: True}
+            _add(state, saved.key(FACTORS), saved.factors)
     tensors, aliases = _stored_once(state, short)
-    version = format or (2 if masks or checkpoint.quantized else 1)
+    version = format or (3 if factored else 2 if masks or checkpoint.quantized else 1)
     return sealed(tensors, {"version": version, "layers": entries, "aliases": aliases}), version
 
 

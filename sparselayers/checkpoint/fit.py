@@ -95,7 +95,7 @@ def _match_int8(
                 f"layer {name!r} is int8 in the {checkpoint.medium}, and cannot be here: {reason}."
             )
         _check_kind(name, slot, saved)
-        own = (id(saved.mask), id(saved.values), id(saved.scales))
+        own = (id(saved.mask), id(saved.values), id(saved.scales), id(saved.factors))
         if contents.setdefault(slot, own) != own:
             raise CheckpointError(f"layer {name!r} has another name, and differs under that one.")
     # A module turns int8 with all its weights, and under all its names.

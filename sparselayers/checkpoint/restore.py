@@ -15,6 +15,7 @@ from sparselayers.checkpoint.fit import Fit, check_fit, holds_already, is_extra_
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import trusted_pattern
 from sparselayers.core.process import finish
+from sparselayers.nn import optimizer_state
 from sparselayers.nn.change import Step, change
 from sparselayers.nn.convert import adapt_parents
 from sparselayers.nn.int8_change import freezing, steps_to_int8
@@ -77,7 +78,7 @@ def _conversion(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> list[Step
     holders: dict[object, dict[Slot, str]] = defaultdict(dict)
     for name, slot in fit.quantized.items():
         saved = checkpoint.quantized[name]
-        parts = (slot.parameter, saved.mask, saved.values, saved.scales)
+        parts = (slot.parameter, saved.mask, saved.values, saved.scales, saved.factors)
         holders[(slot.layout, *map(id, parts))][slot] = name
     weights = []
     for names in holders.values():
@@ -90,10 +91,11 @@ def _conversion(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> list[Step
 
 def _rounded(saved: SavedInt8, shape: tuple[int, int]) -> Rounded:
     values, scales = saved.values.cpu(), saved.scales.cpu()
+    factors = None if saved.factors is None else saved.factors.cpu()
     if len(values) == shape[0] * shape[1]:
-        return Rounded(None, values.view(shape), scales)
+        return Rounded(None, values.view(shape), scales, factors)
     mask = saved.mask.to_mask().reshape(shape)
-    return Rounded(mask, values.new_zeros(shape).masked_scatter_(mask, values), scales)
+    return Rounded(mask, values.new_zeros(shape).masked_scatter_(mask, values), scales, factors)
 
 
 def _make_sparse(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> None:
@@ -136,3 +138,4 @@ def _materialize(model: nn.Module, checkpoint: Checkpoint) -> None:
         stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
         for store in stores:
             store.update({key: real[id(own)] for key, own in store.items() if id(own) in real})
+    optimizer_state.replace_parameters(real)

@@ -9,7 +9,7 @@ import functools
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,13 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import holds_data, lasting_tensors
 from sparselayers.nn import device_hooks, events, optimizer_state
 from sparselayers.nn.change import Step, become, has_stock_class, mask_hooks
 from sparselayers.nn.int8_weight import Int8Weight, Rounded, int8_keys, int8_weights, packed
 from sparselayers.nn.kinds import STOCK_CLASS
 from sparselayers.nn.obstacles import obstacle
-from sparselayers.nn.slot import Slot
+from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.nn.ties import Tie
 from sparselayers.ops import int8
 
@@ -107,7 +108,7 @@ def freezing(
     tied = (ties[first].slots or [None]) if first in ties else ()
     is_kept_by_others = not {*first.holders(), *tied} <= set(slots)
     with lasting_tensors():
-        buffers = packed(matrix, first.layout, len(_keys_of(first)[2:]))
+        buffers = packed(matrix, first.layout, first.pieces)
         if parameter.is_meta:
             parameter = nn.Parameter(buffers[0].new_empty(0, dtype=dtype), parameter.requires_grad)
         elif is_kept_by_others:
@@ -116,15 +117,40 @@ def freezing(
     return Freezing(slots, buffers, matrix.nnz, parameter, source)
 
 
-def steps_to_int8(weights: Iterable[Freezing]) -> list[Step]:
+def steps_to_int8(weights: Sequence[Freezing]) -> list[Step]:
     """`weights` must cover all the weights of each module that they touch."""
+    steps: list[Step] = []
+    for module, given in _by_module(weights).items():
+        hooks = module._forward_pre_hooks
+        steps += [_reclassing_to_int8(module, given), functools.partial(note_live, module)]
+        steps += [functools.partial(hooks.pop, number, None) for number in _mask_hooks(module)]
+    return steps + [_refilling(each.placeholder, each.placeholder.new_empty(0)) for each in weights]
+
+
+def run_in_int8(weights: Sequence[Freezing], action: Callable[[], Any]) -> Any:
+    """Call `action` while the modules compute in int8. Their float weights then come back."""
+    modules = _by_module(weights)
+    undo = [functools.partial(become, each, type(each), vars(each)) for each in modules]
+    try:
+        for module, given in modules.items():
+            masks, hooks = _mask_hooks(module), module._forward_pre_hooks
+            _reclassing_to_int8(module, given)()
+            module._forward_pre_hooks = {key: hooks[key] for key in hooks if key not in masks}
+        return action()
+    finally:
+        finish(*undo)
+
+
+def _by_module(weights: Sequence[Freezing]) -> dict[nn.Module, dict[str, Freezing]]:
     modules: dict[nn.Module, dict[str, Freezing]] = defaultdict(dict)
-    emptying = []
     for weight in weights:
         for slot in weight.slots:
             modules[slot.module][slot.name] = weight
-        emptying.append(_refilling(weight.placeholder, weight.placeholder.new_empty(0)))
-    return [*(_reclassing_to_int8(*each) for each in modules.items()), *emptying]
+    return modules
+
+
+def _mask_hooks(module: nn.Module) -> list[int]:
+    return [number for slot in slots_of(module) for number in mask_hooks(slot)]
 
 
 def steps_to_load(slot: Slot, saved: Sequence[Tensor], device: torch.device) -> list[Step]:
@@ -146,7 +172,7 @@ def steps_to_load(slot: Slot, saved: Sequence[Tensor], device: torch.device) -> 
 
 
 def steps_to_stock(modules: Iterable[nn.Module]) -> list[Step]:
-    """Other holders of their weights follow. A weight is tied to its source again."""
+    """Other holders of their weights follow. A copy is tied again if its source is unchanged."""
     holders, waiting, steps = _live.holders(), list(modules), []
     parameters: dict[int, nn.Parameter] = {}
     for module in waiting:
@@ -167,11 +193,17 @@ def _can_tie_again(slot: Slot) -> bool:
     if source is None or source.key != source.name or (other := source.parameter) is None:
         return False
     like = (slot.layout.stock_shape, own.dtype, own.device)
-    return (other.shape, other.dtype, other.device) == like
+    if (other.shape, other.dtype, other.device) != like:
+        return False
+    if other.is_meta:
+        return True
+    scales, *pieces = (getattr(slot.module, key) for key in slot.keys[1:])
+    matrix = slot.int8.unpacked(scales, *pieces)
+    return matrix.is_rounding_of(slot.layout.as_matrix(other.detach()))
 
 
 def _keys_of(slot: Slot) -> tuple[str, ...]:
-    return int8_keys(slot.name, slot.layout.parts if slot.kind.packs_each_part else 1)
+    return int8_keys(slot.name, slot.pieces)
 
 
 def _refilling(parameter: nn.Parameter, data: Tensor) -> Step:
@@ -187,7 +219,7 @@ def _refilling(parameter: nn.Parameter, data: Tensor) -> Step:
 
 def _reclassing_to_int8(module: nn.Module, given: Mapping[str, Freezing]) -> Step:
     kind, attributes = Slot(module).kind, dict(vars(module))
-    weights, parameters, buffers, masks = {}, {}, dict(module._buffers), []
+    weights, parameters, buffers = {}, {}, dict(module._buffers)
     for name in kind.weight_names(module):
         slot, own = Slot(module, name), given[name]
         weight = Int8Weight(slot.layout, _keys_of(slot), own.nnz, own.source, len(own.slots) > 1)
@@ -197,7 +229,6 @@ def _reclassing_to_int8(module: nn.Module, given: Mapping[str, Freezing]) -> Ste
             buffers.pop(key, None)
         buffers.update(zip(weight.keys[1:], own.buffers, strict=True))
         attributes.pop(name, None)  # where torch.nn.utils.prune keeps the masked weight
-        masks += mask_hooks(slot)
     if not (isinstance(module, kind.layer) or int8_weights(module)):
         attributes.update({STOCK_CLASS: type(module), "_sparse_weights": weights})
         kind.to_sparse(attributes)
@@ -205,15 +236,7 @@ def _reclassing_to_int8(module: nn.Module, given: Mapping[str, Freezing]) -> Ste
         attributes.pop(key, None)
     attributes.update(_int8_weights=weights, _buffers=buffers)
     cls = kind.int8_layer_for(attributes.setdefault(STOCK_CLASS, kind.stock))
-    reclass = _reclassing(module, cls, attributes, parameters)
-
-    def step() -> None:
-        reclass()
-        note_live(module)
-        for number in masks:
-            module._forward_pre_hooks.pop(number, None)
-
-    return step
+    return _reclassing(module, cls, attributes, parameters)
 
 
 def _reclassing_to_stock(module: nn.Module, by_placeholder: Mapping[int, nn.Parameter]) -> Step:

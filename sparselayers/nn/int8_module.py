@@ -17,7 +17,7 @@ from sparselayers.nn import convert
 from sparselayers.nn.int8_change import FROZEN, note_live, steps_to_load
 from sparselayers.nn.int8_weight import Int8Weight, int8_weights
 from sparselayers.nn.lazy_weight import LazyWeight
-from sparselayers.nn.loading import shape_key
+from sparselayers.nn.loading import empty_weight, is_empty_weight, shape_key
 from sparselayers.nn.slot import Slot
 from sparselayers.nn.weight import keys_of
 from sparselayers.ops import int8
@@ -89,7 +89,8 @@ class Int8Module(nn.Module):
         given = value._slot.parameter if isinstance(value, LazyWeight) else value
         tied = (Slot(self, name), weight.source)
         # transformers ties a head to its table again at any occasion.
-        if not any(slot is not None and slot.parameter is given for slot in tied):
+        is_tied = any(slot is not None and slot.parameter is given for slot in tied)
+        if not (is_tied or is_empty_weight(value)):
             raise AttributeError(f"cannot assign or tie the {name} here: {FROZEN}")
         return None
 
@@ -121,6 +122,8 @@ class Int8Module(nn.Module):
         metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
         for name, weight in self._int8_weights.items():
             metadata[shape_key(name)] = weight.layout.shape  # the bytes tell only the matrix's
+            if not keep_vars:
+                destination[prefix + name] = empty_weight(Slot(self, name))
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         """Check the module's whole state before any of it is taken."""
@@ -141,7 +144,7 @@ class Int8Module(nn.Module):
             errors.append(f"While loading {prefix}{name}: {error}")
             return
         finish(*steps)
-        taken = {prefix + key for key in self._own_buffers()}
+        taken = {prefix + key for key in (*self._own_buffers(), *self._int8_weights)}
         rest = {key: value for key, value in state.items() if key not in taken}
         load = functools.partial(super()._load_from_state_dict, rest, *arguments[1:])
         self._without_buffers(load)
@@ -150,7 +153,8 @@ class Int8Module(nn.Module):
         self, name: str, state: Mapping[str, Any], prefix: str, missing: list[str]
     ) -> list[Tensor] | None:
         """None if the state has nothing new for this weight."""
-        if prefix + name in state or prefix + keys_of(name)[0] in state:
+        is_dense = prefix + name in state and not is_empty_weight(state[prefix + name])
+        if is_dense or prefix + keys_of(name)[0] in state:
             raise ValueError(f"the state has a float weight, and {FROZEN}")
         own = self._int8_weights[name].keys[1:]
         keys = [prefix + key for key in own]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,23 +17,46 @@ _LARGEST = 127
 
 
 class Rounded(NamedTuple):
-    """A matrix whose row r stands for `integers[r] * scales[r]`. With no mask it is dense."""
+    """A matrix whose row r stands for `integers[r] * scales[r]`, times any input factors.
+
+    With no mask it is dense. `factors` has a row for each packed piece, and a column for each
+    input feature or channel.
+    """
 
     mask: Tensor | None
     integers: Tensor
     scales: Tensor
+    factors: Tensor | None = None
 
     @property
     def nnz(self) -> int:
         return self.integers.numel() if self.mask is None else int(self.mask.count_nonzero())
 
+    def is_rounding_of(self, matrix: Tensor) -> bool:
+        """Whether `matrix` differs by no more than rounding, to int8 and then to bfloat16."""
+        matrix, steps = _divided(matrix, self.factors), self.scales.unsqueeze(1)
+        allowed = matrix.abs().mul_(2**-8).add_(0.501 * steps)
+        return bool(((self.integers * steps).sub_(matrix).abs_() <= allowed).all())
 
-def rounded(matrix: Tensor, mask: Tensor | None) -> Rounded:
+
+def rounded(matrix: Tensor, mask: Tensor | None, factors: Tensor | None = None) -> Rounded:
     """Each row's largest weight becomes ±127. At 8 bits, clipping it gains next to nothing."""
-    matrix = matrix.detach().float()
+    matrix = _divided(matrix, factors)
     scales = torch.maximum(matrix.amax(1), matrix.amin(1).neg_()).div_(_LARGEST)
     steps = matrix / scales.masked_fill(scales == 0, 1).unsqueeze(1)
-    return Rounded(mask, steps.round_().clamp_(-_LARGEST, _LARGEST).to(torch.int8), scales)
+    return Rounded(mask, steps.round_().clamp_(-_LARGEST, _LARGEST).to(torch.int8), scales, factors)
+
+
+def _divided(matrix: Tensor, factors: Tensor | None) -> Tensor:
+    matrix = matrix.detach().float()
+    if factors is None:
+        return matrix
+    return (by_input(matrix, *factors.shape) / factors[:, None, :, None]).view(matrix.shape)
+
+
+def by_input(matrix: Tensor, pieces: int, inputs: int) -> Tensor:
+    """The matrix as (pieces, rows, inputs, positions of a kernel)."""
+    return matrix.contiguous().view(pieces, len(matrix) // pieces, inputs, -1)
 
 
 @dataclass(frozen=True)
@@ -75,7 +99,16 @@ class Int8Weight:
             if (shape := int8.shape_of(piece)) != self.piece_shape:
                 raise ValueError(f"expected a matrix of shape {self.piece_shape}, got {shape}.")
         masks, integers = zip(*map(int8.unpack, pieces), strict=True)
-        return Rounded(self._joined(masks), self._joined(integers), scales)
+        return Rounded(self._joined(masks), self._joined(integers), scales, self._factors(pieces))
+
+    def _factors(self, pieces: Sequence[Tensor]) -> Tensor | None:
+        inputs, found = self.piece_shape[1] // self.layout.positions, map(int8.factors_of, pieces)
+        factors = torch.ones(len(pieces), inputs, dtype=torch.float32, device=pieces[0].device)
+        for row, own in zip(factors, found, strict=True):
+            if own is not None:
+                row.copy_(own[:inputs])  # a kernel's other positions repeat them
+        check_factors(factors, (len(pieces), inputs))
+        return None if (factors == 1).all() else factors
 
     def dequantized_in(self, module: nn.Module) -> Tensor:
         """The float weight, outputs first. This can be traced."""
@@ -99,7 +132,10 @@ def packed(matrix: Rounded, layout: Layout, pieces: int) -> list[Tensor]:
         return whole.contiguous().chunk(pieces)
 
     masks = [None] * pieces if matrix.mask is None else split(matrix.mask)
-    return [matrix.scales.clone(), *map(int8.pack, masks, split(matrix.integers))]
+    factors: list[Tensor | None] = [None] * pieces
+    if matrix.factors is not None:
+        factors = [None if (f == 1).all() else f.repeat(layout.positions) for f in matrix.factors]
+    return [matrix.scales.clone(), *map(int8.pack, masks, split(matrix.integers), factors)]
 
 
 def check_scales(scales: Tensor, rows: int) -> None:
@@ -110,6 +146,16 @@ def check_scales(scales: Tensor, rows: int) -> None:
         )
     if not (is_finite := scales.isfinite()).all():
         raise ValueError(f"expected finite scales, got {scales[~is_finite][0]}.")
+
+
+def check_factors(factors: Tensor, shape: tuple[int, int]) -> None:
+    if factors.dtype != torch.float32 or factors.shape != shape:
+        raise ValueError(
+            f"expected float32 input factors of shape {shape}, got {factors.dtype} of shape "
+            f"{tuple(factors.shape)}."
+        )
+    if not (is_sound := factors.isfinite() & (factors > 0)).all():
+        raise ValueError(f"expected finite, positive input factors, got {factors[~is_sound][0]}.")
 
 
 def int8_keys(name: str, pieces: int = 1) -> tuple[str, ...]:

@@ -25,7 +25,6 @@ class Kind:
     layer: ClassVar[type[nn.Module]]
     stock: ClassVar[type[nn.Module] | None] = None
     rule_type: ClassVar[str | None] = None  # in a rule's `types`; None if it cannot be pruned
-    is_default: ClassVar[bool] = False  # whether a rule without `types` takes it
     is_table: ClassVar[bool] = False  # its rows are looked up, so it has no input to go by
     int8_layer: ClassVar[type[nn.Module] | None] = None  # what sl.quantize makes of it
     gains_from_dense_int8: ClassVar[bool] = False  # whether dense=True takes it unpruned

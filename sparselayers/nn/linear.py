@@ -130,7 +130,7 @@ def _sizes_of(layer: SparseLinear | Int8Linear) -> str:
 
 @register_kind
 class LinearKind(Kind):
-    name, rule_type, is_default = "linear", "Linear", True
+    name, rule_type = "linear", "Linear"
     layer, stock = SparseLinear, nn.Linear
     int8_layer, gains_from_dense_int8 = Int8Linear, True
 

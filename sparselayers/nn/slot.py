@@ -84,6 +84,11 @@ class Slot(NamedTuple):
         return self.kind.layout(self.module, self.name, tuple(getattr(self.module, self.key).shape))
 
     @property
+    def pieces(self) -> int:
+        """How many matrices the weight is packed as in int8."""
+        return self.layout.parts if self.kind.packs_each_part else 1
+
+    @property
     def is_sharded(self) -> bool:
         # After a forward, FSDP2 may leave whole values in place of the shard.
         return hasattr(self.parameter, "device_mesh") or is_fsdp_managed(self.module)

@@ -1,8 +1,9 @@
 """Products with a frozen int8 matrix, whose row r stands for `weight[r] * scales[r]`.
 
-The matrix is held as one tensor of bytes, made by `pack`. The native kernels quantise the input as
-they go, and other backends dequantise the weight. Gradients reach the input and the bias, as if the
-input had not been rounded.
+The matrix is held as one tensor of bytes, made by `pack`, which may include a factor for each
+column. The native kernels multiply the input by the factors and round it as they go, and other
+backends dequantise the weight. Gradients reach the input and the bias, as if the input had not been
+rounded.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from sparselayers.core.torch_compat import (
 from sparselayers.ops.backends import AUTO, dense_convolution, forced_backend, run_int8
 from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.native.int8 import usual_linear
-from sparselayers.ops.backends.packed import layout_of, pack, shape_of, unpack
+from sparselayers.ops.backends.packed import factors_of, layout_of, pack, shape_of, unpack
 from sparselayers.ops.backends.packed_header import remember_header
 from sparselayers.ops.convolution import Images
 from sparselayers.ops.registration import define_op
@@ -33,6 +34,7 @@ from sparselayers.ops.registration import define_op
 __all__ = [
     "convolve",
     "dequantize",
+    "factors_of",
     "layout_of",
     "linear",
     "pack",

@@ -135,7 +135,7 @@ def test_what_format_1_cannot_do(path):
     before = path.read_bytes()
     with pytest.raises(ValueError, match="format 1 cannot hold a quantised model"):
         sl.save(sl.quantize(layer), path, format=1)
-    for format in (3, "1", True):
+    for format in (4, "1", True):
         with pytest.raises(ValueError, match="expected format to be 1, 2"):
             sl.save(layer, path, format=format)
     assert path.read_bytes() == before
@@ -185,7 +185,7 @@ def test_inconsistent_files_with_a_correct_checksum(edit, message, path, unchang
     model = dense()
     for index, sparsity in enumerate((0.5, 0.95, 0.5)):
         model[index] = sl.SparseLinear.from_dense(model[index], sparsity)
-    sl.quantize(model[:2])
+    sl.quantize(model[0]), sl.quantize(model[1])
     sl.save(model, path)
     tensors, manifest = contents(path)
     edit(tensors, manifest)

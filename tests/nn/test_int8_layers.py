@@ -122,10 +122,13 @@ class Reading(nn.Module):
 
     def __init__(self):
         super().__init__()
+        self.norm = nn.LayerNorm(16)
         self.linear, self.conv = nn.Linear(16, 16), nn.Conv1d(8, 8, 3)
 
     def forward(self, x):
-        x = F.linear(x.to(self.linear.weight.dtype), self.linear.weight, self.linear.bias)
+        x = F.linear(
+            self.norm(x).to(self.linear.weight.dtype), self.linear.weight, self.linear.bias
+        )
         return F.conv1d(x, self.conv.weight, None, 2) / self.conv.weight.shape[0]
 
 

@@ -235,7 +235,7 @@ def test_wrong_operands_are_named(backend):
     _, packed, scales = matrix("8:16")
     input = torch.randn(2, 315)
     newer = packed.clone()
-    newer[7] = 2
+    newer[7] = 3
     for operands, message in (
         ((input[:, 1:], packed, scales), "315 features"),
         ((input, packed, scales[1:]), "each of 47 outputs"),
@@ -243,7 +243,7 @@ def test_wrong_operands_are_named(backend):
         ((input, packed[:-65], scales), "damaged"),
         ((input, packed[:9], scales), "damaged"),
         ((input, packed.flip(0), scales), "damaged"),
-        ((input, newer, scales), "got version 2"),
+        ((input, newer, scales), "got version 3"),
     ):
         with pytest.raises(ValueError, match=message):
             int8.linear(*operands)

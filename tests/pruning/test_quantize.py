@@ -15,7 +15,7 @@ import sparselayers as sl
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:sl.quantize leaves", "ignore:Exception ignored"
 )
-X = torch.randn(5, 16, generator=torch.Generator().manual_seed(0))
+X = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
 
 
 def mlp():
@@ -30,7 +30,7 @@ def classes(model):
 
 def test_dense_layers_follow_when_asked_and_a_second_call_does_nothing():
     model = mlp()
-    assert sl.quantize(model) is model
+    assert sl.quantize(model, calibration=X) is model
     assert classes(model) == ["Int8Linear", "Int8Linear", "Linear"]
     first = model[0].packed
     assert classes(sl.quantize(model, dense=True)) == ["Int8Linear"] * 3
@@ -39,13 +39,14 @@ def test_dense_layers_follow_when_asked_and_a_second_call_does_nothing():
 
 def test_hooks_attributes_and_modes_stay():
     model, seen = mlp().eval(), []
-    model[0].register_forward_hook(lambda *_: seen.append(1))
+    model[0].register_forward_hook(lambda module, *_: seen.append(type(module).__name__))
     model[0].note = "mine"
     model[1].requires_grad_(False)
     prune.l1_unstructured(model[2], "weight", 0.5)
     masked = model[2].weight.detach()
-    sl.quantize(model, dense=True)(X)
-    assert (seen, model[0].note, model[0].training) == ([1], "mine", False)
+    sl.quantize(model, dense=True, calibration=X)
+    seen.clear(), model(X)
+    assert (seen, model[0].note, model[0].training) == (["Int8Linear"], "mine", False)
     sl.densify(model)
     assert [layer.weight.requires_grad for layer in model] == [True, False, True]
     assert_near(model[2].weight, masked, 0.01)
@@ -100,17 +101,18 @@ def test_zeros_that_are_weights_and_rows_of_any_size():
     torch.testing.assert_close(layer.to_dense(), twin.weight.float(), rtol=1e-6, atol=0)
 
 
-def test_ctrl_c_leaves_all_or_nothing():
-    original, outcomes = mlp(), set()
-    expected = {"S": original(X), "I": sl.quantize(copy.deepcopy(original))(X)}
-    for call in itertools.count(0, 11):
+@pytest.mark.parametrize(("data", "stride", "seen"), [(None, 11, {"S", "I"}), (X, 97, {"S"})])
+def test_ctrl_c_leaves_all_or_nothing(data, stride, seen):
+    original, outcomes = nn.Sequential(nn.LayerNorm(16), *mlp()), set()
+    expected = {"S": original(X), "I": sl.quantize(copy.deepcopy(original), calibration=data)(X)}
+    for call in itertools.count(0, stride):
         model = copy.deepcopy(original)
-        if not interrupted(lambda model=model: sl.quantize(model), call):
+        if not interrupted(lambda model=model: sl.quantize(model, calibration=data), call):
             break
-        (letter,) = {name[0] for name in classes(model)[:2]}
+        (letter,) = {name[0] for name in classes(model)[1:3]}
         assert torch.equal(model(X), expected[letter])
         outcomes.add(letter)
-    assert outcomes == {"S", "I"}
+    assert outcomes >= seen
 
 
 def test_training_the_weights_raises():
@@ -118,7 +120,7 @@ def test_training_the_weights_raises():
     earlier = torch.optim.AdamW(model.parameters(), fused=True)
     pruner = sl.Pruner(model, {"sparsity": 0.9, "schedule": {"end": 1, "every": 1}}, earlier)
     model(X).sum().backward(), earlier.step()
-    sl.quantize(model)(X).sum().backward()
+    sl.quantize(model, calibration=X)(X).sum().backward()
     copied, layer = copy.deepcopy(model), model[0]
     for action in (
         earlier.step,
@@ -175,6 +177,25 @@ def test_a_tied_head_gets_a_copy_and_is_tied_again(sparse, tmp_path):
     assert sl.densify(each)[2].weight is each[0].weight
 
 
+@pytest.mark.parametrize("change", ["none", "cast", "one row", "all", "replaced", "head"])
+def test_densify_ties_a_head_again_only_if_its_table_still_matches(change):
+    model, ids = sl.quantize(tied(False), dense=True), torch.arange(24)
+    table = model[0].weight.data
+    {
+        "none": lambda: None,
+        "cast": lambda: model.bfloat16().float(),
+        "one row": lambda: table[3].neg_(),
+        "all": lambda: table.mul_(1.1),
+        "replaced": lambda: setattr(model[0], "weight", nn.Parameter(torch.randn(24, 16))),
+        "head": lambda: model[2].load_state_dict(
+            sl.quantize(nn.Linear(16, 24, False), dense=True).state_dict()
+        ),
+    }[change]()
+    expected = model(ids)
+    assert_near(sl.densify(model)(ids), expected)
+    assert (model[2].weight is model[0].weight) == (change in ("none", "cast"))
+
+
 def test_a_holder_outside_the_model_keeps_its_weight():
     model = tied(False)
     table = model[0].weight.clone()
@@ -189,7 +210,7 @@ def test_layers_that_share_a_weight_go_on_sharing_it(tmp_path):
         return model
 
     sl.sparsify(model := build(), {"types": "all", "sparsity": 0.75})
-    sl.save(sl.quantize(model), tmp_path / "model")
+    sl.save(sl.quantize(model, calibration=X), tmp_path / "model")
     for each in (model, sl.load(build(), tmp_path / "model")):
         assert each[0].packed is each[1].packed
         assert sl.summary(each).layers["0"].tied == ("1",)
@@ -201,7 +222,7 @@ def test_layers_that_share_a_weight_go_on_sharing_it(tmp_path):
 
 def test_the_summary_counts_int8_weights_and_their_bytes():
     before = sl.summary(model := mlp())
-    after = sl.summary(sl.quantize(model, dense=True))
+    after = sl.summary(sl.quantize(model, dense=True, calibration=X))
     for name in ("nnz", "sparsity", "parameters", "removed", "dense_bytes"):
         assert getattr(after, name) == getattr(before, name)
     assert after.bytes == sum(each.nbytes for each in model.state_dict().values())
@@ -218,10 +239,3 @@ def test_sizes_at_half(structure, tmp_path):
     sl.save(sl.quantize(layer), path)
     assert path.stat().st_size <= 0.66 * 768 * 256
     assert sl.summary(layer).bytes <= 0.85 * 768 * 256
-
-
-def test_an_input_whose_weights_all_round_to_zero_is_named():
-    model = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 8))
-    model[0].weight.data[:, 3] /= 5e4
-    with pytest.warns(UserWarning, match=r"round to zero: 1 of '0'\. "):
-        sl.quantize(model, dense=True)

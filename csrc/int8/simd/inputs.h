@@ -32,23 +32,27 @@ SL_INLINE T scale_for(T range) {
 }
 
 // Finding a range is a long chain of steps, so several groups take each pass together.
-template <class Format, int Group>
-SL_INLINE void quantize_whole(const typename Format::Stored* from, int64_t first, int count,
-                              const Panel& rows, int row) {
+template <class Format, int Group, bool HasFactors>
+SL_INLINE void quantize_whole(const typename Format::Stored* from, const char* factors,
+                              int64_t first, int count, const Panel& rows, int row) {
+  const auto load = [=](int at) SL_INLINE_LAMBDA {
+    const Floats values = Format::load(from + at);
+    if constexpr (!HasFactors) return values;
+    return values * read<Floats>(factors + (first * Group + at) * sizeof(float));
+  };
   int32_t ranges[kBatchGroups];
   for (int group = 0; group < count; ++group) {
     Ints largest[2] = {splat(kLeastRange), splat(kLeastRange)};
     SL_UNROLL
     for (int i = 0; i < Group / kWidth; ++i) {
-      const Floats values = Format::load(from + group * Group + i * kWidth);
-      largest[i % 2] = larger_magnitude(largest[i % 2], values);
+      largest[i % 2] = larger_magnitude(largest[i % 2], load(group * Group + i * kWidth));
     }
     ranges[group] = largest_lane(largest[0] > largest[1] ? largest[0] : largest[1]);
   }
   float* scale = rows.scales + first * rows.room + row;
   char* to = rows.bytes + first * rows.group_bytes + row * Group;
   const int64_t room = rows.room, group_bytes = rows.group_bytes;
-  for (int group = 0; group < count; ++group, from += Group, scale += room, to += group_bytes) {
+  for (int group = 0; group < count; ++group, scale += room, to += group_bytes) {
     const float range = read<float>(ranges + group);
     *scale = scale_for(range);
     const Floats factor = splat(127 / range);
@@ -57,23 +61,24 @@ SL_INLINE void quantize_whole(const typename Format::Stored* from, int64_t first
       Ints four[4];
       SL_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const auto* values = from + at + i * kWidth;
+        const int col = group * Group + at + i * kWidth;
         // What follows is the next batch, or the next row.
-        if (i * kWidth * sizeof *from % 64 == 0) prefetch(values, count * Group * sizeof *from);
-        four[i] = rounded(Format::load(values) * factor);
+        if (i * kWidth * sizeof *from % 64 == 0) prefetch(from + col, count * Group * sizeof *from);
+        four[i] = rounded(load(col) * factor);
       }
       write(to + at, narrowed(four) ^ kInputOffset);
     }
   }
 }
 
-template <class Format, int Group>
-void quantize_groups(const typename Format::Stored* from, int64_t cols, const Panel& rows,
+template <class Format, int Group, bool HasFactors>
+void quantize_groups(const typename Format::Stored* from, const Matrix& matrix, const Panel& rows,
                      int row) {
-  const int64_t whole = cols / Group;
+  const char* factors = matrix.factors;
+  const int64_t cols = matrix.cols, whole = cols / Group;
   for (int64_t first = 0; first < whole; first += kBatchGroups) {
     const int count = smaller<int64_t>(kBatchGroups, whole - first);
-    quantize_whole<Format, Group>(from + first * Group, first, count, rows, row);
+    quantize_whole<Format, Group, HasFactors>(from + first * Group, factors, first, count, rows, row);
   }
   if (cols % Group == 0) return;
   typename Format::Stored last[Group];
@@ -81,15 +86,20 @@ void quantize_groups(const typename Format::Stored* from, int64_t cols, const Pa
     const int64_t left = cols % Group - at;
     Format::store(last + at, left > 0 ? load_up_to<Format>(from + cols - left, left) : Floats{});
   }
-  quantize_whole<Format, Group>(last, whole, 1, rows, row);
+  quantize_whole<Format, Group, HasFactors>(last, factors, whole, 1, rows, row);
 }
 
 template <class Format>
-void quantize_row(const void* from, int64_t cols, const Panel& rows, int row) {
+void quantize_row(const void* from, const Matrix& matrix, const Panel& rows, int row) {
   const auto* stored = static_cast<const typename Format::Stored*>(from);
-  if (rows.group == kFixedGroup)
-    return quantize_groups<Format, kFixedGroup>(stored, cols, rows, row);
-  quantize_groups<Format, kMaskedGroup>(stored, cols, rows, row);
+  if (rows.group == kFixedGroup) {
+    if (!matrix.factors)
+      return quantize_groups<Format, kFixedGroup, false>(stored, matrix, rows, row);
+    return quantize_groups<Format, kFixedGroup, true>(stored, matrix, rows, row);
+  }
+  if (!matrix.factors)
+    return quantize_groups<Format, kMaskedGroup, false>(stored, matrix, rows, row);
+  quantize_groups<Format, kMaskedGroup, true>(stored, matrix, rows, row);
 }
 
 // Puts a piece of `count` channels into `staged`, and returns the largest magnitudes so far.
@@ -151,6 +161,14 @@ void quantize_patches(const Patches& patches, int64_t group, const Panel& quads,
                     : stage<Format, 2>(patches, piece, channel, count, index == begin, to, largest);
     }
     col += count;
+  }
+  if (patches.factors) {
+    largest = splat(kLeastRange);
+    for (int col = 0; col < cols; ++col) {
+      const float factor = read<float>(patches.factors + (first + col) * sizeof(float));
+      staged[col] = (Ints)((Floats)staged[col] * factor);
+      largest = larger_magnitude(largest, (Floats)staged[col]);
+    }
   }
   for (int col = cols; col % 4; ++col) staged[col] = Ints{};
 

@@ -5,6 +5,7 @@ matrix is padded with zeros to whole chunks, which are stored strip by strip. Nu
 little-endian. The sections follow each other, and csrc/int8/ reads all but the last:
 
     header   eight int64: the tag, the layout, the rows, the columns, and the bytes of the values
+    factors  in version 2: a float32 for each column, by which its input is multiplied
     index    where the values belong: see the layouts
     sums     with a mask: for each chunk and row, the sum of its values as int16; in blocks, a
              chunk's sums are followed by those of its negative values alone
@@ -24,7 +25,8 @@ from torch import Tensor
 from sparselayers.core.torch_compat import assert_async, lasting_tensors
 from sparselayers.ops.backends.packed_header import header_numbers
 
-_TAG = int.from_bytes(b"SLINT8\0\1", "little")  # the last byte is the version
+# The last byte is the version.
+_TAG, _TAG_WITH_FACTORS = (int.from_bytes(b"SLINT8\0" + end, "little") for end in (b"\1", b"\2"))
 _HEADER_BYTES, _SPARE_BYTES, _STRIP = 64, 64, 16
 DAMAGED = "the packed int8 weight is damaged: {}. Load or quantise the model again."
 
@@ -137,8 +139,11 @@ _LAYOUTS = _DENSE, _8_OF_16, _4_OF_16, _BLOCKS, _BITMASK = (
 )
 
 
-def pack(mask: Tensor | None, weight: Tensor) -> Tensor:
-    """The weights that `mask` keeps, or all of them, in the layout that suits the mask."""
+def pack(mask: Tensor | None, weight: Tensor, factors: Tensor | None = None) -> Tensor:
+    """The weights that `mask` keeps, or all of them, in the layout that suits the mask.
+
+    With `factors`, column c stands for its weights times `factors[c]`.
+    """
     if weight.dtype != torch.int8 or weight.dim() != 2:
         raise TypeError(
             f"expected a matrix of int8, got {weight.dtype} of shape {tuple(weight.shape)}."
@@ -159,7 +164,10 @@ def pack(mask: Tensor | None, weight: Tensor) -> Tensor:
         stored = stored[:rows, :cols]
         if not torch.equal(stored, mask):
             zeros = [_to_bits(mask.masked_select(stored & (weight == 0)))]
-    numbers = [_TAG, _LAYOUTS.index(layout), rows, cols, sections[-1].nbytes, 0, 0, 0]
+        if factors is not None:
+            sections.insert(0, torch.nn.functional.pad(factors.float(), (0, -cols % layout.group)))
+    tag = _TAG if factors is None else _TAG_WITH_FACTORS
+    numbers = [tag, _LAYOUTS.index(layout), rows, cols, sections[-1].nbytes, 0, 0, 0]
     parts = [torch.tensor(numbers, device=weight.device), *sections, weight.new_zeros(_SPARE_BYTES)]
     return torch.cat([part.flatten().view(torch.uint8) for part in parts + zeros if part.numel()])
 
@@ -176,6 +184,15 @@ def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
 
 def weight_of(packed: Tensor) -> Tensor:
     return _read(packed, may_wait=packed.is_cpu)[1]
+
+
+def factors_of(packed: Tensor) -> Tensor | None:
+    _, _, cols, _, factor_bytes = _header(packed)
+    if not factor_bytes:
+        return None
+    section = packed[_HEADER_BYTES : _HEADER_BYTES + factor_bytes]
+    _check_count(section, factor_bytes)
+    return section.clone().view(torch.float32)[:cols]
 
 
 def shape_of(packed: Tensor) -> tuple[int, int]:
@@ -208,29 +225,32 @@ def _layout_for(mask: Tensor) -> _Fixed | _Masked:
     return _BITMASK
 
 
-def _header(packed: Tensor) -> tuple[_Fixed | _Masked, int, int, int]:
-    """The layout, the rows, the columns and the bytes of the values."""
+def _header(packed: Tensor) -> tuple[_Fixed | _Masked, int, int, int, int]:
+    """The layout, the rows, the columns, and the bytes of the values and of the factors."""
     if packed.dtype != torch.uint8 or packed.dim() != 1 or len(packed) < _HEADER_BYTES:
         raise ValueError(DAMAGED.format(f"it is {packed.dtype} of shape {tuple(packed.shape)}"))
     tag, layout, rows, cols, value_bytes = header_numbers(packed)
-    if tag != _TAG and (tag ^ _TAG) % 2**56 == 0:
+    is_known = tag in (_TAG, _TAG_WITH_FACTORS)
+    if not is_known and (tag ^ _TAG) % 2**56 == 0:
         raise ValueError(
-            f"expected an int8 weight packed in version {_TAG >> 56}, got version {tag >> 56}. "
+            f"expected an int8 weight packed in version 1 or 2, got version {tag >> 56}. "
             "Open it with the release of sparselayers that made it, and move it with sl.save."
         )
-    if tag != _TAG or not 0 <= layout < len(_LAYOUTS) or min(rows, cols, value_bytes) < 0:
+    if not is_known or not 0 <= layout < len(_LAYOUTS) or min(rows, cols, value_bytes) < 0:
         raise ValueError(DAMAGED.format("its header makes no sense"))
-    return _LAYOUTS[layout], rows, cols, value_bytes
+    factor_bytes = 0 if tag == _TAG else 4 * (cols + -cols % _LAYOUTS[layout].group)
+    return _LAYOUTS[layout], rows, cols, value_bytes, factor_bytes
 
 
 def _read(packed: Tensor, *, may_wait: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Which positions are stored, the weights, and the section of zeros."""
-    layout, rows, cols, value_bytes = _header(packed)
+    layout, rows, cols, value_bytes, factor_bytes = _header(packed)
     strips, groups = -(-rows // _STRIP), -(-cols // layout.group)
     if not strips * groups:
         weight = packed.new_zeros((rows, cols), dtype=torch.int8)
         return weight.bool(), weight, packed[:0]
-    sizes = [_HEADER_BYTES, *layout.section_bytes(strips, groups), value_bytes, _SPARE_BYTES]
+    start = _HEADER_BYTES + factor_bytes
+    sizes = [start, *layout.section_bytes(strips, groups), value_bytes, _SPARE_BYTES]
     if sum(sizes) > len(packed):
         raise ValueError(DAMAGED.format(f"expected {sum(sizes)} bytes, got {len(packed)}"))
     _, index, _, _, values, _, zeros = packed.split([*sizes, len(packed) - sum(sizes)])

@@ -14,7 +14,7 @@ from sparselayers.core.validation import check_value_dtype
 from sparselayers.ops.backends import AUTO, BACKENDS, choice, dense_convolution
 from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.native import int8 as native
-from sparselayers.ops.backends.packed import DAMAGED, shape_of, weight_of
+from sparselayers.ops.backends.packed import DAMAGED, factors_of, shape_of, weight_of
 
 _NATIVE = BACKENDS["native"]
 NATIVE_NAMES = (AUTO, _NATIVE.name)
@@ -23,7 +23,10 @@ _FEW_CHANNELS = 16
 
 def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     wide = torch.promote_types(dtype, torch.float32)
-    return (weight_of(packed) * scales.to(wide).unsqueeze(1)).to(dtype).contiguous()
+    matrix = weight_of(packed) * scales.to(wide).unsqueeze(1)
+    if (factors := factors_of(packed)) is not None:
+        matrix = matrix * factors
+    return matrix.to(dtype).contiguous()
 
 
 def as_kernels(matrix: Tensor, convolution: Convolution) -> Tensor:

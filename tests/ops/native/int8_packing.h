@@ -12,6 +12,7 @@ struct Packed {
   int layout;
   int64_t rows, cols, group;
   std::vector<int8_t> weights;  // rows × cols
+  std::vector<int> signs;       // the inputs' factors, which are ±1 so that rounding stays exact
   std::vector<char> bytes;
 
   template <class Draw>
@@ -28,7 +29,13 @@ struct Packed {
         if (layout < SL_BLOCKS) add_fixed(row, col, random, keep);
       }
     }
-    append(bytes, sl_int8_header{SL_INT8_TAG, layout, rows, cols, int64_t(values_.size()), {}});
+    const bool has_factors = random() % 2;
+    const int64_t tag = has_factors ? SL_INT8_TAG_WITH_FACTORS : SL_INT8_TAG;
+    append(bytes, sl_int8_header{tag, layout, rows, cols, int64_t(values_.size()), {}});
+    for (int64_t col = 0; col < cols || col % group; ++col) {
+      signs.push_back(has_factors && random() % 2 ? -1 : 1);
+      if (has_factors) append<float>(bytes, signs.back());
+    }
     for (const auto* section : {&index_, &sums_, &starts_, &values_}) {
       bytes.insert(bytes.end(), section->begin(), section->end());
     }

@@ -59,7 +59,7 @@ struct Int8Case {
     for (int64_t first = 0; first < matrix.cols; first += matrix.group) {
       int32_t sum = 0;
       for (int64_t col = first; col < std::min(first + matrix.group, matrix.cols); ++col) {
-        sum += inputs[col] * matrix.weights[feature * matrix.cols + col];
+        sum += inputs[col] * matrix.signs[col] * matrix.weights[feature * matrix.cols + col];
       }
       total += sum;
     }

@@ -39,7 +39,7 @@ class CConvolution(ctypes.Structure):
 
 _SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
 FILE_NAME = f"libsparselayers_kernels.{_SUFFIX}"
-_ABI_VERSION = 2
+_ABI_VERSION = 3
 _REINSTALL = {
     "win32": "Install sparselayers again with `pip install -v`, which shows its compiler's errors.",
     "darwin": "Get a compiler with `xcode-select --install`, then install sparselayers again.",
