@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sparselayers.core.process import finish
+from sparselayers.nn import events
 from sparselayers.nn.adapters import refuse_masked_adapters
 from sparselayers.nn.change import change, check_can_change, has_stock_class
 from sparselayers.nn.entries import largest_in
@@ -105,6 +106,8 @@ def _blank_copy(source: nn.Module, *, with_weights: bool) -> nn.Module:
 
 def adapt_parents(model: nn.Module) -> None:
     """Do what the parents of sparse layers need, or undo it where none is left."""
+    for listener in events.after_conversion:
+        listener(model)
     for module in model.modules():
         if not isinstance(module, nn.TransformerEncoder):
             continue

@@ -116,7 +116,7 @@ def test_tuning_leaves_the_model_and_the_generator_as_they_were():
 
 def test_a_layer_whose_parent_uses_its_weight_is_tuned(used, favour):
     model, x = nn.MultiheadAttention(8, 2), torch.randn(5, 3, 8)
-    sl.sparsify(model, 0.5)
+    sl.sparsify(model, {"types": "Linear", "sparsity": 0.5})
     favour("torch")
     assert sl.tune(model, (x, x, x)) == {"out_proj": "torch"}
     used.clear()
