@@ -5,6 +5,8 @@ import os
 import signal
 import warnings
 
+import torch
+
 
 def is_killed(work, *, after, when=lambda *arguments: True):
     """Run `work` until it has renamed or unlinked `after` times. False if it ends sooner."""
@@ -15,6 +17,7 @@ def is_killed(work, *, after, when=lambda *arguments: True):
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status in (0, -signal.SIGKILL)
         return bool(status)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     calls = itertools.count()
 
     def counting(real):

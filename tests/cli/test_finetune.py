@@ -15,6 +15,7 @@ import torch
 import transformers
 import yaml
 from cli import tiny
+from killing import is_killed
 from safetensors.torch import load_file
 
 import sparselayers as sl
@@ -87,7 +88,7 @@ def test_it_learns_the_labels_and_reports_the_saved_model(command, make, oracle,
 
 def test_by_default_it_follows_the_dense_model_and_not_the_labels(command):
     dense = tiny.text_classifier()
-    write_recipe(steps=40, freeze="*.embeddings")
+    write_recipe(steps=80, freeze="*.embeddings")
     assert command(f"{FINETUNE} --out out").status == 0
     table = Path("data/train.csv")
     table.write_text(table.read_text().replace("light", "dark"))
@@ -228,6 +229,18 @@ def test_a_full_disk_at_a_checkpoint(command, interrupt, room):
     assert re.match("error: cannot write a checkpoint .* disk is full", err.splitlines()[-1])
     assert os.listdir("out/unfinished") == ["checkpoint-5"]
     assert command(f"{FINETUNE} --out out").status == 0
+
+
+def test_the_same_command_ends_a_run_that_was_killed_in_its_last_save(command):
+    tiny.text_classifier()
+    write_recipe(steps=4)
+    line, key = f"{FINETUNE} --out out", Path("out/model.safetensors")
+    assert is_killed(lambda: command(line), after=0, when=lambda *paths: key in paths)
+    assert Path("out/tokenizer.json").exists()
+    status, _, err = command(line)
+    assert (status, "Resuming" in err) == (0, True), err
+    assert [path for path in Path("out").iterdir() if path.is_dir() or path.name[0] == "."] == []
+    assert sl.summary(sl.hf.from_pretrained("out")).sparsity == 0.75
 
 
 def test_a_bfloat16_model_stays_one_and_its_size_is_true(command):

@@ -46,7 +46,7 @@ def find_files(path: Path, suffixes: Collection[str]) -> list[Path]:
     """The file itself, or the files of these types in a folder and below it."""
     if not path.is_dir():
         return [path]
-    files, pending = [], [path]
+    files, pending = list[Path](), [path]
     while pending:
         for entry in entries_of(pending.pop()):
             (pending if entry.is_dir() else files).append(entry)

@@ -222,7 +222,7 @@ def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _read_parquet(path: Path, wanted: Sequence[Columns]) -> _Rows:
     require("pyarrow", extra="hf")
-    from pyarrow import parquet
+    from pyarrow import parquet  # type: ignore[import-untyped]
 
     try:
         table = parquet.ParquetFile(path).read()
