@@ -357,14 +357,16 @@ def test_a_config_is_marked_only_for_a_sparse_model(tiny, tmp_path, monkeypatch)
 
     sl.sparsify(sparse := tiny("gpt2"), 0.75)
     assert not is_marked(tiny("gpt2").config)
-    assert not is_marked(dense := type(sparse)(sparse.config))
+    dense = type(sparse)(sparse.config)
+    assert not is_marked(dense)
     assert is_marked(sparse.config)
     assert_identical(type(dense).from_pretrained(tmp_path), dense)  # the mark does no harm
     assert not is_marked(hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(tmp_path)))
     assert is_marked(sparse)
     for loaded in (type(dense).from_pretrained(tmp_path), sl.hf.from_pretrained(tmp_path)):
         assert is_marked(loaded.config)
-    assert is_marked((quantized := sl.quantize(tiny("llama"), dense=True)).config)
+    quantized = sl.quantize(tiny("llama"), dense=True)
+    assert is_marked(quantized.config)
     assert not is_marked(sl.densify(quantized).config)
 
 
