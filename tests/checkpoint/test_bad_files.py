@@ -73,8 +73,8 @@ def test_nothing_is_unpickled(path, refused):
 
 def test_other_files(path, refused):
     tensors = load_file(path)
-    save_file({k: v.clone() for k, v in tensors.items()}, path, {next(iter(METADATA)): "3"})
-    refused("expected format version 1 or 2, got '3'.*upgrade")
+    save_file({k: v.clone() for k, v in tensors.items()}, path, {next(iter(METADATA)): "4"})
+    refused("expected format version 1 to 3, got '4'.*upgrade")
     save_file(dense().state_dict(), path)
     refused("expected a file from sl.save")
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
@@ -99,7 +99,7 @@ def test_declared_sizes_are_not_believed(path, refused, shape):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda t, m: m.update(version=3), "upgrade"),
+        (lambda t, m: m.update(version=4), "upgrade"),
         (lambda t, m: m.update(layers=[]), "layers and aliases"),
         (lambda t, m: m["layers"]["1"].update(kind="conv"), "kinds .*linear.*got 'conv'"),
         (lambda t, m: m["layers"]["1"].update(kind="embedding"), "got a SparseEmbedding"),

@@ -22,7 +22,10 @@ from sparselayers.nn.slot import slots_of
 from sparselayers.ops import int8
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:sl.quantize leaves", "ignore:pruning leaves"
+    "error::UserWarning",
+    "ignore:sl.quantize leaves",
+    "ignore:pruning leaves",
+    "ignore:no weight has enough",
 )
 X = batch(1, torch.float32)
 
