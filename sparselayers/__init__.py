@@ -10,7 +10,10 @@ from sparselayers.core.errors import CheckpointError, RecipeError
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.distillation import Distillation
 from sparselayers.inference.comparison import compare
+from sparselayers.inference.quantization import quantize
+from sparselayers.inference.tuning import tune
 from sparselayers.integrations import hooks as _hooks
 from sparselayers.integrations.averaging import ema_multi_avg_fn
 from sparselayers.integrations.onnx import export_onnx
@@ -26,17 +29,14 @@ from sparselayers.nn import (
     SparseLSTM,
     SparseMultiheadAttention,
 )
-from sparselayers.nn.convert import densify
+from sparselayers.nn.conversion.convert import densify
 from sparselayers.ops.backends import use_backend
-from sparselayers.pruning.distillation import Distillation
+from sparselayers.pruning.allocation.planning import plan
 from sparselayers.pruning.one_shot import sparsify
-from sparselayers.pruning.planning import plan
-from sparselayers.pruning.pruner import Pruner
-from sparselayers.pruning.quantization import quantize
-from sparselayers.pruning.recipe import Recipe
-from sparselayers.pruning.recipe.builder import build
 from sparselayers.pruning.report import summary
-from sparselayers.pruning.tuning import tune
+from sparselayers.pruning.training.pruner import Pruner
+from sparselayers.recipe import Recipe
+from sparselayers.recipe.builder import build
 
 __version__ = "0.2.0"  # pyproject.toml reads it from here
 
@@ -77,7 +77,7 @@ __all__ = [
 ]
 
 _hooks.connect()
-_old_paths.keep(CheckpointError, Pruner, Recipe, RecipeError, SparseMatrix, SparsityPattern)
+_old_paths.register()
 
 
 def __getattr__(name: str) -> _types.ModuleType:

@@ -1,53 +1,50 @@
-"""Keep the module paths of released versions importable, for programs and for pickles."""
+"""The module paths that released versions wrote into pickles, and where their classes are now."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
-from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
-# A package that moved takes its modules along, unless they have a row of their own.
 _MOVED = {
     "averaging": "integrations.averaging",
-    "distributed": "integrations",
     "errors": "core.errors",
-    "hf": "integrations.hf",
-    "lightning": "integrations.lightning",
+    "hf.callback": "integrations.hf.callback",
     "matrix": "core.matrix",
+    "nn.attention": "nn.layers.attention",
+    "nn.bmm": "nn.layers.bmm",
+    "nn.convolution": "nn.layers.convolution",
+    "nn.embedding": "nn.layers.embedding",
+    "nn.experts": "nn.layers.experts",
+    "nn.int8_weight": "nn.formats.int8_weight",
+    "nn.linear": "nn.layers.linear",
+    "nn.recurrent": "nn.layers.recurrent",
+    "nn.transformers_conv1d": "nn.layers.transformers_conv1d",
+    "nn.weight": "nn.formats.weight",
     "pattern": "core.pattern",
-    "pruner": "pruning.pruner",
-    "recipe": "pruning.recipe",
+    "pruner": "pruning.training.pruner",
+    "pruning.distillation": "distillation",
+    "pruning.distillation.distillation": "distillation.distillation",
+    "pruning.distillation.lessons": "distillation.lessons",
+    "pruning.recipe": "recipe",
+    "pruning.recipe.frozen": "recipe.frozen",
+    "pruning.recipe.schema": "recipe.schema",
+    "pruning.targets": "pruning.selection.targets",
     "report": "pruning.report",
-    "targets": "pruning.targets",
+    "targets": "pruning.selection.targets",
 }
 
 
-class _Aliases:
-    """Imports a moved module once, under its present name."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        package, _, old = name.partition(".")
-        first, dot, rest = old.partition(".")
-        if package != "sparselayers" or first not in _MOVED:
-            return None
-        present = f"{package}.{_MOVED.get(old) or _MOVED[first] + dot + rest}"
-        return ModuleSpec(name, self, loader_state=present)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        present = module.__spec__.loader_state  # type: ignore[union-attr]
-        sys.modules[module.__name__] = importlib.import_module(present)
+def register() -> None:
+    """pickle imports the package before it looks for one of these, and then finds it loaded."""
+    for old, present in _MOVED.items():
+        module = sys.modules[f"sparselayers.{old}"] = ModuleType(f"sparselayers.{old}")
+        vars(module).update(__path__=[], __getattr__=functools.partial(_find, present))
 
 
-def keep(*classes: type) -> None:
-    """Serve the old paths, and let `classes` go by theirs, as torch's `safe_globals` needs."""
-    sys.meta_path.insert(0, _Aliases())
-    for cls in classes:
-        for old, present in _MOVED.items():
-            cls.__module__ = cls.__module__.replace(
-                f"sparselayers.{present}", f"sparselayers.{old}"
-            )
-        importlib.import_module(cls.__module__)
+def _find(present: str, name: str) -> Any:
+    if name.startswith("__"):  # as by tools that look through all loaded modules
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"sparselayers.{present}"), name)

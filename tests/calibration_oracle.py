@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration import prune_calibrated
 from sparselayers.pruning.methods import METHODS, Job

@@ -8,7 +8,7 @@ from oracle import exact, pattern_of
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 
 never_dense = pytest.mark.filterwarnings("error:reading the .* builds the dense matrix")

@@ -15,7 +15,7 @@ from sparselayers.checkpoint.files import read, write
 from sparselayers.checkpoint.restore import convert, restore
 from sparselayers.checkpoint.state_dicts import SOURCE, StateReader, may_convert
 from sparselayers.core.errors import CheckpointError
-from sparselayers.nn.convert import check_is_module
+from sparselayers.nn.conversion.convert import check_is_module
 
 __all__ = ["convert_as_saved", "load", "load_state_dict", "save"]
 

@@ -16,9 +16,9 @@ from sparselayers.checkpoint.masks import smallest_form
 from sparselayers.core.matrix import check_values
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.nn.int8_weight import Int8Weight
+from sparselayers.nn.formats.int8_weight import Int8Weight
 from sparselayers.nn.slot import Slot, int8_slots, slots_of
-from sparselayers.pruning.targets import unwrapped
+from sparselayers.pruning.selection.targets import unwrapped
 
 _OTHER_QUANTIZER = (
     "If another library has quantised the model, use sl.quantize(model, dense=True) in its place, "

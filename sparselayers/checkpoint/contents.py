@@ -12,7 +12,7 @@ from torch import Tensor
 from sparselayers.checkpoint.masks import StoredMask
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
-from sparselayers.nn.weight import keys_of, prefix_of
+from sparselayers.nn.formats.weight import keys_of, prefix_of
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.nn.int8_weight import check_factors, check_scales
-from sparselayers.nn.kinds import kinds_by_name
+from sparselayers.nn.conversion.kinds import kinds_by_name
+from sparselayers.nn.formats.int8_weight import check_factors, check_scales
 
 _MAX_MANIFEST_BYTES = 64 * 2**20
 _UPGRADE = "If a newer release wrote the file, upgrade sparselayers."

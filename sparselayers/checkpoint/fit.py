@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from sparselayers.checkpoint.capture import slots_by_key
 from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, SavedWeight, key_of
 from sparselayers.core.errors import CheckpointError
-from sparselayers.nn.change import check_can_change, intact_pattern
-from sparselayers.nn.int8_change import why_not_int8
-from sparselayers.nn.kinds import kinds_by_name
+from sparselayers.nn.conversion.change import check_can_change, intact_pattern
+from sparselayers.nn.conversion.kinds import kinds_by_name
+from sparselayers.nn.conversion.ties import Tie, find_ties, why_not_with_ties
+from sparselayers.nn.formats.int8_change import why_not_int8
+from sparselayers.nn.formats.weight import keys_of
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.ties import Tie, find_ties, why_not_with_ties
-from sparselayers.nn.weight import keys_of
 
 _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."
 

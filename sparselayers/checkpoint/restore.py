@@ -15,11 +15,11 @@ from sparselayers.checkpoint.fit import Fit, check_fit, holds_already, is_extra_
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import trusted_pattern
 from sparselayers.core.process import finish
-from sparselayers.nn import optimizer_state
-from sparselayers.nn.change import Step, change
-from sparselayers.nn.convert import adapt_parents
-from sparselayers.nn.int8_change import freezing, steps_to_int8
-from sparselayers.nn.int8_weight import Rounded
+from sparselayers.nn.conversion import optimizer_state
+from sparselayers.nn.conversion.change import Step, change
+from sparselayers.nn.conversion.convert import adapt_parents
+from sparselayers.nn.formats.int8_change import freezing, steps_to_int8
+from sparselayers.nn.formats.int8_weight import Rounded
 from sparselayers.nn.slot import Slot
 
 

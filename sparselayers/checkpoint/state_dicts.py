@@ -18,13 +18,13 @@ from sparselayers.core.matrix import SparseMatrix, check_values
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import positions_of, sources_between
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.nn.change import intact_pattern
-from sparselayers.nn.int8_change import FROZEN, why_not_int8
-from sparselayers.nn.int8_weight import Int8Weight, int8_keys
+from sparselayers.nn.conversion.change import intact_pattern
+from sparselayers.nn.conversion.obstacles import obstacle
+from sparselayers.nn.formats.int8_change import FROZEN, why_not_int8
+from sparselayers.nn.formats.int8_weight import Int8Weight, int8_keys
+from sparselayers.nn.formats.weight import keys_of
 from sparselayers.nn.loading import is_empty_weight, shape_key
-from sparselayers.nn.obstacles import obstacle
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.weight import keys_of
 
 SOURCE = "the state dict"
 _WRAPPER_PREFIX = "module."  # of DDP and DataParallel

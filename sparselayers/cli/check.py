@@ -9,10 +9,10 @@ import yaml
 from torch import nn
 
 from sparselayers.cli.training.settings import likely_typos
-from sparselayers.pruning.recipe import Recipe
-from sparselayers.pruning.recipe.builder import build
-from sparselayers.pruning.recipe.values import parse_plain
-from sparselayers.pruning.targets import select_by_rules
+from sparselayers.pruning.selection.targets import select_by_rules
+from sparselayers.recipe import Recipe
+from sparselayers.recipe.builder import build
+from sparselayers.recipe.values import parse_plain
 
 
 class RecipeDumper(yaml.SafeDumper):

@@ -10,7 +10,7 @@ from sparselayers.cli import options
 from sparselayers.cli.console import CommandError, require
 from sparselayers.cli.data.folders import entries_of, splits_named_by
 from sparselayers.cli.training.settings import settings_of
-from sparselayers.pruning.recipe import as_recipe
+from sparselayers.recipe import as_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ from sparselayers.cli.console import printable, require
 from sparselayers.cli.plot import plot_patterns
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.integrations.transformers_folder import weight_files
-from sparselayers.nn.kinds import kinds_by_name
+from sparselayers.nn.conversion.kinds import kinds_by_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,9 @@ from torch import nn
 from sparselayers.checkpoint.encoding import VERSIONS
 from sparselayers.checkpoint.files import staging_folder
 from sparselayers.cli.console import CommandError, reporting_errors, say
-from sparselayers.pruning.quantization import quantize
-from sparselayers.pruning.recipe import Recipe
+from sparselayers.inference.quantization import quantize
 from sparselayers.pruning.sizes import LargerThanDense
+from sparselayers.recipe import Recipe
 
 DTYPES = ("float32", "bfloat16", "float16")
 

@@ -16,9 +16,9 @@ from sparselayers.cli.check import RecipeDumper
 from sparselayers.cli.console import CommandError, printable, reporting_errors, require, say
 from sparselayers.cli.data import samples
 from sparselayers.cli.plot import check_image_name, plot_errors
+from sparselayers.pruning.allocation.planning import DEFAULT_METHOD, Plan, check_goal, make_plan
 from sparselayers.pruning.methods import METHODS
-from sparselayers.pruning.planning import DEFAULT_METHOD, Plan, check_goal, make_plan
-from sparselayers.pruning.recipe import Recipe, Rule
+from sparselayers.recipe import Recipe, Rule
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from sparselayers.cli.console import CommandError, printable
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import row_indices
 from sparselayers.core.progress import track
-from sparselayers.pruning.planning import Plan
+from sparselayers.pruning.allocation.planning import Plan
 
 _MAX_CELLS = 256
 _PANEL_INCHES = 3.2

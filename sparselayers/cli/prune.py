@@ -14,11 +14,11 @@ from sparselayers.cli.console import CommandError, reporting_errors, require, sa
 from sparselayers.cli.data import samples
 from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
 from sparselayers.pruning.calibration.batches import evaluating
-from sparselayers.pruning.fidelity import Reference
-from sparselayers.pruning.held_out import Split
+from sparselayers.pruning.fidelity.held_out import Split
+from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.one_shot import sparsify
-from sparselayers.pruning.recipe import Recipe, as_recipe
 from sparselayers.pruning.report import summary
+from sparselayers.recipe import Recipe, as_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparselayers.core import graphs, streams
-from sparselayers.core.digest import digest_of
-from sparselayers.core.reuse import reused
+from sparselayers.core.device import graphs, streams
+from sparselayers.core.device.digest import digest_of
+from sparselayers.core.device.reuse import reused
 from sparselayers.core.torch_compat import (
     assert_async,
     holds_data,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparselayers.core import device_ranking
+from sparselayers.core.device import ranking as device_ranking
 from sparselayers.core.indexing import indices_of
 
 

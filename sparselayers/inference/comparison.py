@@ -14,15 +14,15 @@ from torch import nn
 
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import is_compiler_loaded
-from sparselayers.nn.convert import check_is_module
+from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.pruning.calibration.batches import (
     as_batches,
     evaluating,
     first_float,
     prepare_call,
 )
-from sparselayers.pruning.fidelity import Fidelity, Reference
-from sparselayers.pruning.outputs import OutputKind, check_kind
+from sparselayers.pruning.fidelity.outputs import OutputKind, check_kind
+from sparselayers.pruning.fidelity.scores import Fidelity, Reference
 from sparselayers.pruning.report import markdown_table, summary
 
 _TIMED_BATCHES, _FEWEST_ROUNDS, _FEWEST_SECONDS = 4, 6, 0.1

@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from sparselayers.core.collectives import agree, differing, first_ranks_pattern
 from sparselayers.core.pattern import fingerprint
 from sparselayers.core.torch_compat import uncompiled
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
+from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.weight import sparse_weights
 
 # Each wrapper, and the ids of the parameters that it averages.
 _wrappers: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from sparselayers.core.collectives import agree, differing, first_ranks_pattern
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.nn.change import install
+from sparselayers.nn.conversion.change import install
+from sparselayers.nn.formats.weight import SparseWeight, sparse_weights
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.weight import SparseWeight, sparse_weights
 
 
 @dataclass

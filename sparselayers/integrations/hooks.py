@@ -21,8 +21,8 @@ from sparselayers.integrations.lora import teach_peft
 from sparselayers.integrations.onnx import wrap_stock_export
 from sparselayers.integrations.stock_methods import note_models, wrap_stock_methods
 from sparselayers.integrations.wrapping import wrap_method
-from sparselayers.nn import events, optimizer_state
-from sparselayers.pruning import resuming
+from sparselayers.nn.conversion import events, optimizer_state
+from sparselayers.pruning.training import resuming
 
 
 def connect() -> None:

@@ -22,12 +22,12 @@ from sparselayers.checkpoint import convert_as_saved
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
 from sparselayers.integrations import schedules
 from sparselayers.integrations.wrapping import wrap_method
-from sparselayers.nn.change import change
-from sparselayers.nn.convert import adapt_parents
+from sparselayers.nn.conversion.change import change
+from sparselayers.nn.conversion.convert import adapt_parents
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.pruning.calibration import as_batches
-from sparselayers.pruning.pruner import Pruner
-from sparselayers.pruning.recipe import RecipeLike, as_recipe
+from sparselayers.pruning.training.pruner import Pruner
+from sparselayers.recipe import RecipeLike, as_recipe
 
 __all__ = ["PruningCallback"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.pruning.recipe import Recipe
+from sparselayers.recipe import Recipe
 
 
 def last_pruning_step(recipe: Recipe) -> int:

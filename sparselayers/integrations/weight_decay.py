@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparselayers.nn.kinds import kind_of
-from sparselayers.nn.optimizer_state import has_seen_dense
-from sparselayers.nn.weight import modules_holding
+from sparselayers.nn.conversion.kinds import kind_of
+from sparselayers.nn.conversion.optimizer_state import has_seen_dense
+from sparselayers.nn.formats.weight import modules_holding
 
 
 def check_groups(optimizer: Optimizer) -> None:

@@ -18,7 +18,7 @@ from sparselayers.core.torch_compat import (
     version_of,
 )
 from sparselayers.functional.attention import multi_head_attention_forward
-from sparselayers.nn.int8_change import FROZEN
+from sparselayers.nn.formats.int8_change import FROZEN
 from sparselayers.nn.slot import Slot
 
 

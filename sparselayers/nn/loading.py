@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.torch_compat import holds_data
-from sparselayers.nn.change import change, install, intact_pattern
+from sparselayers.nn.conversion.change import change, install, intact_pattern
+from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.weight import sparse_weights
 
 
 def shape_key(name: str) -> str:

@@ -24,12 +24,12 @@ from sparselayers.core.pattern import (
 from sparselayers.core.positions import random_pattern
 from sparselayers.core.validation import as_matrix_shape, check_value_dtype, nnz_for
 from sparselayers.functional.linear import linear_of
-from sparselayers.nn import convert, events
-from sparselayers.nn.change import install
+from sparselayers.nn.conversion import convert, events
+from sparselayers.nn.conversion.change import install
+from sparselayers.nn.formats.weight import UNSET, SparseWeight, sparse_weights
 from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.loading import empty_weight, is_empty_weight, load_weights, shape_key
 from sparselayers.nn.slot import Slot
-from sparselayers.nn.weight import UNSET, SparseWeight, sparse_weights
 from sparselayers.ops.backends import AUTO
 
 _Module = TypeVar("_Module", bound="SparseModule")

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.nn.int8_weight import Int8Weight, int8_weights
-from sparselayers.nn.kinds import Kind, kind_of
-from sparselayers.nn.weight import Layout, SparseWeight, sparse_weights
+from sparselayers.nn.conversion.kinds import Kind, kind_of
+from sparselayers.nn.formats.int8_weight import Int8Weight, int8_weights
+from sparselayers.nn.formats.weight import Layout, SparseWeight, sparse_weights
 
 
 class Slot(NamedTuple):

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparselayers.core.device.reuse import one_call
 from sparselayers.core.pattern import SparsityPattern, pattern_of
 from sparselayers.core.positions import transposed
-from sparselayers.core.reuse import one_call
 from sparselayers.core.torch_compat import are_transforms_active, is_exporting, is_jit_tracing
 from sparselayers.ops.backends import forced_backend
 from sparselayers.ops.backends.run import SDDMM, SPMM, run

@@ -10,7 +10,7 @@ import torch
 from sparselayers.core.errors import RecipeError
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.methods import GROWTHS, METHODS
-from sparselayers.pruning.targets import Selection
+from sparselayers.pruning.selection.targets import Selection
 
 
 def check_trains(selection: Selection, *, has_steps: bool) -> None:

@@ -10,24 +10,24 @@ from torch.optim import Optimizer
 
 from sparselayers.core.collectives import meet
 from sparselayers.core.process import finish
-from sparselayers.nn.convert import adapt_parents, check_is_module
+from sparselayers.nn.conversion.convert import adapt_parents, check_is_module
+from sparselayers.nn.conversion.events import replica_group
+from sparselayers.nn.conversion.optimizer_state import as_optimizers
 from sparselayers.nn.entries import largest_in
-from sparselayers.nn.events import replica_group
-from sparselayers.nn.optimizer_state import as_optimizers
-from sparselayers.pruning.held_out import Split, hold_out
-from sparselayers.pruning.masks import apply_masks, read_masks
+from sparselayers.pruning.fidelity.held_out import Split, hold_out
 from sparselayers.pruning.needs import batches_for, check_trains, seed_for
-from sparselayers.pruning.recipe import RecipeLike, as_recipe
 from sparselayers.pruning.report import Report, summary
-from sparselayers.pruning.sizes import warn_if_larger
-from sparselayers.pruning.targets import (
+from sparselayers.pruning.selection.masks import apply_masks, read_masks
+from sparselayers.pruning.selection.targets import (
     Selection,
     Target,
     select_by_rules,
     select_mostly_zero,
     unwrapped,
 )
+from sparselayers.pruning.sizes import warn_if_larger
 from sparselayers.pruning.updates import Update
+from sparselayers.recipe import RecipeLike, as_recipe
 
 
 def sparsify(

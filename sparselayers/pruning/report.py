@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sparselayers.nn.convert import SKIP_NOTE, check_is_module
+from sparselayers.nn.conversion.convert import SKIP_NOTE, check_is_module
 from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of, sparse_slots
-from sparselayers.pruning.fidelity import Fidelity
-from sparselayers.pruning.targets import unwrapped
+from sparselayers.pruning.fidelity.scores import Fidelity
+from sparselayers.pruning.selection.targets import unwrapped
 
 _UNASKED = "no rule took it"
 

@@ -19,19 +19,19 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import positions_of
 from sparselayers.core.validation import nnz_for
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.entries import Entries, count_of, entries_of, preferring
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
-from sparselayers.pruning import distributions, structures
+from sparselayers.pruning.allocation import distributions, structures
+from sparselayers.pruning.allocation.sensitivity import share_by_error
 from sparselayers.pruning.calibration import prune_calibrated
 from sparselayers.pruning.calibration.reconstruct import Training, write
-from sparselayers.pruning.gradients import GradientProbe
 from sparselayers.pruning.methods import GROWTHS, METHODS, Job, Method
 from sparselayers.pruning.methods.random import Random
-from sparselayers.pruning.recipe import Rule
-from sparselayers.pruning.recipe.schema import SENSITIVITY
-from sparselayers.pruning.sensitivity import share_by_error
-from sparselayers.pruning.targets import Target
+from sparselayers.pruning.selection.targets import Target
+from sparselayers.pruning.training.gradients import GradientProbe
+from sparselayers.recipe import Rule
+from sparselayers.recipe.schema import SENSITIVITY
 
 _PRUNING, _REGROWTH = range(2)  # separate streams of random numbers
 

@@ -16,8 +16,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import sparselayers as sl
-from sparselayers.core import graphs
-from sparselayers.nn.change import change
+from sparselayers.core.device import graphs
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 
 pytestmark = pytest.mark.usefixtures("gpu")

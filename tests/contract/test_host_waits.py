@@ -152,7 +152,7 @@ def two_layers(width, device):
 
 @pytest.mark.parametrize("name", UPDATES)
 def test_an_update_waits_as_often_at_any_width(device, monkeypatch, name):
-    monkeypatch.setattr("sparselayers.pruning.gradients._CHUNK_ELEMENTS", 512)
+    monkeypatch.setattr("sparselayers.pruning.training.gradients._CHUNK_ELEMENTS", 512)
 
     def count(width):
         model, x = two_layers(width, device), torch.randn(8, width, device=device)

@@ -14,7 +14,7 @@ from oracle import mask_of, pattern_of, scatter
 import sparselayers as sl
 from sparselayers.core import positions
 from sparselayers.core.pattern import index_dtype
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 
 CROW, COL, SHAPE = [0, 2, 2, 3], [0, 3, 1], (3, 4)

@@ -17,7 +17,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 import sparselayers as sl
 from sparselayers.integrations.imports import after_import
 from sparselayers.integrations.onnx import initializers
-from sparselayers.nn.stock_view import as_stock, dense_weight
+from sparselayers.nn.conversion.stock_view import as_stock, dense_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 

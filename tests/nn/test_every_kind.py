@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.cli import main
-from sparselayers.nn.kinds import KINDS, kind_of
-from sparselayers.pruning import gradients
+from sparselayers.nn.conversion.kinds import KINDS, kind_of
+from sparselayers.pruning.training import gradients
 
 every_kind = pytest.mark.parametrize("name", SAMPLES)
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:LSTM with projections")

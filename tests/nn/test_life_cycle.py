@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.positions import random_pattern
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 from sparselayers.ops.backends import forced_backend
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparselayers as sl
-from sparselayers.core import graphs
+from sparselayers.core.device import graphs
 from sparselayers.core.positions import transposed
 
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from pruning.models import largest
 
 from sparselayers.core.ranking import keep_largest, share_out
-from sparselayers.pruning import distributions, schedules
-from sparselayers.pruning.structures import select
+from sparselayers.pruning.allocation import distributions
+from sparselayers.pruning.allocation.structures import select
+from sparselayers.pruning.training import schedules
 
 
 @given(

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.pruning.methods import auto
-from sparselayers.pruning.recipe import as_recipe
+from sparselayers.recipe import as_recipe
 
 
 def cnn():

@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.nn import kinds
+from sparselayers.nn.conversion import kinds
+from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.module import SparseModule
-from sparselayers.nn.weight import Layout
 from sparselayers.pruning import methods
 
 

@@ -11,11 +11,12 @@ import transformers as hf
 from torch import nn
 
 import sparselayers as sl
+from sparselayers.distillation import distillation
 from sparselayers.inference import comparison
-from sparselayers.pruning import fidelity, one_shot, report
+from sparselayers.pruning import one_shot, report
 from sparselayers.pruning.calibration.batches import tensors_in
-from sparselayers.pruning.distillation import distillation
-from sparselayers.pruning.held_out import hold_out
+from sparselayers.pruning.fidelity import scores as fidelity
+from sparselayers.pruning.fidelity.held_out import hold_out
 
 BERT = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
-from sparselayers.pruning.recipe import as_recipe
+from sparselayers.recipe import as_recipe
 
 PACKAGE = str(Path(sl.__file__).parent)
 INPUT = torch.randn(3, 6, generator=torch.Generator().manual_seed(0))

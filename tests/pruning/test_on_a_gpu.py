@@ -13,7 +13,7 @@ from torch import nn
 import sparselayers as sl
 from sparselayers.core.ranking import keep_largest
 from sparselayers.nn.entries import Entries
-from sparselayers.pruning import distributions, structures
+from sparselayers.pruning.allocation import distributions, structures
 from sparselayers.pruning.methods import GROWTHS
 
 # Few, so that many tie, and with exact sums.

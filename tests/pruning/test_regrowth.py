@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import sparselayers as sl
-from sparselayers.pruning import gradients
+from sparselayers.pruning.training import gradients
 
 
 def recipe(method="rigl", every=1, end=100, **options):

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import sparselayers as sl
+from sparselayers.inference import tuning
 from sparselayers.ops.backends import BACKENDS
-from sparselayers.pruning import tuning
 
 
 @pytest.fixture

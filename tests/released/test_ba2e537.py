@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 import sparselayers as sl
-from sparselayers.pruning.recipe import as_recipe
-from sparselayers.pruning.recipe.reader import read_yaml
+from sparselayers.recipe import as_recipe
+from sparselayers.recipe.reader import read_yaml
 
 FOLDER = Path(__file__).with_name("ba2e537")
 EXPECTED = torch.load(FOLDER / "expected.pt")
@@ -88,7 +88,7 @@ def test_pickled_objects_open_whole():
 def test_a_pickled_run_goes_on_to_the_same_weights():
     run = unpickled("run.pt")
     train(*run, STEPS_AFTER)
-    assert_close(dict(run[0].state_dict()), EXPECTED["trained"])
+    assert_close(dict(run[0].state_dict(keep_vars=True)), EXPECTED["trained"])
 
 
 def test_a_training_checkpoint_resumes_to_the_same_weights():
@@ -98,7 +98,7 @@ def test_a_training_checkpoint_resumes_to_the_same_weights():
     for part, state in zip(run, states, strict=True):
         part.load_state_dict(state)
     train(*run, STEPS_AFTER)
-    assert_close(dict(run[0].state_dict()), EXPECTED["trained"])
+    assert_close(dict(run[0].state_dict(keep_vars=True)), EXPECTED["trained"])
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch reads no later release's programs")

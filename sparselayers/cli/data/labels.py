@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from sparselayers.cli.console import CommandError
-from sparselayers.pruning.recipe.values import show, suggest
+from sparselayers.recipe.values import show, suggest
 
 # A spreadsheet may write 1 as 1.0 or 1E+00.
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,9})(?:[.,]0{1,2}|(?:[.,]0+)?e\+?0+)?")

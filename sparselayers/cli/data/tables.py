@@ -15,7 +15,7 @@ from typing import Any
 
 from sparselayers.cli.console import CommandError, first_line, require
 from sparselayers.cli.data.text import composed, open_text, read_text
-from sparselayers.pruning.recipe.values import show
+from sparselayers.recipe.values import show
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # rows; a title or notes may stand above it

@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from sparselayers.cli.training.settings import TRAINER_NAMES, Settings, count_of, setting_error
-from sparselayers.pruning.recipe import Recipe
-from sparselayers.pruning.recipe.values import show, suggest
+from sparselayers.recipe import Recipe
+from sparselayers.recipe.values import show, suggest
 
 _EPOCHS = 3
 _SHARE_BETWEEN_LINES = 0.05

@@ -22,7 +22,7 @@ from transformers import TrainerCallback
 
 from sparselayers.cli.console import CommandError, first_line, say
 from sparselayers.cli.training.batches import Batches
-from sparselayers.pruning.recipe import Recipe, as_recipe
+from sparselayers.recipe import Recipe, as_recipe
 
 FOLDER_NAME = "unfinished"
 # Written into a checkpoint last, so that one without it was cut short.

@@ -22,12 +22,12 @@ from sparselayers.cli.training.batches import Batches, hold_out
 from sparselayers.cli.training.settings import Distill, Settings, setting_error
 from sparselayers.cli.training.tasks import Task, task_of
 from sparselayers.cli.training.trainer import Reporter, Trainer, freeze
+from sparselayers.distillation import Distillation
 from sparselayers.inference.comparison import compare
 from sparselayers.integrations.hf import PruningCallback
 from sparselayers.nn.slot import int8_slots
-from sparselayers.pruning.distillation import Distillation
-from sparselayers.pruning.recipe import Recipe
 from sparselayers.pruning.report import summary
+from sparselayers.recipe import Recipe
 
 _COMPARED_BATCHES = 64
 

@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 from sparselayers.cli.options import DTYPES
 from sparselayers.core.errors import RecipeError
-from sparselayers.pruning.recipe import Recipe, values
-from sparselayers.pruning.recipe.frozen import freeze
-from sparselayers.pruning.recipe.reader import read_yaml
-from sparselayers.pruning.recipe.schema import Count, Patterns
-from sparselayers.pruning.recipe.sections import convert_keys, from_mapping, keys_of
-from sparselayers.pruning.recipe.source import FieldError, locate
-from sparselayers.pruning.recipe.values import expected
+from sparselayers.recipe import Recipe, values
+from sparselayers.recipe.frozen import freeze
+from sparselayers.recipe.reader import read_yaml
+from sparselayers.recipe.schema import Count, Patterns
+from sparselayers.recipe.sections import convert_keys, from_mapping, keys_of
+from sparselayers.recipe.source import FieldError, locate
+from sparselayers.recipe.values import expected
 
 # Arguments of transformers' Trainer, each with the setting that stands for it.
 TRAINER_NAMES = {

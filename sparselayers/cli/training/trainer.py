@@ -16,9 +16,9 @@ from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.training.batches import Batches, without_labels
 from sparselayers.cli.training.settings import Settings, count_of, setting_error
 from sparselayers.core.progress import clock_time
-from sparselayers.pruning.recipe import Recipe
-from sparselayers.pruning.recipe.values import matches, suggest
 from sparselayers.pruning.report import summary
+from sparselayers.recipe import Recipe
+from sparselayers.recipe.values import matches, suggest
 
 _SECONDS_BETWEEN_LINES = 60
 

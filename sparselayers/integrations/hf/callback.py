@@ -21,9 +21,9 @@ from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations import schedules
 from sparselayers.nn.slot import sparse_slots
 from sparselayers.pruning.calibration import as_batches
-from sparselayers.pruning.pruner import Pruner
-from sparselayers.pruning.recipe import RecipeLike, as_recipe
-from sparselayers.pruning.targets import unwrapped
+from sparselayers.pruning.selection.targets import unwrapped
+from sparselayers.pruning.training.pruner import Pruner
+from sparselayers.recipe import RecipeLike, as_recipe
 
 # Not the callback's name: Trainer may rebuild such a callback from JSON, without its calibration.
 _STATE_KEY = "sparselayers.Pruner"

@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from sparselayers.core.errors import CheckpointError
+from sparselayers.nn.conversion.ties import find_ties, why_not_with_ties
 from sparselayers.nn.slot import slots_of
-from sparselayers.nn.ties import find_ties, why_not_with_ties
-from sparselayers.pruning.matching import prunable_kind
 from sparselayers.pruning.one_shot import sparsify
+from sparselayers.pruning.selection.matching import prunable_kind
 
 # Where its releases, and SparseML before them, have put their settings in a config.
 CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from sparselayers.checkpoint.files import as_path
-from sparselayers.nn.adapters import refuse_masked_adapters
-from sparselayers.nn.convert import check_is_module
-from sparselayers.nn.device_hooks import is_offloaded
-from sparselayers.nn.kinds import STOCK_CLASS
+from sparselayers.nn.conversion.adapters import refuse_masked_adapters
+from sparselayers.nn.conversion.convert import check_is_module
+from sparselayers.nn.conversion.device_hooks import is_offloaded
+from sparselayers.nn.conversion.kinds import STOCK_CLASS
+from sparselayers.nn.conversion.stock_view import as_stock, dense_weight
 from sparselayers.nn.slot import Slot, int8_slots, sparse_slots
-from sparselayers.nn.stock_view import as_stock, dense_weight
 
 # torch.onnx.export's options that decide how the weights are stored, or rule out its graph object.
 _FIXED_OPTIONS = {"dynamo": True, "export_params": True, "keep_initializers_as_inputs": False}

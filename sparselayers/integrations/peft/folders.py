@@ -22,7 +22,7 @@ from sparselayers.integrations.transformers_folder import (
     is_marked,
     weight_counts,
 )
-from sparselayers.nn.adapters import MASKED_ADAPTERS
+from sparselayers.nn.conversion.adapters import MASKED_ADAPTERS
 from sparselayers.nn.slot import is_converted
 
 _SAVED_PREFIX = "base_model.model."

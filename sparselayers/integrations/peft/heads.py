@@ -11,7 +11,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from sparselayers.checkpoint import convert_as_saved
-from sparselayers.nn.convert import densify
+from sparselayers.nn.conversion.convert import densify
 from sparselayers.nn.slot import int8_slots, is_converted, slots_of
 
 

@@ -35,11 +35,11 @@ from sparselayers.integrations.peft.refusals import (
     embeddings,
 )
 from sparselayers.integrations.wrapping import wrap_method
-from sparselayers.nn.convert import check_is_module
-from sparselayers.nn.kinds import KINDS
+from sparselayers.nn.conversion.convert import check_is_module
+from sparselayers.nn.conversion.kinds import KINDS
+from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
+from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import is_converted
-from sparselayers.nn.stock_view import as_stock, hollow_weight
-from sparselayers.nn.weight import sparse_weights
 
 
 def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: Any) -> Any:

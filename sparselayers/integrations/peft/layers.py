@@ -20,10 +20,10 @@ from sparselayers import ops
 from sparselayers.core.pattern import fingerprint
 from sparselayers.core.process import finish
 from sparselayers.integrations.peft.config import MaskedLoraConfig
-from sparselayers.nn.adapters import MASKED_ADAPTERS
+from sparselayers.nn.conversion.adapters import MASKED_ADAPTERS
+from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
+from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, is_converted
-from sparselayers.nn.stock_view import as_stock, hollow_weight
-from sparselayers.nn.weight import sparse_weights
 
 _Weights = dict[str, Tensor]  # some of a base layer's parameters, by their keys
 

@@ -13,9 +13,9 @@ from torch import nn
 
 from sparselayers.integrations.peft.config import MaskedLoraConfig, unsupported_option
 from sparselayers.integrations.peft.layers import LORA_LAYERS, ConvertedLora
-from sparselayers.nn.change import has_stock_class
+from sparselayers.nn.conversion.change import has_stock_class
+from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, int8_slots, is_converted, sparse_slots
-from sparselayers.nn.weight import sparse_weights
 
 # Each reads or replaces the weight of the input table and of the head.
 _EMBEDDING_OPTIONS = ("trainable_token_indices", "ensure_weight_tying")

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from sparselayers.core.device.reuse import one_call
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
-from sparselayers.core.reuse import one_call
 from sparselayers.ops.backends import unfolded
 from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.lookup import LookupKernels

@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
+from sparselayers.core.device.reuse import reused
 from sparselayers.core.pattern import SparsityPattern, derived_for_call, verify
 from sparselayers.core.positions import positions_of
-from sparselayers.core.reuse import reused
 from sparselayers.ops.backends import dense_convolution, native
 from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.geometry import Convolution

@@ -10,9 +10,9 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from sparselayers.core.device.reuse import one_call, reused
 from sparselayers.core.pattern import SparsityPattern, verify, verify_for_kernel
 from sparselayers.core.positions import transposed
-from sparselayers.core.reuse import one_call, reused
 from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.dense import wins_on_gpu
 from sparselayers.ops.backends.geometry import Convolution

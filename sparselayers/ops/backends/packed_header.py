@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparselayers.core.reuse import reused
+from sparselayers.core.device.reuse import reused
 from sparselayers.core.torch_compat import assert_async, holds_data, version_of
 
 _NUMBERS = 5

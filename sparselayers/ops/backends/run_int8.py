@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from sparselayers.core.reuse import one_call
+from sparselayers.core.device.reuse import one_call
 from sparselayers.core.torch_compat import autocast_off
 from sparselayers.core.validation import check_value_dtype
 from sparselayers.ops.backends import AUTO, BACKENDS, choice, dense_convolution

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from sparselayers.core.device.reuse import one_call
 from sparselayers.core.pattern import SparsityPattern, verify
 from sparselayers.core.positions import block_diagonal
-from sparselayers.core.reuse import one_call
 from sparselayers.ops.backends.geometry import Convolution, Geometry
 
 # A chunk has at most this many elements, unless one position alone has more.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import is_compiler_loaded, tree_leaves, tree_map_only
-from sparselayers.pruning.targets import unwrapped
+from sparselayers.pruning.selection.targets import unwrapped
 
 Arguments = dict[str, Any] | tuple[Any, ...]
 

@@ -20,7 +20,7 @@ from sparselayers.pruning.calibration.replay import SeenEnough, Stream
 from sparselayers.pruning.calibration.sampling import needed_batches
 from sparselayers.pruning.calibration.survey import Block, Survey, Use
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.moments import Moments, full_precision
+from sparselayers.pruning.methods.moments import Moments, full_precision
 
 # A convolution's Hessian takes this many positions of each image, or more if the images are few.
 _ROWS_PER_SAMPLE, _ROWS_PER_COLUMN = 256, 16

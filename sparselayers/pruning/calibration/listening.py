@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from sparselayers.nn.change import opened
+from sparselayers.nn.conversion.change import opened
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.products import FACTORS, Factors, Product

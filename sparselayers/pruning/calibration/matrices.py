@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from sparselayers.nn.entries import entries_of
+from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.calibration.gather import Inputs
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.moments import Moments, full_precision
-from sparselayers.pruning.structures import select
+from sparselayers.pruning.methods.moments import Moments, full_precision
 
 
 class Pruned(NamedTuple):

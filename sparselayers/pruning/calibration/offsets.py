@@ -10,7 +10,7 @@ from torch import Tensor
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.gather import Inputs, Shortfall
 from sparselayers.pruning.calibration.norms import moved_statistics
-from sparselayers.pruning.moments import Moments, full_precision
+from sparselayers.pruning.methods.moments import Moments, full_precision
 
 _RATIOS = (0.1, 10.0)  # a channel that has lost more of its variance is not blown up again
 

@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparselayers.core.process import finish
-from sparselayers.nn.change import become
-from sparselayers.nn.weight import SparseWeight
+from sparselayers.nn.conversion.change import become
+from sparselayers.nn.formats.weight import SparseWeight
 
 
 class Snapshot:

@@ -17,7 +17,7 @@ from sparselayers.core.positions import pattern_of_mask
 from sparselayers.core.process import finish
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import lasting_tensors
-from sparselayers.nn.kinds import kind_of
+from sparselayers.nn.conversion.kinds import kind_of
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.calibration.batches import as_batches
 from sparselayers.pruning.calibration.gains import row_gains

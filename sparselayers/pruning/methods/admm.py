@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor
 
+from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.methods.base import Job, Method, register
-from sparselayers.pruning.moments import Moments
-from sparselayers.pruning.structures import select
+from sparselayers.pruning.methods.moments import Moments
 
 _ITERATIONS, _RAMP, _REFINEMENTS = 25, 18, 6
 _DAMPINGS = (0.03, 0.3)  # of inputs with unit norm; the second is tried if rounding beats the first

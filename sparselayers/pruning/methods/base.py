@@ -12,8 +12,8 @@ from torch import Tensor
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.nn.entries import Entries
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.moments import Moments
-from sparselayers.pruning.regrowth import Rewiring
+from sparselayers.pruning.methods.moments import Moments
+from sparselayers.pruning.methods.regrowth import Rewiring
 
 _Class = TypeVar("_Class", bound="type[Any]")
 

@@ -18,7 +18,7 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.positions import positions_of
 from sparselayers.core.ranking import comparable, keep_largest
 from sparselayers.pruning.methods.base import Growth, register
-from sparselayers.pruning.regrowth import Rewiring, merge
+from sparselayers.pruning.methods.regrowth import Rewiring, merge
 
 
 @register

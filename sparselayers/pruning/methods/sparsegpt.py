@@ -14,9 +14,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.methods.base import Job, Method, register
-from sparselayers.pruning.moments import Moments
-from sparselayers.pruning.structures import select
+from sparselayers.pruning.methods.moments import Moments
 
 _STRIP = 128  # columns whose updates to the rest are gathered into one product
 _DAMPINGS = (0.01, 0.1, 1.0)  # as shares of the mean diagonal entry

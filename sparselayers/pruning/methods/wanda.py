@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
+from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.methods.base import Job, Method, register
-from sparselayers.pruning.moments import Moments
-from sparselayers.pruning.structures import select
+from sparselayers.pruning.methods.moments import Moments
 
 # Inputs that never fire get this share of the largest norm, so their weights rank by magnitude.
 _DEAD_NORM = 1e-12

@@ -26,7 +26,7 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.collectives import agree, average_
-from sparselayers.nn.events import replica_group
+from sparselayers.nn.conversion.events import replica_group
 
 
 @check

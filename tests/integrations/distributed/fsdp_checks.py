@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import sparselayers as sl
 from sparselayers.core.collectives import agree
 from sparselayers.core.positions import random_pattern
-from sparselayers.nn.change import change
+from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import sparselayers as sl
 from sparselayers.core.collectives import agree, average_
-from sparselayers.nn.events import replica_group
+from sparselayers.nn.conversion.events import replica_group
 
 
 def run_until_failure(names, folder):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.moe import use_experts_implementation
 
 import sparselayers as sl
-from sparselayers.nn.experts import routers
+from sparselayers.nn.layers.experts import routers
 
 pytestmark = pytest.mark.filterwarnings("error:.*builds the dense")
 RULE = {"types": "Experts", "sparsity": 0.75}

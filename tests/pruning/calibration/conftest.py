@@ -2,7 +2,7 @@ import pytest
 
 from sparselayers.pruning import one_shot
 from sparselayers.pruning.calibration import as_batches
-from sparselayers.pruning.held_out import Split
+from sparselayers.pruning.fidelity.held_out import Split
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.pruning.moments import Moments
+from sparselayers.pruning.methods.moments import Moments
 
 ADMM = {"sparsity": 0.5, "method": "admm", "types": "all"}
 

@@ -21,8 +21,8 @@ from torch.testing import assert_close
 import sparselayers as sl
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.methods import METHODS, Job
+from sparselayers.pruning.methods.moments import Moments
 from sparselayers.pruning.methods.sparsegpt import factorise
-from sparselayers.pruning.moments import Moments
 
 every_method = pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
 

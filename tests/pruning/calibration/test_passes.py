@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.pruning.calibration import units, walk
-from sparselayers.pruning.moments import Moments
+from sparselayers.pruning.methods.moments import Moments
 
 
 class Mixture(nn.Module):

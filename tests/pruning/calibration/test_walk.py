@@ -12,7 +12,7 @@ import sparselayers as sl
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration import prune_calibrated
 from sparselayers.pruning.methods import METHODS, Job
-from sparselayers.pruning.moments import Moments
+from sparselayers.pruning.methods.moments import Moments
 
 
 class Gated(nn.Module):

@@ -1,6 +1,6 @@
 import pytest
 
-from sparselayers.pruning.recipe import Recipe
+from sparselayers.recipe import Recipe
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from torch import nn
 
 from sparselayers import nn as sparse_nn
 from sparselayers.core.errors import RecipeError
-from sparselayers.pruning.recipe.builder import build
+from sparselayers.recipe.builder import build
 
 
 def test_build_matches_the_model_written_by_hand(load):

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.pruning.recipe import Recipe, as_recipe
-from sparselayers.pruning.recipe.builder import build
+from sparselayers.recipe import Recipe, as_recipe
+from sparselayers.recipe.builder import build
 
 CASES = int(os.environ.get("SPARSELAYERS_FUZZ_CASES", 500))
 

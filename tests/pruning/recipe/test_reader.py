@@ -3,7 +3,7 @@
 import pytest
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.pruning.recipe import Structure
+from sparselayers.recipe import Structure
 
 CLEAN = """\
 # café

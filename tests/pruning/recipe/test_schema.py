@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.pruning.recipe import (
+from sparselayers.recipe import (
     LayerSpec,
     Recipe,
     Regrow,

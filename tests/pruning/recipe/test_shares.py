@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.pruning.recipe import as_recipe
+from sparselayers.recipe import as_recipe
 
 
 def rule(**keys):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparselayers as sl
-from sparselayers.pruning.planning import timing
+from sparselayers.pruning.allocation.planning import timing
 
 SPARSE_COST, OTHER_WORK = 1.5, 20_000
 

@@ -16,9 +16,9 @@ from torch.nn.utils import prune
 import sparselayers as sl
 from sparselayers.nn.entries import entries_of
 from sparselayers.nn.slot import Slot, sparse_slots
+from sparselayers.pruning.allocation.sensitivity import measure_curves
+from sparselayers.pruning.allocation.sensitivity.allocation import Options, cheapest
 from sparselayers.pruning.methods import METHODS, Job
-from sparselayers.pruning.sensitivity import measure_curves
-from sparselayers.pruning.sensitivity.allocation import Options, cheapest
 
 RULE = {"sparsity": 0.7, "distribution": "sensitivity"}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from sparselayers.core.device.reuse import reused
 from sparselayers.core.pattern import (
     SparsityPattern,
     assert_unchanged,
@@ -13,7 +14,6 @@ from sparselayers.core.pattern import (
     verify_for_kernel,
 )
 from sparselayers.core.positions import transposed
-from sparselayers.core.reuse import reused
 from sparselayers.ops.backends.triton import gathering, tiles
 from sparselayers.ops.backends.triton.bitmap import bitmap_of
 from sparselayers.ops.backends.triton.launching import in_rows

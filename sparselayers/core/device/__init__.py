@@ -1,0 +1,1 @@
+"""What differs for tensors that are not on the CPU."""

@@ -1,0 +1,223 @@
+"""The loss that trains a model to match its teacher."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.distillation.blocks import named_blocks, repeated_blocks
+from sparselayers.distillation.lessons import LessonCache
+from sparselayers.distillation.recording import ModelOutputs, OutputCache, record
+from sparselayers.pruning.calibration.batches import Arguments, as_arguments
+from sparselayers.pruning.fidelity.losses import OUTPUT_LOSSES, relative_error
+from sparselayers.pruning.fidelity.outputs import OutputKind, check_kind
+from sparselayers.pruning.selection.targets import unwrapped
+
+
+class Distillation:
+    """Called with a batch, runs `model` and `teacher` and returns a loss to call backward on.
+
+    The loss is the error of the outputs, plus `block_weight` times the mean relative error of the
+    blocks' outputs, plus `label_weight` times the loss that the model returns. Padding is left out.
+
+    Args:
+        model: The model to train, or its DDP wrapper.
+        teacher: Usually a copy of the model from before pruning. It is put in eval mode.
+        temperature: Softens logits before their KL divergence is taken.
+        block_weight: Use 0 for a teacher of another shape.
+        label_weight: Needs a model that returns a `loss`.
+        blocks: Names or globs of the modules to compare. By default, the repeated layers.
+        outputs: What the model returns: "softmax" or "sigmoid" for logits, "embedding" or
+            "values". By default it is read from the model, and a plain tensor gets a loss that
+            suits both logits and values.
+        cache_gb: Memory for the teacher's outputs, for batches that come again.
+
+    Raises:
+        ValueError: An option is invalid, the two share trainable parameters, or a block is missing
+            from one. A call raises it if their outputs differ in shape.
+
+    Example:
+        >>> import copy, torch, sparselayers as sl
+        >>> teacher = torch.nn.Sequential(torch.nn.Linear(64, 10))
+        >>> model = copy.deepcopy(teacher)
+        >>> _ = sl.sparsify(model, 0.8)
+        >>> loss = sl.Distillation(model, teacher)(torch.randn(16, 64))
+        >>> loss.backward()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        teacher: nn.Module,
+        *,
+        temperature: float = 2.0,
+        block_weight: float = 40.0,
+        label_weight: float = 0.0,
+        blocks: str | Sequence[str] | None = None,
+        outputs: OutputKind | None = None,
+        cache_gb: float = 0.0,
+    ) -> None:
+        _check_pair(model, teacher)
+        _check_numbers(
+            temperature=temperature,
+            block_weight=block_weight,
+            label_weight=label_weight,
+            cache_gb=cache_gb,
+        )
+        if temperature == 0:
+            raise ValueError("expected a temperature above 0, got 0. Use 1 for plain logits.")
+        check_kind(outputs)
+        self._model, self._teacher = model, unwrapped(teacher).eval()
+        self._temperature, self._outputs = temperature, outputs
+        self._block_weight, self._label_weight = block_weight, label_weight
+        self._blocks = self._find_blocks(blocks) if block_weight else []
+        self._cache = OutputCache(cache_gb * 1e9)
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """The names of the modules whose outputs are compared."""
+        return tuple(self._blocks)
+
+    def __call__(self, batch: Any) -> Tensor:
+        """`batch` is a tensor, a tuple of arguments or a mapping of keyword arguments."""
+        return self._loss(self._model, batch)
+
+    def attach(self, trainer: Any) -> None:
+        """Make a transformers Trainer train on this loss. It evaluates as before."""
+        if unwrapped(trainer.model) is not unwrapped(self._model):
+            raise ValueError("expected a Trainer of the model that is distilled, got another's.")
+        stock = trainer.compute_loss
+
+        def compute_loss(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return stock(model, inputs, *args, **kwargs)
+            return self._loss(model, inputs)  # Trainer's wrapper, which averages the gradients
+
+        self._teacher.to(trainer.args.device)
+        trainer.compute_loss = compute_loss
+        # The loss is one batch's mean, which Trainer must divide when it accumulates gradients.
+        trainer.model_accepts_loss_kwargs, trainer.loss_is_scaled_for_ga = False, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cache": self._cache.capacity}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        cache = state["_cache"]
+        capacity = cache.capacity() if isinstance(cache, LessonCache) else cache
+        vars(self).update(state, _cache=OutputCache(capacity))
+
+    def __repr__(self) -> str:
+        return f"Distillation(blocks={len(self._blocks)}, temperature={self._temperature:g})"
+
+    def _find_blocks(self, patterns: str | Sequence[str] | None) -> list[str]:
+        if patterns is None:
+            names = list(repeated_blocks(self._teacher))
+        else:
+            names = named_blocks(
+                self._teacher, [patterns] if isinstance(patterns, str) else patterns
+            )
+        present = dict(unwrapped(self._model).named_modules(remove_duplicate=False))
+        if missing := [name for name in names if name not in present]:
+            raise ValueError(
+                f"the teacher has the block {missing[0]!r}, and the model does not. Name blocks "
+                "that both have with `blocks`, or set `block_weight` to 0."
+            )
+        return names
+
+    def _loss(self, model: nn.Module, batch: Any) -> Tensor:
+        arguments = as_arguments(model, batch)
+        wanted = self._teacher_outputs(arguments)
+        own = record(model, arguments, self._blocks, self._outputs, cast=False)
+        loss = self._output_error(own, wanted)
+        if self._blocks:
+            loss = loss + self._block_weight * self._block_error(own, wanted).to(loss.device)
+        if self._label_weight:
+            if own.loss is None:
+                raise ValueError(
+                    "`label_weight` needs a model that returns a `loss`, and this one did not. "
+                    "Put `labels` in the batch."
+                )
+            loss = loss + self._label_weight * own.loss
+        return loss
+
+    def _teacher_outputs(self, arguments: Arguments) -> ModelOutputs:
+        key = self._cache.key_of(arguments)
+        if (outputs := self._cache.get(key)) is not None:
+            return outputs
+        # On its fast path, torch's TransformerEncoder hands nested tensors from block to block.
+        was_fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with torch.no_grad():
+                teacher = self._teacher.eval()
+                outputs = record(teacher, arguments, self._blocks, self._outputs, cast=True)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(was_fast)
+        self._cache.put(key, outputs)
+        return outputs
+
+    def _output_error(self, own: ModelOutputs, wanted: ModelOutputs) -> Tensor:
+        """The mean over the heads. Beside its main one, a teacher may have other heads."""
+        errors = [
+            OUTPUT_LOSSES[kind](
+                *_alike(own.outputs[name].rows, rows, "the output"), self._temperature
+            )
+            for name, (rows, kind) in wanted.outputs.items()
+            if name == "main"
+            or (name in own.outputs and own.outputs[name].rows.shape == rows.shape)
+        ]
+        return _mean(errors)
+
+    def _block_error(self, own: ModelOutputs, wanted: ModelOutputs) -> Tensor:
+        # In training, a model may skip a block at random.
+        errors = [
+            relative_error(*_alike(state, target, f"the block {name!r}"))
+            for name, targets in wanted.blocks.items()
+            for state, target in zip(own.blocks.get(name, ()), targets, strict=False)
+        ]
+        if not errors:
+            raise ValueError(
+                f"no block, such as {self._blocks[0]!r}, was called and returned a tensor in both "
+                "models. Name others with `blocks`, or set `block_weight` to 0. A compiled model "
+                "that has already run hides its blocks: call torch.compiler.reset() first."
+            )
+        return _mean(errors)
+
+
+def _mean(errors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([error.to(errors[0].device) for error in errors]).mean()
+
+
+def _alike(own: Tensor, wanted: Tensor, what: str) -> tuple[Tensor, Tensor]:
+    """Both on the model's device, in float32 or better."""
+    if own.shape != wanted.shape:
+        raise ValueError(
+            f"expected {what} to have the teacher's rows and features, {tuple(wanted.shape)}, got "
+            f"{tuple(own.shape)}. A teacher needs the model's classes, and unless `block_weight` "
+            "is 0 its widths too."
+        )
+    dtype = torch.promote_types(own.dtype, torch.float32)
+    return own.to(dtype), wanted.to(own.device, dtype)
+
+
+def _check_pair(model: nn.Module, teacher: nn.Module) -> None:
+    for name, module in (("model", model), ("teacher", teacher)):
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"expected {name} to be an nn.Module, got {type(module).__name__}.")
+    trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    if any(id(parameter) in trained for parameter in teacher.parameters()):
+        raise ValueError(
+            "the teacher shares trainable parameters with the model, so it would change with it. "
+            "Make it with copy.deepcopy(model), before pruning."
+        )
+
+
+def _check_numbers(**values: float) -> None:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"expected {name} to be a finite number from 0, got {value!r}.")

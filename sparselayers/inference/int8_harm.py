@@ -1,0 +1,126 @@
+"""Find the layers that int8 would harm, slow down or enlarge."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.inference.input_factors import has_uneven_columns
+from sparselayers.nn.conversion.convert import adapt_parents
+from sparselayers.nn.formats.int8_change import Freezing, run_in_int8
+from sparselayers.nn.slot import Slot, slots_of
+from sparselayers.pruning.calibration.batches import call_model, evaluating, token_masks
+from sparselayers.pruning.calibration.sampling import drawn
+from sparselayers.pruning.fidelity.outputs import read_outputs
+
+_LEAST_DENSITY = 0.02
+_PADDING_BYTES = 4096  # a small layer may grow by this much, since it is padded to whole chunks
+_MANY_INPUTS = 256
+_TOLERANCE = 0.05  # of the outputs' standard deviation
+_ROWS = 256  # of outputs, which suffice to measure an error
+
+
+def why_slower(slot: Slot) -> str | None:
+    if slot.layout.parts > slot.pieces:
+        return "a grouped convolution is slower in int8"
+    if slot.is_sparse and slot.pattern.nnz < _LEAST_DENSITY * math.prod(slot.layout.shape):
+        return "above 98% sparsity, int8 is slower or larger"
+    return None
+
+
+def is_larger(weight: Freezing) -> bool:
+    module, keys = weight.slots[0].module, weight.slots[0].keys
+    in_float = sum(getattr(module, key).nbytes for key in keys)
+    return sum(each.nbytes for each in weight.buffers) > in_float + _PADDING_BYTES
+
+
+def input_layers(model: nn.Module) -> Iterator[Slot]:
+    """The weights that may read the model's inputs, as no earlier module has outputs that fit.
+
+    A layer that is passed on its own is not among them.
+    """
+    if sum(bool(slots_of(module)) for module in model.modules()) < 2:
+        return
+    widths: set[int] = set()
+    for module in model.modules():
+        for slot in (slots := slots_of(module)):
+            layout = slot.layout
+            outputs, inputs = layout.matrix_shape[0], layout.matrix_shape[1] // layout.positions
+            # Flattening multiplies a width, and a gate or a split divides it.
+            if inputs and not any(inputs % each == 0 or each % inputs == 0 for each in widths):
+                yield slot
+            widths.add(inputs if slot.kind.is_table else outputs // slot.pieces)
+        if not slots:  # a norm, for example
+            own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+            widths.update(each.shape[-1] for each in own if each.dim())
+        widths -= {0, 1}
+
+
+def may_be_raw(slot: Slot) -> bool:
+    """Whether an input layer may read a table, whose columns have units of their own.
+
+    Its weights need not show it: training can leave them even while the inputs differ 1,000-fold.
+    """
+    layout = slot.layout
+    if layout.matrix_shape[1] // layout.positions < _MANY_INPUTS:
+        return True
+    return has_uneven_columns(slot, layout.as_matrix(slot.stock_tensor().detach()))
+
+
+class OutputError:
+    """Measures how far int8 layers move a model's outputs, on some of the batches."""
+
+    def __init__(self, model: nn.Module, batches: list[Any]) -> None:
+        self._model, self._batches, outputs = model, [], []
+        for number in torch.randperm(
+            len(batches), generator=torch.Generator(), device="cpu"
+        ).tolist():
+            self._batches.append(batches[number])
+            outputs.append(self._outputs(batches[number]))
+            if sum(min(map(len, each)) for each in outputs) >= _ROWS:
+                break
+        self._expected = outputs
+
+    def harmful(self, units: Sequence[Sequence[Freezing]]) -> list[Freezing]:
+        """The weights of the units that exceed the tolerance on their own, found by bisection."""
+        weights = [weight for unit in units for weight in unit]
+        if not weights or self._error(weights) <= _TOLERANCE:
+            return []
+        half = len(units) // 2
+        return self.harmful(units[:half]) + self.harmful(units[half:]) if half else weights
+
+    def _error(self, weights: Sequence[Freezing]) -> float:
+        def run() -> list[list[Tensor]]:
+            adapt_parents(self._model)
+            return [self._outputs(batch) for batch in self._batches]
+
+        try:
+            found = run_in_int8(weights, run)
+        finally:
+            adapt_parents(self._model)
+        pairs: dict[tuple[int, int], list[Tensor]] = {}
+        for outputs, expected in zip(found, self._expected, strict=True):
+            if [each.shape for each in outputs] != [each.shape for each in expected]:
+                return math.inf
+            for place, pair in enumerate(zip(outputs, expected, strict=True)):
+                pairs.setdefault((place, pair[0].shape[1]), []).append(torch.stack(pair))
+        return max(_relative_error(*torch.cat(each, 1)) for each in pairs.values())
+
+    def _outputs(self, batch: Any) -> list[Tensor]:
+        """Some rows of each float output, without padding."""
+        with evaluating(self._model), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            result = call_model(self._model, batch)
+        outputs = read_outputs(self._model, result, token_masks(self._model, batch), None)
+        return [rows[drawn(range(len(rows)), _ROWS)].float().cpu() for rows, _ in outputs.values()]
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    is_finite = expected.isfinite()  # a model may mask its logits with -inf
+    found, expected = (each.double().where(is_finite, 0) for each in (found, expected))
+    spread = (expected - expected.mean(0)).norm() or expected.norm()
+    return float(((found - expected).norm() / spread.clamp(min=1e-300)).nan_to_num(math.inf))

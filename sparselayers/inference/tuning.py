@@ -1,0 +1,139 @@
+"""sl.tune: time the backends on a model's own layers, and keep the fastest for each."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.core.progress import track
+from sparselayers.nn.conversion.change import install
+from sparselayers.nn.module import observe
+from sparselayers.nn.slot import Slot, sparse_slots
+from sparselayers.ops.backends import forced_backend, use_backend, worth_timing
+from sparselayers.pruning.calibration.batches import call_model, evaluating
+from sparselayers.pruning.selection.targets import unwrapped
+
+_Call = tuple[Tensor, torch.dtype, int | None]
+_ROUNDS = 5
+_STEPS_ON_A_DEVICE = (
+    4  # in a row, since in a model the launches of one overlap the work of the last
+)
+_HOPELESS = 4  # times the fastest backend's best, after which one is timed no further
+
+
+def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
+    """Give each sparse weight but tables the backend that is fastest on its share of the input.
+
+    `example_input` is a tensor, a tuple of arguments or a mapping of keyword arguments. A layer in
+    training mode is timed with its backward pass, unless gradients are off. Returns the backend
+    of each layer that the input reaches in eval mode, by name. A choice is not saved, and lasts
+    until the layer's nnz, dtype or device changes.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module to tune, got {type(model).__name__}.")
+    if not isinstance(example_input, Tensor | tuple | list | Mapping):
+        raise TypeError(
+            "expected the example input to be a tensor, a tuple of arguments or a mapping of "
+            f"keyword arguments, got {type(example_input).__name__}."
+        )
+    if forced := forced_backend():
+        raise RuntimeError(f"use_backend({forced!r}) would override sl.tune: call it outside.")
+    model = unwrapped(model)
+    names = {slot: slot.label(path) for path, slot in sparse_slots(model) if not slot.kind.is_table}
+    if not names:
+        raise ValueError(
+            "the model has no SparseLinear or other layer to tune. Sparsify it first. Layers in "
+            "int8 have no choice of backend."
+        )
+    if any(slot.is_sharded for slot in names):
+        raise RuntimeError("a layer that is sharded cannot be timed. Call sl.tune before sharding.")
+    if on_meta := [name for slot, name in names.items() if slot.parameter.is_meta]:
+        raise ValueError(f"expected weights to time, but {on_meta[0]!r} is on device meta.")
+    calls = _record_calls(model, example_input, list(names))
+    if not calls:
+        raise ValueError(
+            "expected the example input to reach a sparse layer with at least one row, but in "
+            "eval mode it reaches none."
+        )
+    fastest = {slot: _fastest(slot, *calls[slot]) for slot in track(calls, "Tuning")}
+    for slot, backend in fastest.items():
+        slot.sparse.backend = backend
+    return {names[slot]: backend for slot, backend in fastest.items()}
+
+
+def _record_calls(model: nn.Module, example_input: Any, slots: list[Slot]) -> dict[Slot, _Call]:
+    """Each weight's largest input, the dtype that autocast had it compute in, and its part."""
+    calls: dict[Slot, _Call] = {}
+
+    def record(slot: Slot, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
+        largest = calls[slot][0].numel() if slot in calls else 0
+        if input is not None and input.numel() > largest:
+            calls[slot] = (input.detach(), output.dtype, part)
+        return output
+
+    with evaluating(model), contextlib.ExitStack() as stack:
+        for slot in slots:
+            stack.callback(observe(slot, functools.partial(record, slot)))
+        call_model(model, example_input)
+    return calls
+
+
+def _fastest(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> str:
+    step, names = (
+        _step_of(slot, input, dtype, part),
+        worth_timing(slot.pattern, dtype, slot.layout.parts),
+    )
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for round in range(1 + _ROUNDS):
+        for name in list(seconds):
+            try:
+                seconds[name].append(_time(step, name, input.device))
+            except (torch.OutOfMemoryError, MemoryError):
+                del seconds[name]
+                if not seconds:
+                    raise
+        if round >= 2:
+            limit = _HOPELESS * min(map(min, seconds.values()))
+            seconds = {name: times for name, times in seconds.items() if min(times) <= limit}
+    # The first round also builds each backend's indices, and compiles its kernels.
+    return min(seconds, key=lambda name: statistics.median(seconds[name][1:]))
+
+
+def _step_of(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> Callable[[], None]:
+    """The weight's product, on a twin: its gradients, hooks and caches must not see the trials."""
+    trains = slot.module.training and torch.is_grad_enabled()
+    input = input.to(dtype, copy=True).requires_grad_(trains)
+    values = slot.parameter.detach().to(dtype)
+    values.requires_grad_(trains and slot.parameter.requires_grad)
+    leaves = [tensor for tensor in (input, values) if tensor.requires_grad]
+    twin = copy.copy(slot.module)
+    twin._parameters = {**twin._parameters, slot.key: values}
+    install(Slot(twin, slot.name), copy.copy(slot.pattern))
+
+    def step() -> None:
+        output = twin._product(slot.name, input, None, part)
+        if trains:
+            torch.autograd.grad(output, leaves, output.detach(), allow_unused=True)
+
+    return step
+
+
+def _time(step: Callable[[], None], backend: str, device: torch.device) -> float:
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    with use_backend(backend):
+        start = now()
+        for _ in range(1 if device.type == "cpu" else _STEPS_ON_A_DEVICE):
+            step()
+        return now() - start

@@ -1,0 +1,131 @@
+"""The registry of layer kinds. Everything above `nn` asks a kind, and names no layer class."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.nn.formats.weight import Layout
+
+# Where a converted module remembers the class that it had.
+STOCK_CLASS = "_stock_class"
+KINDS: list[Kind] = []
+_KindClass = TypeVar("_KindClass", bound="type[Kind]")
+
+
+class Kind:
+    """A family of stock modules, and the sparse layer that takes their place."""
+
+    name: ClassVar[str]  # in files, so it never changes
+    layer: ClassVar[type[nn.Module]]
+    stock: ClassVar[type[nn.Module] | None] = None
+    rule_type: ClassVar[str | None] = None  # in a rule's `types`; None if it cannot be pruned
+    is_table: ClassVar[bool] = False  # its rows are looked up, so it has no input to go by
+    int8_layer: ClassVar[type[nn.Module] | None] = None  # what sl.quantize makes of it
+    gains_from_dense_int8: ClassVar[bool] = False  # whether dense=True takes it unpruned
+    packs_each_part: ClassVar[bool] = False  # in int8, where each part has a product of its own
+    weight_rank: ClassVar[int] = 2
+    reserved: ClassVar[Sequence[str]] = ("pattern", "nnz", "sparsity")  # by the sparse layer
+
+    def stock_base(self, cls: type) -> type[nn.Module] | None:
+        """The stock class of this kind that `cls` is or extends."""
+        return self.stock if self.stock and issubclass(cls, self.stock) else None
+
+    def takes(self, cls: type) -> bool:
+        return self.stock_base(cls) is not None or issubclass(cls, self.layer)
+
+    def layer_for(self, stock: type) -> type[nn.Module]:
+        """The class that a module of class `stock` takes: `layer`, or a subclass of it."""
+        return self.layer
+
+    def int8_layer_for(self, stock: type) -> Any:
+        """Likewise for `int8_layer`."""
+        return self.int8_layer
+
+    def traceable_for(self, stock: Any) -> Any:
+        """`stock`, or a class with the same parameters if it is missing or cannot be exported."""
+        return stock
+
+    def why_not_onnx(self, module: Any) -> str | None:
+        """Which option of this module torch's exporter gets wrong."""
+        return None
+
+    def has_stock_forward(self, module: nn.Module) -> bool:
+        """Whether a subclass's own forward is known to compute what the stock one does."""
+        return False
+
+    def why_not(self, module: Any) -> str | None:
+        """Which option of this stock module the sparse layer does not offer."""
+        return None
+
+    def spared(self, model: nn.Module) -> dict[nn.Module, str]:
+        """The modules that `types: all` leaves dense for this kind's sake, and why."""
+        return {}
+
+    def weight_names(self, module: Any) -> Sequence[str]:
+        return ("weight",)
+
+    def matrix_shape(self, shape: Sequence[int]) -> tuple[int, int]:
+        return math.prod(shape[:-1]), shape[-1]
+
+    def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
+        return Layout(stock_shape, self.matrix_shape(stock_shape))
+
+    def input_rows(self, module: Any, input: Tensor) -> Iterable[Tensor]:
+        """What a product's input is to the matrix, in chunks of shape (parts, rows, columns).
+
+        Where all the parts of the product get the same input, the first size is 1.
+        """
+        return [input.reshape(1, math.prod(input.shape[:-1]), input.shape[-1])]
+
+    def output_rows(self, module: Any, output: Tensor) -> Tensor:
+        """A product's output or its gradient, with a row for each of `input_rows`."""
+        return output.reshape(math.prod(output.shape[:-1]), output.shape[-1])
+
+    def has_sparse_grad(self, module: Any) -> bool:
+        return False
+
+    def settings(self, module: Any) -> dict[str, Any]:
+        """The constructor's arguments for a sparse layer like this stock or sparse module."""
+        raise NotImplementedError
+
+    def blank(self, module: Any) -> nn.Module:
+        """A plain stock module with the same settings. It is built on the meta device."""
+        return self.stock(**self.settings(module))  # type: ignore[misc]
+
+    def to_sparse(self, attributes: dict[str, Any]) -> None:
+        """Edit a stock module's attributes, other than its weights, into the sparse layer's."""
+
+    def to_stock(self, attributes: dict[str, Any]) -> None:
+        """The reverse of `to_sparse`."""
+
+
+def register_kind(kind: _KindClass) -> _KindClass:
+    """A later kind is asked first, so it may take a special case of an earlier one."""
+    KINDS.insert(0, kind())
+    return kind
+
+
+def kind_of(module: nn.Module) -> Kind | None:
+    find = _first_taking if torch.compiler.is_compiling() else _remembered  # it warns of a cache
+    return find(vars(module).get(STOCK_CLASS, type(module)), tuple(KINDS))
+
+
+def _first_taking(cls: type, kinds: tuple[Kind, ...]) -> Kind | None:
+    return next((kind for kind in kinds if kind.takes(cls)), None)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(_first_taking)
+
+
+def kinds_by_name() -> dict[str, Kind]:
+    return {kind.name: kind for kind in reversed(KINDS)}
+
+
+def rule_types() -> list[str]:
+    return list(dict.fromkeys(kind.rule_type for kind in reversed(KINDS) if kind.rule_type))

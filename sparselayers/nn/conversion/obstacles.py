@@ -1,0 +1,85 @@
+"""Why a weight cannot become sparse, by rules that know nothing of any architecture."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from sparselayers.core.validation import VALUE_DTYPES
+from sparselayers.nn.conversion.device_hooks import OFFLOADED, is_offloaded, runs_own_forward
+from sparselayers.nn.formats.weight import keys_of, sparse_weights
+from sparselayers.nn.slot import Slot
+
+_HARMLESS_OVERRIDES = ("reset_parameters", "extra_repr")
+
+
+def obstacle(slot: Slot) -> str | None:
+    weight, kind = slot.parameter, slot.kind
+    if weight is None:
+        return "its weight is computed by a parametrization or a hook"
+    if is_offloaded(slot.module):
+        return OFFLOADED
+    if slot.converted:
+        return None
+    if nn.parameter.is_lazy(weight):
+        return "it is a lazy module that has not run yet"
+    if type(weight) is not nn.Parameter:
+        return f"its weight is a {type(weight).__name__}, not a plain Parameter"
+    if weight.dtype not in VALUE_DTYPES:
+        return f"its weight is {weight.dtype}, which sparse layers do not take"
+    if weight.is_sparse or weight.dim() != kind.weight_rank:
+        return "its weight is not a dense matrix"
+    if sparse_weights(slot.module):
+        return None
+    return _why_not_stock(slot) or kind.why_not(slot.module)
+
+
+def weight_like_names(module: nn.Module) -> list[str]:
+    """The own parameters that one could wish to prune, of a module that is of no kind."""
+    if parametrize.is_parametrized(module, "weight"):
+        return ["weight"]
+    if isinstance(module, parametrize.ParametrizationList):
+        return []
+    return [
+        name
+        for name, parameter in module.named_parameters(recurse=False)
+        if (nn.parameter.is_lazy(parameter) or parameter.dim() > 1)
+        and ("weight" in name or not module._modules)
+    ]
+
+
+def why_no_kind(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled by TorchScript"
+    cls = parametrize.type_before_parametrizations(module)
+    if module._modules and not parametrize.is_parametrized(module):
+        return f"no kind of layer takes the parameters that {cls.__name__} holds itself"
+    return f"{cls.__name__} is not a kind of layer that can be pruned"
+
+
+def _why_not_stock(slot: Slot) -> str | None:
+    """Conversion replaces the class, so whatever a subclass adds would be lost."""
+    module, cls = slot.module, type(slot.module)
+    if not runs_own_forward(module):
+        return "its forward has been replaced"
+    if parametrize.is_parametrized(module):
+        return "it has a parametrization"
+    inherited = (slot.kind.stock_base(cls) or cls).__mro__
+    lost = [
+        name
+        for base in cls.__mro__
+        if base not in inherited
+        for name in vars(base)
+        if name == "__call__"
+        or (hasattr(inherited[0], name) and not name.startswith("__"))
+        or not name.startswith("_")
+        if name not in _HARMLESS_OVERRIDES
+    ]
+    if "forward" in lost and slot.kind.has_stock_forward(module):
+        lost = [name for name in lost if name != "forward"]
+    if lost:
+        return f"{cls.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
+    if taken := [key for key in (*keys_of(slot.name), *slot.kind.reserved) if hasattr(module, key)]:
+        return f"it has an attribute {taken[0]!r}, which a sparse layer needs for itself"
+    return None

@@ -1,0 +1,178 @@
+"""SparseMultiheadAttention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.core.interop.stacking import unstacked
+from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
+from sparselayers.core.torch_compat import is_exporting
+from sparselayers.functional.attention import Attention
+from sparselayers.nn.conversion.kinds import Kind, register_kind
+from sparselayers.nn.formats.weight import Layout
+from sparselayers.nn.layers.composite import CompositeLayer, Patterns
+
+_PACKED, _SEPARATE = "in_proj_weight", ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+
+class SparseMultiheadAttention(CompositeLayer):
+    """nn.MultiheadAttention with a sparse input projection, and a SparseLinear as `out_proj`.
+
+    `pattern` may give some of the weights a pattern, by name. The others are random at `sparsity`.
+    """
+
+    embed_dim: int
+    kdim: int
+    vdim: int
+    num_heads: int
+    dropout: float
+    batch_first: bool
+    add_zero_attn: bool
+    out_proj: Any
+    _parts: Sequence[SparsityPattern] = ()  # those of the packed weight, for compiled code
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sparsity: float = 0.9,
+        pattern: Patterns = None,
+    ) -> None:
+        options = (dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first)
+        self._start_as(nn.MultiheadAttention(embed_dim, num_heads, *options, device="meta"))
+        self._start_sparse(sparsity, pattern, device, dtype)
+        self.reset_parameters()
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        attention = Attention(
+            (self.embed_dim, self.kdim, self.vdim),
+            self._stored(_weight_names(self)[0]).dtype,
+            self.num_heads,
+            self.batch_first,
+            self.bias_k,
+            self.bias_v,
+            self.add_zero_attn,
+            self.dropout if self.training else 0.0,
+            key_padding_mask,
+            need_weights,
+            attn_mask,
+            average_attn_weights,
+            is_causal,
+        )
+        return attention((query, key, value), self._project, self.out_proj)
+
+    def reset_parameters(self) -> None:
+        """Draw values as torch does, but larger by as much as a row has fewer inputs."""
+        for name in _weight_names(self):
+            if name in self._sparse_weights:
+                rows, cols = self._sparse_weights[name].layout.shape
+                bound = self._reset_pattern(name) * math.sqrt(6 * cols / (rows + cols))
+                nn.init.uniform_(self._stored(name), -bound, bound)
+            else:
+                nn.init.xavier_uniform_(self._stored(name))
+        self.out_proj.reset_parameters()
+        for bias in (self.in_proj_bias, self.out_proj.bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+        for bias in (self.bias_k, self.bias_v):
+            if bias is not None:
+                nn.init.xavier_normal_(bias)
+
+    _reset_parameters = reset_parameters  # the stock module's name for it
+
+    def extra_repr(self) -> str:
+        sizes = f"embed_dim={self.embed_dim}, num_heads={self.num_heads}"
+        return f"{sizes}, nnz={self.nnz}, sparsity={self.sparsity:.4g}"
+
+    def _project(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        bias, names = self.in_proj_bias, _weight_names(self)
+        if len(names) == 1 and inputs[0] is inputs[1] and inputs[1] is inputs[2]:
+            return self._product(_PACKED, inputs[0], bias).chunk(3, -1)
+        biases = (None,) * 3 if bias is None else bias.chunk(3)
+        if len(names) == 3:
+            return [self._product(names[at], inputs[at], biases[at]) for at in range(3)]
+        weight = self._sparse_weights.get(_PACKED)
+        if weight is None or self._has_parts(weight.pattern_in(self)):
+            return [self._product(_PACKED, inputs[at], biases[at], at) for at in range(3)]
+        # Traced indices do not tell where a part's values lie, so each input meets the whole.
+        query = self._product(_PACKED, inputs[0], bias)
+        key = query if inputs[1] is inputs[0] else self._product(_PACKED, inputs[1], bias)
+        value = key if inputs[2] is inputs[1] else self._product(_PACKED, inputs[2], bias)
+        return [each.chunk(3, -1)[at] for at, each in enumerate((query, key, value))]
+
+    def _has_parts(self, pattern: SparsityPattern) -> bool:
+        if not torch.compiler.is_dynamo_compiling() or is_exporting():
+            return not is_stand_in(pattern)
+        own = self._sparse_weights[_PACKED].pattern
+        return len(self._parts) > 0 and own is not None and own.col_indices is pattern.col_indices
+
+    def _parts_of(self, name: str, pattern: SparsityPattern) -> Sequence[SparsityPattern]:
+        if not torch.compiler.is_dynamo_compiling():
+            return super()._parts_of(name, pattern)
+        return [stand_in(part.crow_indices, part.col_indices, part.shape) for part in self._parts]
+
+    def _pattern_changed(self, name: str) -> None:
+        if name == _PACKED:
+            pattern = self._sparse_weights[name].pattern_in(self)
+            self._parts = () if is_stand_in(pattern) else unstacked(pattern, 3)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_parts": ()}
+
+
+def _weight_names(module: Any) -> Sequence[str]:
+    is_packed = module.kdim == module.embed_dim and module.vdim == module.embed_dim
+    return (_PACKED,) if is_packed else _SEPARATE
+
+
+@register_kind
+class AttentionKind(Kind):
+    name, rule_type = "attention", "Attention"
+    layer, stock = SparseMultiheadAttention, nn.MultiheadAttention
+
+    def weight_names(self, module: Any) -> Sequence[str]:
+        return _weight_names(module)
+
+    def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
+        return Layout(
+            stock_shape, self.matrix_shape(stock_shape), parts=3 if name == _PACKED else 1
+        )
+
+    def settings(self, module: Any) -> dict[str, Any]:
+        same = ("embed_dim", "num_heads", "dropout", "add_zero_attn", "kdim", "vdim", "batch_first")
+        flags = {"bias": module.in_proj_bias is not None, "add_bias_kv": module.bias_k is not None}
+        return {name: getattr(module, name) for name in same} | flags
+
+    def to_sparse(self, attributes: dict[str, Any]) -> None:
+        # If it is true, a TransformerEncoderLayer may take the weights and never call the module.
+        attributes["_qkv_same_embed_dim"] = False
+
+    def to_stock(self, attributes: dict[str, Any]) -> None:
+        sizes = {attributes[name] for name in ("embed_dim", "kdim", "vdim")}
+        attributes["_qkv_same_embed_dim"] = len(sizes) == 1
+        attributes.pop("_parts", None)

@@ -1,0 +1,327 @@
+"""The experts of a mixture that transformers stores as 3-D parameters, and their routers."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.core.pattern import is_stand_in
+from sparselayers.core.torch_compat import is_fx_tracing
+from sparselayers.functional.linear import linear_of
+from sparselayers.functional.operands import autocast
+from sparselayers.nn.conversion.convert import densify
+from sparselayers.nn.conversion.kinds import STOCK_CLASS, Kind, kind_of, register_kind
+from sparselayers.nn.formats.int8_module import Int8Module
+from sparselayers.nn.formats.weight import Layout
+from sparselayers.nn.layers.composite import CompositeLayer
+from sparselayers.nn.slot import slots_of
+from sparselayers.ops import int8
+from sparselayers.ops.grouped import Span, grouped_spmm, parts_of, runs_of
+
+# Known by name, since importing transformers takes seconds.
+_INTERFACE = "transformers.integrations.moe"
+_ROUTER_NAME = re.compile(r"router|gating|^gate$", re.IGNORECASE)
+
+
+class _Experts(nn.Module):
+    """Computes what transformers' experts interface defines, with a matrix for each expert.
+
+    A converted module extends its stock class too, whose gate and norm it goes on using.
+    """
+
+    _layout_of: Callable[..., Layout]
+    _products: Callable[..., Tensor]  # of a weight's name, sorted rows and each expert's bounds
+
+    def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        """Sum for each token its chosen experts' outputs, times their weights.
+
+        The experts and their weights are (tokens, k). An index past the last expert chooses none.
+        """
+        experts, shares = _routing(hidden_states, [*routing, *named.values()])
+        own: Any = self
+        up, down = _weight_names(self)
+        count = self._layout_of(up).parts
+        ids, order = experts.reshape(-1).sort(stable=True)
+        bounds = torch.searchsorted(ids, torch.arange(count + 1, device=ids.device))
+        if not (bounds.is_cpu or bounds.is_meta):
+            bounds = bounds.cpu()  # the step's one wait, which serves every product and gradient
+        is_idle, ids = ids >= count, ids.clamp(max=count - 1)
+        rows = hidden_states.index_select(0, order // experts.shape[1])
+        rows = self._projected(up, rows, ids, bounds)
+        rows = own.act_fn(rows) if up == "up_proj" else own._apply_gate(rows)
+        rows = self._projected(down, rows, ids, bounds)
+        if getattr(self, "has_post_expert_norm", False):
+            rows = own._apply_post_expert_norm(rows, ids)
+        places = torch.empty_like(order).scatter_(
+            0, order, torch.arange(order.shape[0], device=order.device)
+        )
+        rows = rows.index_select(0, places).view(*experts.shape, rows.shape[1])
+        shares = shares.masked_fill(is_idle.index_select(0, places).view(experts.shape), 0)
+        return (rows * shares.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+
+    def _projected(self, name: str, rows: Tensor, ids: Tensor, bounds: Tensor) -> Tensor:
+        """Rows that are sorted by their experts `ids`, each times its expert's matrix."""
+        output = self._products(name, rows, bounds)
+        if not getattr(self, "has_bias", False):
+            return output
+        return output + getattr(self, f"{name}_bias").index_select(0, ids).to(output.dtype)
+
+    def to_module(self) -> nn.Module:
+        return densify(copy.deepcopy(self, {id(self.config): self.config}))
+
+
+class SparseExperts(_Experts, CompositeLayer):
+    def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
+        weight, is_traced = self._sparse_weights.get(name), _is_traced()
+        if weight and (is_traced or is_stand_in(weight.pattern_in(self))):
+            return self._traced_product(name, rows, bounds)
+        if torch.jit.is_tracing():
+            raise RuntimeError(f"torch.jit.trace would fix the routing, since {name} is dense.")
+        if not is_traced:
+            return self._eager_product(name, rows, bounds.tolist())
+        pairs = zip(_split(rows, bounds), self._dense_matrices(name), strict=False)
+        return _padded(torch.cat([nn.functional.linear(*pair) for pair in pairs]), rows.shape[0])
+
+    def _eager_product(self, name: str, rows: Tensor, bounds: list[int]) -> Tensor:
+        # With no token at all, an empty product still makes the gradient that DDP waits for.
+        runs, outputs = runs_of(bounds) or {0: (0, 0)}, []
+        inputs = zip(runs, _pieces(rows, runs.values()), strict=True)
+        if (weight := self._sparse_weights.get(name)) is None:
+            matrices = self._dense_matrices(name)
+            for part, input in inputs:
+                output = nn.functional.linear(input, matrices[part])
+                outputs.append(self._observed(name, input, output, part))
+        else:
+            values = weight.values_in(self)
+            parts = parts_of(weight.pattern_in(self), values, weight.layout.parts)
+            pieces = _pieces(values, [parts[part][1] for part in runs])
+            for (part, input), own in zip(inputs, pieces, strict=True):
+                output = linear_of(input, parts[part][0], own, None, None, weight.backend)
+                outputs.append(self._observed(name, input, output, part))
+        return _padded(torch.cat(outputs), len(rows))
+
+    def _traced_product(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
+        weight = self._sparse_weights[name]
+        operands = autocast(weight.values_in(self)), autocast(rows)
+        output = grouped_spmm(weight.pattern_in(self), *operands, bounds, weight.backend)
+        if name not in self._observers:
+            return output
+        *outputs, idle = _split(output, bounds)
+        pairs = enumerate(zip(_split(operands[1], bounds), outputs, strict=False))
+        return torch.cat([*(self._observed(name, *pair, part) for part, pair in pairs), idle])
+
+    def _dense_matrices(self, name: str) -> Sequence[Tensor]:
+        stock: Tensor = getattr(self, name)
+        return (stock.mT if self.is_transposed else stock).unbind()
+
+    def _layout_of(self, name: str) -> Layout:
+        weight = self._sparse_weights.get(name)
+        return weight.layout if weight else _layout(self, tuple(getattr(self, name).shape))
+
+    @classmethod
+    def from_dense(cls, source: nn.Module, sparsity: float | None = None) -> NoReturn:
+        raise TypeError("experts are converted in place: call sl.sparsify with `types: Experts`.")
+
+    def extra_repr(self) -> str:
+        return f"nnz={self.nnz}, sparsity={self.sparsity:.4g}"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _unfilled, (vars(self)[STOCK_CLASS],), self.__getstate__()
+
+
+class Int8Experts(_Experts, Int8Module):
+    """What sl.quantize makes of experts."""
+
+    def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
+        if torch.jit.is_tracing():
+            raise RuntimeError("torch.jit.trace would fix the routing of int8 experts.")
+        weight, (rows, _) = self._int8_weights[name], self._operands(name, rows, None)
+        scales = getattr(self, weight.keys[1]).view(weight.layout.parts, -1)
+        if rows.is_meta:
+            return rows.new_empty(rows.shape[0], scales.shape[1])
+        if _is_traced():
+            inputs = dict(enumerate(_split(rows, bounds)[:-1]))
+        else:
+            runs = runs_of(bounds.tolist()) or {0: (0, 0)}
+            inputs = dict(zip(runs, _pieces(rows, runs.values()), strict=True))
+        outputs = [
+            int8.linear(input, getattr(self, weight.keys[2 + part]), scales[part])
+            for part, input in inputs.items()
+        ]
+        return _padded(torch.cat(outputs), rows.shape[0])
+
+    def _layout_of(self, name: str) -> Layout:
+        return self._int8_weights[name].layout
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _unfilled, (vars(self)[STOCK_CLASS], Int8Experts), self.__getstate__()
+
+
+class AllExperts(nn.Module):
+    """Dense experts for ONNX. Each takes every token, so no size depends on the routing."""
+
+    def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        experts, shares = _routing(hidden_states, [*routing, *named.values()])
+        own: Any = self
+        up, down = _weight_names(self)
+        ids = torch.arange(getattr(self, up).shape[0], device=experts.device).unsqueeze(1)
+        rows = self._projected(up, hidden_states).flatten(0, 1)
+        rows = own.act_fn(rows) if up == "up_proj" else own._apply_gate(rows)
+        rows = self._projected(down, rows.view(ids.shape[0], -1, rows.shape[1]))
+        if getattr(self, "has_post_expert_norm", False):
+            ids_of_rows = ids.expand(rows.shape[:2]).flatten()
+            rows = own._apply_post_expert_norm(rows.flatten(0, 1), ids_of_rows).view(rows.shape)
+        shares = torch.where(experts == ids.unsqueeze(2), shares, 0).sum(2, keepdim=True)
+        return torch.where(shares == 0, 0, rows * shares).sum(0).to(hidden_states.dtype)
+
+    def _projected(self, name: str, rows: Tensor) -> Tensor:
+        stock: Tensor = getattr(self, name)
+        output = rows @ (stock if self.is_transposed else stock.transpose(1, 2))
+        has_bias = getattr(self, "has_bias", False)
+        return output + getattr(self, f"{name}_bias").unsqueeze(1) if has_bias else output
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
+
+
+def _routing(hidden_states: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The experts and their weights, whose names differ from class to class."""
+    experts = [tensor for tensor in given if not tensor.is_floating_point()]
+    shares = [tensor for tensor in given if tensor.is_floating_point()]
+    if len(experts) != 1 or len(shares) != 1:
+        raise TypeError(
+            "expected the tokens, their experts as integers and those experts' weights as floats, "
+            f"got the tokens and {[tensor.dtype for tensor in given]}."
+        )
+    shapes = [tuple(tensor.shape) for tensor in (hidden_states, *experts, *shares)]
+    if any(len(shape) != 2 or shape[0] != shapes[0][0] for shape in shapes) or (
+        shapes[1] != shapes[2]
+    ):
+        raise ValueError(
+            f"expected shapes (tokens, features), (tokens, k) and (tokens, k), got {shapes}."
+        )
+    return experts[0], shares[0]
+
+
+def _pieces(tensor: Tensor, spans: Iterable[Span]) -> Sequence[Tensor]:
+    """Rising spans in one split. The gradient of each slice would be as large as the tensor."""
+    sizes, done = [], 0
+    for start, stop in spans:
+        sizes += [start - done, stop - start]
+        done = stop
+    return tensor.split([*sizes, len(tensor) - done])[1::2]
+
+
+def _split(rows: Tensor, bounds: Tensor) -> Sequence[Tensor]:
+    """Each expert's rows and then the idle ones. A tracer cannot tell which are empty."""
+    sizes = bounds.diff(append=bounds.new_full((1,), rows.shape[0])).tolist()
+    return rows.split(sizes)
+
+
+def _padded(rows: Tensor, count: int) -> Tensor:
+    if not torch.compiler.is_compiling() and len(rows) == count:
+        return rows
+    return nn.functional.pad(rows, (0, 0, 0, count - rows.shape[0]))
+
+
+def _weight_names(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def _layout(module: nn.Module, stock_shape: tuple[int, ...]) -> Layout:
+    count, rows, cols = stock_shape
+    rows, cols = (cols, rows) if module.is_transposed else (rows, cols)
+    return Layout((count, rows, cols), (count * rows, cols), bool(module.is_transposed), count)
+
+
+@functools.cache
+def _layer_for(stock: type, layer: type) -> type[nn.Module]:
+    name = layer.__name__.removesuffix("Experts") + stock.__name__
+    return type(name, (layer, stock), {"__module__": __name__})
+
+
+def _unfilled(stock: type, layer: type = SparseExperts) -> nn.Module:
+    """Pickles name this function, since they cannot name a class that is made on demand."""
+    return object.__new__(_layer_for(stock, layer))
+
+
+@register_kind
+class ExpertsKind(Kind):
+    name, rule_type, layer, weight_rank = "experts", "Experts", SparseExperts, 3
+    int8_layer, gains_from_dense_int8, packs_each_part = Int8Experts, True, True
+
+    def stock_base(self, cls: type) -> type[nn.Module] | None:
+        """The class whose forward `use_experts_implementation` has wrapped."""
+        for base in cls.__mro__:
+            if getattr(vars(base).get("forward"), "__globals__", {}).get("__name__") == _INTERFACE:
+                return base
+        return None
+
+    def layer_for(self, stock: type) -> type[nn.Module]:
+        return _layer_for(stock, SparseExperts)
+
+    def int8_layer_for(self, stock: type) -> Any:
+        return _layer_for(stock, Int8Experts)
+
+    def traceable_for(self, stock: Any) -> Any:
+        return _layer_for(stock, AllExperts)
+
+    def why_not(self, module: Any) -> str | None:
+        if getattr(module, "_is_expert_parallel", False):
+            return "its experts are spread over several processes"
+        return None
+
+    def spared(self, model: nn.Module) -> dict[nn.Module, str]:
+        return dict.fromkeys(routers(model), "`all` spares the routers of experts")
+
+    def weight_names(self, module: Any) -> Sequence[str]:
+        return _weight_names(module)
+
+    def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
+        return _layout(module, stock_shape)
+
+
+def routers(model: nn.Module) -> set[nn.Module]:
+    """The modules that choose among experts, with all that they contain.
+
+    One stands beside its experts, and has an output for each of them or is called a router.
+    """
+    found: set[nn.Module] = set()
+    for parent in model.modules():
+        children = dict(parent.named_children())
+        banks = [child for name, child in children.items() if _holds_experts(name, child)]
+        lists = [child for child in children.values() if isinstance(child, nn.ModuleList)]
+        if not (banks or lists):
+            continue
+        for name, child in children.items():
+            is_named = any(map(_ROUTER_NAME.search, (name, type(child).__name__)))
+            outputs = _output_count(child)
+            # Any stack of blocks is a list, and any classifier may have as many outputs.
+            if child not in banks and (
+                (is_named and (banks or any(outputs == len(each) for each in lists)))
+                or (outputs is not None and outputs in map(_expert_count, banks))
+            ):
+                found.update(child.modules())
+    return found
+
+
+def _holds_experts(name: str, module: nn.Module) -> bool:
+    is_named = name.endswith("experts") or type(module).__name__.endswith("Experts")
+    return is_named or isinstance(kind_of(module), ExpertsKind)
+
+
+def _expert_count(bank: nn.Module) -> int | None:
+    if isinstance(kind_of(bank), ExpertsKind):
+        return slots_of(bank)[0].layout.parts
+    return len(bank) if isinstance(bank, nn.ModuleList | nn.ModuleDict) else None
+
+
+def _output_count(module: nn.Module) -> int | None:
+    return getattr(module, "out_features", None)

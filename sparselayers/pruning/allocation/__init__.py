@@ -1,0 +1,1 @@
+"""How many weights each layer keeps, and where they may lie."""

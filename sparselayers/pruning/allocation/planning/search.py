@@ -1,0 +1,240 @@
+"""Choose each layer's sparsity, after SPDY (Frantar and Alistarh 2022)."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from sparselayers.core.progress import track
+from sparselayers.core.validation import nnz_for
+from sparselayers.nn.conversion.convert import check_is_module
+from sparselayers.nn.entries import Entries, count_of, entries_of
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.allocation.planning.layers import Layer, layers_of
+from sparselayers.pruning.allocation.planning.timing import Timer, falling
+from sparselayers.pruning.allocation.sensitivity import (
+    LEAST_SHARE,
+    Curve,
+    check_batches,
+    measure_curves,
+)
+from sparselayers.pruning.allocation.sensitivity.allocation import Options, cheapest
+from sparselayers.pruning.calibration import as_batches
+from sparselayers.pruning.methods import Job
+from sparselayers.pruning.selection.targets import select_by_rules, unwrapped
+from sparselayers.pruning.updates import job_for
+from sparselayers.recipe import Recipe, Rule
+from sparselayers.recipe.source import FieldError
+from sparselayers.recipe.values import as_fraction
+
+DEFAULT_METHOD = "admm"
+_LOWEST = 0.2  # a layer that would lose less than this stays dense
+_HIGHEST_FOR_SPEED = 0.98
+_OPTIONS = 120
+_MOST_TRIALS = 5
+_IF_BUSY = "If the machine was busy, plan again when it is idle."
+_AIM, _LEEWAY = 1.025, 0.025  # a trial is good if it measures up to 5% more than was asked
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`sparsities` has every layer, with 0 for one that stays as it is."""
+
+    sparsities: Mapping[Layer, float]
+    curves: Mapping[Slot, Curve]
+    highest: float  # the sparsity up to which the curves reach
+    method: str
+    speedup: float | None = None  # as measured
+
+    @property
+    def recipe(self) -> Recipe:
+        rules = (layer.rule(each, self.method) for layer, each in self.sparsities.items() if each)
+        return Recipe(prune=tuple(rules))
+
+    @property
+    def sparsity(self) -> float:
+        nnz = sum(layer.nnz_at(each) for layer, each in self.sparsities.items())
+        return float(1 - nnz / sum(layer.numel for layer in self.sparsities))
+
+
+def plan(
+    model: nn.Module,
+    calibration: Iterable[Any],
+    *,
+    sparsity: float | None = None,
+    speedup: float | None = None,
+) -> Recipe:
+    """A recipe that reaches a total `sparsity`, or a `speedup` here, with the least error.
+
+    It has a rule for each layer that `sl.sparsify` takes, unless the layer is better left dense.
+    `calibration` holds model inputs, and the speed-up is that of inference on one of them. The
+    model stays as it is: apply the recipe with `sl.sparsify(model, recipe, calibration=...)`.
+    """
+    return make_plan(model, calibration, sparsity=sparsity, speedup=speedup).recipe
+
+
+def make_plan(
+    model: nn.Module,
+    calibration: Iterable[Any],
+    *,
+    sparsity: float | None = None,
+    speedup: float | None = None,
+    method: str = DEFAULT_METHOD,
+    ignore: Sequence[str] = (),
+) -> Plan:
+    check_is_module(model)
+    sparsity = check_goal(sparsity, speedup)
+    model, batches = unwrapped(model), as_batches(calibration)
+    highest = _HIGHEST_FOR_SPEED if sparsity is None else 1 - LEAST_SHARE * (1 - sparsity)
+    rule = Rule(ignore=tuple(ignore), sparsity=highest, method=method, location="plan")
+    selection = select_by_rules(model, [rule], ())
+    if not selection.targets:
+        reason = next(iter(selection.skipped.values()), "all are ignored")
+        raise ValueError(f"expected layers to plan for, but none can be pruned: {reason}.")
+    layers = layers_of(model, selection.targets)
+    if speedup is not None:
+        check_batches(model, dict(enumerate(batches)))
+        return _for_speedup(model, layers, batches, rule, speedup)
+    assert sparsity is not None
+    return _for_sparsity(model, layers, batches, rule, sparsity)
+
+
+def check_goal(sparsity: Any, speedup: Any) -> float | None:
+    """The sparsity as a float, if that is the goal."""
+    if (sparsity is None) == (speedup is None):
+        given = "neither" if speedup is None else "both"
+        raise ValueError(
+            f"expected a sparsity or a speedup, got {given}. Write sparsity=0.7 or speedup=2."
+        )
+    if speedup is not None:
+        if isinstance(speedup, bool) or not isinstance(speedup, numbers.Real):
+            raise TypeError(f"expected a number for speedup, got {speedup!r}. Write speedup=2.")
+        if not 1 < float(speedup) < math.inf:
+            raise ValueError(f"expected a speedup above 1, got {speedup}. 2 is twice as fast.")
+        return None
+    try:
+        share = as_fraction(sparsity)
+    except FieldError as error:
+        raise ValueError(f"sparsity: {error}") from None
+    if share == 0:
+        raise ValueError("expected a sparsity above 0, got 0. Write it like 0.7.")
+    return share
+
+
+def _for_sparsity(
+    model: nn.Module, layers: Sequence[Layer], batches: Sequence[Any], rule: Rule, sparsity: float
+) -> Plan:
+    numel, present = sum(each.numel for each in layers), sum(each.nnz_at(0) for each in layers)
+    budget, grid = nnz_for(numel, sparsity), _grid(min(_LOWEST, sparsity / 2), rule.sparsity)
+    if budget >= present:
+        raise ValueError(
+            f"expected a sparsity above the {1 - present / numel:.1%} that the layers already "
+            f"have, got {sparsity:.1%}."
+        )
+    curves = _curves(model, layers, batches, rule)
+    options = [_options(layer, grid, layer.nnz_at(grid), curves) for layer in layers]
+    if (least := sum(each.costs.min() for each in options)) > budget + len(layers):
+        raise ValueError(
+            f"a sparsity of {sparsity:.1%} cannot be reached, since some layers' errors are "
+            f"unknown. The best is {1 - least / numel:.1%}."
+        )
+    chosen = {
+        each: float(grid[at]) for each, at in zip(layers, cheapest(options, budget), strict=True)
+    }
+    # The options are steps, so a few weights are over. The largest pruned layer gets them back.
+    over = budget - sum(layer.nnz_at(each) for layer, each in chosen.items())
+    largest = max(layers, key=lambda each: each.nnz_at(0) - each.nnz_at(chosen[each]))
+    exact = 1 - min(largest.nnz_at(chosen[largest]) + over, largest.nnz_at(0)) / largest.numel
+    chosen[largest] = min(round(float(exact), _digits(rule.sparsity) + 1), rule.sparsity)
+    return Plan(chosen, curves, rule.sparsity, rule.method)
+
+
+def _for_speedup(
+    model: nn.Module, layers: Sequence[Layer], batches: Sequence[Any], rule: Rule, speedup: float
+) -> Plan:
+    timer, grid = Timer(model, layers, batches), _grid(_LOWEST, rule.sparsity)
+    savings = timer.savings(grid)
+    for layer, saved in savings.items():  # what a layer seems to gain while unchanged is noise
+        saved[layer.nnz_at(grid) == layer.nnz_at(0)] = 0
+    fastest = {layer: float(grid[saved.argmax()]) for layer, saved in savings.items()}
+    best = timer.speedup(fastest)
+    if best < speedup:
+        raise ValueError(
+            f"a speedup of {speedup:g} cannot be reached on this machine with batches of this "
+            f"size. The best is {math.floor(best * 100) / 100:.2f}, with every layer that gains at "
+            f"up to {rule.sparsity:.0%} sparsity. {_IF_BUSY}"
+        )
+    curves = _curves(model, layers, batches, rule)
+    options = [_options(layer, grid, -savings[layer], curves) for layer in layers]
+    # Layers take other times in the model than alone, so whole copies are timed to steer by.
+    aim, trials = _AIM * speedup, list[Plan]()
+    shares = {0.0: 1.0, sum(saved.max() for saved in savings.values()): 1 / best}  # of the time
+    for _ in track(range(_MOST_TRIALS), "Timing the model"):
+        known = sorted(shares)
+        wanted = np.interp(-1 / aim, -falling([shares[each] for each in known]), known)
+        picks = cheapest(options, -wanted)
+        chosen = {layer: float(grid[at]) for layer, at in zip(layers, picks, strict=True)}
+        measured = timer.speedup(chosen)
+        trials.append(Plan(chosen, curves, rule.sparsity, rule.method, measured))
+        if abs(measured / aim - 1) <= _LEEWAY:
+            break
+        shares[wanted] = 1 / measured
+    return _closest(trials, speedup)
+
+
+def _closest(trials: Sequence[Plan], speedup: float) -> Plan:
+    def miss(trial: Plan) -> float:
+        ratio = math.log((trial.speedup or 1) / speedup)
+        return ratio if ratio >= 0 else 2 * _LEEWAY - 3 * ratio  # too slow is worse than too fast
+
+    closest = min(trials, key=miss)
+    if (closest.speedup or 1) < speedup * (1 - 2 * _LEEWAY):
+        warnings.warn(
+            f"the plan measures a speedup of {closest.speedup:.2f}, short of {speedup:g}. "
+            f"{_IF_BUSY}",
+            stacklevel=5,
+        )
+    return closest
+
+
+def _curves(
+    model: nn.Module, layers: Sequence[Layer], batches: Sequence[Any], rule: Rule
+) -> dict[Slot, Curve]:
+    jobs = [
+        job_for(rule, target, max(int(nnz), 1))
+        for layer in layers
+        for target, nnz in zip(layer.targets, layer.counts_at(rule.sparsity), strict=True)
+    ]
+    jobs = [job for job in jobs if job.nnz < count_of(job.slot)]
+    generator = np.random.default_rng(0)
+
+    def scores(job: Job) -> Entries:
+        entries = entries_of(job.slot)
+        return replace(entries, values=job.method.scores(job.slot, entries, generator, job.name))
+
+    return measure_curves(model, jobs, batches, scores, "get no rule")
+
+
+def _options(
+    layer: Layer, grid: np.ndarray, costs: np.ndarray, curves: Mapping[Slot, Curve]
+) -> Options:
+    """A layer whose error is unknown can only stay as it is, which is the first option."""
+    count = len(grid) if any(target.slot in curves for target in layer.targets) else 1
+    return Options(costs[:count], layer.error_at(grid[:count], curves))
+
+
+def _grid(lowest: float, highest: float) -> np.ndarray:
+    """No pruning, and then round sparsities that each keep about the same share of the last."""
+    spread = 1 - np.geomspace(1 - lowest, 1 - highest, _OPTIONS)
+    return np.union1d([0.0], spread.round(_digits(highest)))
+
+
+def _digits(highest: float) -> int:
+    return max(3, 1 - math.floor(math.log10(1 - highest)))

@@ -1,0 +1,133 @@
+"""Gradients of random directions in a model's output.
+
+The directions are drawn so that, for such a gradient G and a small change D of a weight, the mean
+of (G · D)² is the error that D causes: the KL divergence of the predictions if the output has
+`logits`, and otherwise its squared error over its mean square. One backward pass serves every
+layer, and the errors of all layers are in one unit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparselayers.core.progress import track
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration.batches import evaluating, token_masks, try_batch
+from sparselayers.pruning.calibration.block_error import random_signs
+from sparselayers.pruning.calibration.snapshot import Snapshot
+from sparselayers.pruning.fidelity.losses import class_divergence, relative_error
+from sparselayers.pruning.fidelity.outputs import UnreadableOutput, read_outputs
+
+# Gets a gradient like the slot's Parameter, and the factor that its squares are to be taken with.
+Receiver = Callable[[Slot, Tensor, float], None]
+_FEWEST_DIRECTIONS = 4
+_BARRED = 6e4  # stands for the infinite logit of a class that is ruled out, and fits float16
+
+
+def probe(
+    model: nn.Module, slots: Sequence[Slot], batches: Mapping[int, Any], receive: Receiver
+) -> None:
+    """Hand over each slot's gradients for the numbered batches. The model stays as it is."""
+    repeats = math.ceil(_FEWEST_DIRECTIONS / len(batches))
+    factor = 0.0
+
+    def take(slot: Slot, leaf: Tensor) -> None:
+        gradient, leaf.grad = leaf.grad, None  # so that only one is held at a time
+        if gradient is not None:
+            receive(slot, gradient.to_dense(), factor)
+
+    with evaluating(model), _detached(model), torch.enable_grad():
+        leaves = [slot.parameter.requires_grad_() for slot in slots]
+        for slot, leaf in zip(slots, leaves, strict=True):
+            leaf.register_post_accumulate_grad_hook(functools.partial(take, slot))
+        for number, batch in track(batches.items(), "Measuring sensitivities"):
+            outputs, is_logits = _outputs(model, number, batch)
+            outputs = [output for output in outputs if output.requires_grad and len(output)]
+            if not outputs:
+                continue
+            rows = sum(map(len, outputs))
+            factor = 1 / (rows * repeats * len(batches))
+            generator = torch.Generator().manual_seed(number)
+            draw = _along_logits if is_logits else _along_features
+            for left in reversed(range(repeats)):
+                directions = [draw(each.detach(), generator).to(each) for each in outputs]
+                torch.autograd.backward(outputs, directions, retain_graph=left > 0, inputs=leaves)
+
+
+def check_batches(model: nn.Module, batches: Mapping[int, Any]) -> None:
+    with evaluating(model):
+        for number, batch in batches.items():
+            _outputs(model, number, batch)
+
+
+def output_error(model: nn.Module, unpruned: Snapshot, number: int, batch: Any) -> float:
+    """The error that the gradients estimate, measured for one batch."""
+    with unpruned.swapped_in([model]):
+        wanted, is_logits = _outputs(model, number, batch)
+    loss = class_divergence if is_logits else relative_error
+    pairs = zip(_outputs(model, number, batch)[0], wanted, strict=True)
+    return sum(float(loss(a.float(), b.float(), 1)) for a, b in pairs if a.shape == b.shape)
+
+
+@contextlib.contextmanager
+def _detached(model: nn.Module) -> Iterator[None]:
+    """Swap the parameters for aliases, whose gradients no optimizer, hook or DDP sees."""
+    aliases: dict[int, nn.Parameter] = {}
+    with contextlib.ExitStack() as stack:
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
+        for module in model.modules():
+            own = {key: each for key, each in module._parameters.items() if each is not None}
+            stack.callback(module._parameters.update, own)
+            for key, parameter in own.items():
+                if id(parameter) not in aliases:
+                    data = parameter.clone() if parameter.is_inference() else parameter.detach()
+                    aliases[id(parameter)] = nn.Parameter(data, requires_grad=False)
+                module._parameters[key] = aliases[id(parameter)]
+            # What was made in inference mode cannot be saved for a backward pass.
+            fixed = {k: b for k, b in module._buffers.items() if b is not None and b.is_inference()}
+            stack.callback(module._buffers.update, fixed)
+            module._buffers.update({key: each.clone() for key, each in fixed.items()})
+            if observers := vars(module).get("_observers"):  # RigL's must see training alone
+                stack.callback(vars(module).update, _observers=observers)
+                del vars(module)["_observers"]
+        yield
+
+
+def _outputs(model: nn.Module, number: int, batch: Any) -> tuple[list[Tensor], bool]:
+    """The output as matrices with a row for each prediction, and whether they are logits."""
+    output, masks = try_batch(model, number, batch), token_masks(model, batch)
+    try:
+        outputs = list(read_outputs(model, output, masks, None).values())
+    except UnreadableOutput:
+        raise ValueError(
+            "expected the model to return floating-point tensors, whose error can be measured, got "
+            f"a {type(output).__name__} without any. Pass the part that computes its scores."
+        ) from None
+    logits = [rows.clamp_min(-_BARRED) for rows, kind in outputs if kind == "softmax"]
+    matrices = logits or [rows for rows, _ in outputs]
+    if not all(each.isfinite().all() for each in matrices):
+        raise ValueError(
+            f"expected a finite output, but calibration batch {number} gives NaN or infinity."
+        )
+    return matrices, bool(logits)
+
+
+def _along_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Its covariance is half the softmax's Fisher information."""
+    chances = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    scaled = random_signs(chances, generator).mul_((chances / 2).sqrt_())
+    return scaled.addcmul_(chances, scaled.sum(1, keepdim=True), value=-1)
+
+
+def _along_features(output: Tensor, generator: torch.Generator) -> Tensor:
+    wide = output.to(torch.promote_types(output.dtype, torch.float32))
+    return random_signs(wide, generator).div_(float(wide.square().sum(1).mean().sqrt()) or 1.0)

@@ -1,0 +1,96 @@
+"""`distribution: sensitivity`: share a rule's weights so that the output changes least."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from sparselayers.core.validation import nnz_for
+from sparselayers.nn.entries import count_of
+from sparselayers.nn.slot import Slot
+from sparselayers.pruning.allocation.sensitivity.allocation import Options, cheapest
+from sparselayers.pruning.allocation.sensitivity.curves import Curve, Scorer, measure_curves
+from sparselayers.pruning.allocation.sensitivity.trials import unit_of
+from sparselayers.pruning.allocation.sensitivity.verification import error_after
+from sparselayers.pruning.methods import Job
+
+# A layer keeps at least this much of its uniform share, since the estimates are for small errors.
+LEAST_SHARE = 0.1
+_OPTIONS = 200
+
+
+def share_by_error(
+    model: nn.Module,
+    rules: Sequence[tuple[Sequence[Job], float]],
+    batches: Sequence[Any],
+    scores: Scorer,
+) -> dict[Slot, int]:
+    """The nnz of each rule's weights at the rule's sparsity. One measurement serves all rules."""
+    counts = {job.slot: count_of(job.slot) for jobs, _ in rules for job in jobs}
+    even = dict(counts)
+    due = [
+        ([replace(job, nnz=_least(job, sparsity)) for job in jobs], total, sparsity)
+        for jobs, sparsity in rules
+        if (total := _budget(jobs, sparsity)) < sum(counts[job.slot] for job in jobs)
+    ]
+    everyone = [job for jobs, *_ in due for job in jobs if job.nnz < counts[job.slot]]
+    curves = measure_curves(model, everyone, batches, scores, "get the rule's own sparsity")
+    for jobs, total, sparsity in due:
+        for job in jobs:
+            if job.slot not in curves:
+                counts[job.slot] = even[job.slot] = min(counts[job.slot], _budget([job], sparsity))
+                total -= counts[job.slot]
+        measured = [job for job in jobs if job.slot in curves]
+        shares = _shares(measured, [curves[job.slot] for job in measured], total)
+        counts.update(zip((job.slot for job in measured), shares, strict=True))
+        even.update(_even_shares(measured, total))
+
+    def error_with(shares: dict[Slot, int]) -> float:
+        pruned = [job for job in everyone if shares[job.slot] < count_of(job.slot)]
+        jobs = [replace(job, nnz=shares[job.slot]) for job in pruned]
+        return error_after(model, jobs, batches, scores)
+
+    # A curve holds for small errors of one layer, and knows nothing of what the next one repairs.
+    return counts if counts == even else min(counts, even, key=error_with)
+
+
+def _shares(jobs: Sequence[Job], curves: Sequence[Curve], total: int) -> list[int]:
+    options = []
+    for job, curve in zip(jobs, curves, strict=True):
+        spread = np.geomspace(job.nnz, curve.present, _OPTIONS) / unit_of(job)
+        nnz = np.union1d(spread.round() * unit_of(job), [curve.present])
+        nnz = nnz[nnz <= curve.present]
+        options.append(Options(nnz, curve.error_at(nnz)))
+    shares = [int(own.costs[at]) for own, at in zip(options, cheapest(options, total), strict=True)]
+    # The options are steps, so a little of the total is over. It goes where it helps most.
+    gains = [c.error_at(nnz + 1) - c.error_at(nnz) for c, nnz in zip(curves, shares, strict=True)]
+    over = max(total - sum(shares), 0)
+    for number in np.argsort(gains, kind="stable"):
+        added = min(over, curves[number].present - shares[number])
+        shares[number], over = shares[number] + added, over - added
+    return shares
+
+
+def _even_shares(jobs: Sequence[Job], total: int) -> dict[Slot, int]:
+    """One sparsity for all, except that a layer which is already sparser leaves more to others."""
+    sizes = {job.slot: math.prod(job.slot.layout.shape) for job in jobs}
+    shares, left = {}, sum(sizes.values())
+    for job in sorted(jobs, key=lambda each: count_of(each.slot) / sizes[each.slot]):
+        share = round(total * sizes[job.slot] / left / unit_of(job)) * unit_of(job)
+        shares[job.slot] = min(max(share, 0), count_of(job.slot))
+        total, left = total - shares[job.slot], left - sizes[job.slot]
+    return shares
+
+
+def _budget(jobs: Sequence[Job], sparsity: float) -> int:
+    unit, numel = unit_of(jobs[0]), sum(math.prod(job.slot.layout.shape) for job in jobs)
+    return nnz_for(numel // unit, sparsity) * unit
+
+
+def _least(job: Job, sparsity: float) -> int:
+    return unit_of(job) * max(1, int(LEAST_SHARE * _budget([job], sparsity) / unit_of(job)))

@@ -1,0 +1,1 @@
+"""How well a model's outputs match those of the dense one."""

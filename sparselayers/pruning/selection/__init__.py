@@ -1,0 +1,1 @@
+"""Which weights a recipe prunes."""

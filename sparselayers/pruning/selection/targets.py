@@ -1,0 +1,258 @@
+"""The weights that a recipe's rules prune in a model, found without changing either."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from sparselayers.core.errors import RecipeError
+from sparselayers.nn.conversion.adapters import adapters
+from sparselayers.nn.conversion.change import check_can_change
+from sparselayers.nn.conversion.convert import SKIP_NOTE
+from sparselayers.nn.conversion.kinds import Kind, kind_of
+from sparselayers.nn.conversion.obstacles import obstacle, weight_like_names, why_no_kind
+from sparselayers.nn.conversion.ties import find_ties, why_not_with_ties
+from sparselayers.nn.entries import is_mostly_zero
+from sparselayers.nn.formats.weight import sparse_weights
+from sparselayers.nn.slot import Slot, slots_of
+from sparselayers.pruning.allocation.structures import why_not_divisible
+from sparselayers.pruning.methods import GROWTHS, METHODS
+from sparselayers.pruning.selection.matching import ADAPTER, Match, Matcher, prunable_kind
+from sparselayers.recipe import Rule
+from sparselayers.recipe.schema import ALL
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    module: nn.Module
+    number: int  # its place in the model, which tells its random numbers from the others'
+    weight_name: str = "weight"
+    tied: tuple[Slot, ...] = ()  # all the holders of a tied weight
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.module, self.weight_name)
+
+    @property
+    def holds_table(self) -> bool:
+        return any(slot.kind.is_table for slot in (self.slot, *self.tied))
+
+
+@dataclass
+class Selection:
+    """The targets of each rule that has any, and the modules that have to stay as they are."""
+
+    groups: list[tuple[Rule, list[Target]]] = field(default_factory=list)
+    skipped: dict[nn.Module, str] = field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[Target]:
+        return [target for _, targets in self.groups for target in targets]
+
+    def leave_notes(self, masked: Collection[Target] = ()) -> None:
+        for target in (*self.targets, *masked):
+            for slot in (target.slot, *target.tied):
+                vars(slot.module).pop(SKIP_NOTE, None)
+        converted = {slot.module for target in masked for slot in (target.slot, *target.tied)}
+        for module, reason in self.skipped.items():
+            if module not in converted:
+                vars(module)[SKIP_NOTE] = reason
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside (D)DP or torch.compile, whose prefixes are no part of a layer's name."""
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def select_by_rules(
+    model: nn.Module, rules: Sequence[Rule], optimizers: Sequence[Optimizer]
+) -> Selection:
+    matcher = Matcher(model)
+    matches = [matcher.match(rule) for rule in rules]
+    winners = {module: index for index, match in enumerate(matches) for module in match.taken}
+    for idle in filter(None, (match.idle for match in matches)):
+        if not winners:
+            raise idle
+        warnings.warn(str(idle), stacklevel=3)
+    for index in sorted(set(range(len(rules))) - set(winners.values())):
+        if matches[index].left and not matches[index].taken:
+            continue  # the report gives the reason
+        cause = (
+            "later rules take all its modules, and the last rule wins. Put general rules first"
+            if matches[index].taken
+            else "it ignores all its targets"
+        )
+        warnings.warn(f"{rules[index].location}: this rule does nothing: {cause}.", stacklevel=3)
+    left = {each: why for match in matches for each, why in match.left.items()}
+    left = {
+        each: why for each, why in left.items() if not (each in winners or sparse_weights(each))
+    }
+    selection = Selection([(rule, []) for rule in rules], dict(left))
+    ties, joined, verdicts = find_ties(model), set[Slot](), dict[object, str | None]()
+    places = {module: (path, number) for number, (path, module) in enumerate(model.named_modules())}
+    # Tables come first, since the rule that takes a table decides for all that is tied to it.
+    for module in sorted(winners, key=lambda each: (not _is_table(each), places[each][1])):
+        (rule, targets), match = selection.groups[winners[module]], matches[winners[module]]
+        if prunable_kind(module) is None:
+            selection.skipped[module] = why_no_kind(module)
+            continue
+        structure = (rule.structure.kind, rule.structure.n, rule.structure.m)
+        for slot in _unsharded_slots(module):
+            if slot in joined:
+                continue
+            tie = ties.get(slot)
+            reason = obstacle(slot)
+            if tie and not reason:
+                case = (id(tie.slots), slot.kind, winners[module])  # many layers may share a tie
+                if case not in verdicts:
+                    verdicts[case] = _why_not_joined(tie.slots, slot.kind, rule, match)
+                reason = None if verdicts[case] is None else f"{tie.reason}{verdicts[case]}"
+            if reason := reason or why_not_divisible(slot.layout, *structure):
+                selection.skipped[module] = reason.replace("its weight", f"its {slot.name}")
+                continue
+            tied = tie.slots if tie else ()
+            joined.update(tied)
+            # A head has inputs to calibrate on, which its table lacks.
+            slot = next((each for each in tied if not each.kind.is_table), slot)
+            path, number = places[slot.module]
+            targets.append(Target(slot.label(path), slot.module, number, slot.name, tied))
+            _check_table(rule, targets[-1])
+            _check_target(targets[-1], optimizers)
+    for slot in joined:
+        selection.skipped.pop(slot.module, None)
+    for index, (rule, targets) in enumerate(selection.groups):
+        won = (module for module in matches[index].taken if winners[module] == index)
+        slots = {slot for module in won for slot in slots_of(module)}
+        if not targets and slots and slots <= joined:
+            warnings.warn(
+                f"{rule.location}: this rule does nothing: its weights are tied to others, whose "
+                "rule decides for them.",
+                stacklevel=3,
+            )
+    groups = [(rule, sorted(own, key=lambda each: each.number)) for rule, own in selection.groups]
+    selection.groups = [(rule, targets) for rule, targets in groups if targets]
+    return selection
+
+
+def _why_not_joined(tied: Sequence[Slot], kind: Kind, rule: Rule, match: Match) -> str | None:
+    """None if a rule that takes a holder of this kind prunes them all. Else a remark, if any."""
+    holders = {each.module for each in tied}
+    if not holders:
+        return ""
+    if holders & match.ignored:
+        return ", and the rule ignores one of the two"
+    if any(map(_is_table, holders)):
+        return None if kind.is_table else "; `types: [all, Embedding]` prunes both"
+    if kind.rule_type == "Linear" and ALL not in rule.types:
+        return "; `types: all` prunes both"
+    return None if holders <= match.taken else ""
+
+
+def _is_table(module: nn.Module) -> bool:
+    kind = kind_of(module)
+    return kind is not None and kind.is_table
+
+
+def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Selection:
+    """The stock weights that are at least half zeros, under a rule that removes no more."""
+    ties, targets, spared = find_ties(model), [], adapters(model)
+    skipped, joined = dict[nn.Module, str](), set[Slot]()
+    for number, (name, module) in enumerate(model.named_modules()):
+        if module in spared:
+            skipped |= {module: ADAPTER} if prunable_kind(module) else {}
+            continue
+        if prunable_kind(module) is None:
+            if any(
+                _is_pruned(Slot(module, key.removesuffix("_orig")))
+                for key in weight_like_names(module)
+            ):
+                skipped[module] = why_no_kind(module)
+            continue
+        for slot in _unsharded_slots(module):
+            if slot.is_sparse or slot in joined:
+                continue
+            tied = ties[slot].slots if slot in ties else ()
+            target = Target(slot.label(name), module, number, slot.name, tied)
+            if not (reason := why_not_with_ties(slot, ties)):
+                _check_has_data(target)
+            if not _is_pruned(slot):
+                if not reason and _has_many_zeros(slot.parameter):
+                    skipped[module] = "less than half of it is zero, so only `masks=` converts it"
+                continue
+            if reason:
+                skipped[module] = reason
+            elif slot.mask is not None and not is_mostly_zero(slot.mask):
+                skipped[module] = "its mask leaves less than half of it zero"
+            elif slot.mask is None and slot.parameter.numel() and not slot.parameter.any():
+                skipped[module] = "it is all zeros, as a layer may be that has yet to be trained"
+            else:
+                _check_target(target, optimizers)
+                targets.append(target)
+                joined.update(tied)
+    return Selection([(Rule(sparsity=0.0, method="magnitude"), targets)], skipped)
+
+
+def _unsharded_slots(module: nn.Module) -> list[Slot]:
+    slots = slots_of(module)
+    for slot in slots:
+        if slot.is_sharded:
+            check_can_change(slot)
+    return slots
+
+
+def _is_pruned(slot: Slot) -> bool:
+    # A parametrization is not run for this, since some update their state when they are.
+    weight = slot.parameter
+    has_data = type(weight) is nn.Parameter and not weight.is_meta
+    return slot.mask is not None or (has_data and is_mostly_zero(weight))
+
+
+def _has_many_zeros(weight: nn.Parameter) -> bool:
+    """More than chance or a padding row would leave."""
+    return int(weight.count_nonzero()) < 0.85 * weight.numel()
+
+
+def _check_table(rule: Rule, target: Target) -> None:
+    if not target.holds_table:
+        return
+    start = f"{rule.location}: {target.name!r} holds an embedding table, and"
+    if METHODS[rule.method].is_calibrated and target.slot.kind.is_table:
+        raise RecipeError(
+            f"{start} {rule.method} prunes only layers that have an input. Leave out `method`, or "
+            "give the table a rule of its own, with `method: magnitude`."
+        )
+    width = rule.structure.m if rule.structure.kind == "block" else 1
+    highest = 1 - width / max(target.slot.layout.matrix_shape[1], 1)
+    if rule.keep_rows and rule.sparsity > highest + 1e-9:
+        warnings.warn(
+            f"{start} keeps a weight in each row, so its sparsity stops at {highest:.1%}. To let "
+            "rows be emptied, which can then never learn, write `keep_rows: false`.",
+            stacklevel=4,
+        )
+    if rule.regrow is not None and GROWTHS[rule.regrow.method].needs_gradient:
+        raise RecipeError(
+            f"{start} {rule.regrow.method} regrows only other layers. Give it a rule of its own, "
+            "with `regrow: {method: set}`."
+        )
+
+
+def _check_has_data(target: Target) -> None:
+    if target.slot.parameter.is_meta:
+        raise ValueError(
+            f"expected weights to prune, but those of {target.name!r} are on device meta. "
+            "Load them first, or build the model from sparse layers."
+        )
+
+
+def _check_target(target: Target, optimizers: Sequence[Optimizer]) -> None:
+    _check_has_data(target)
+    check_can_change(target.slot, optimizers)

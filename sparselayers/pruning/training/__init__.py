@@ -1,0 +1,1 @@
+"""Pruning and regrowth while a model trains."""

@@ -1,0 +1,331 @@
+"""Prune a model step by step while it trains."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sparselayers.core.collectives import meet
+from sparselayers.core.errors import CheckpointError
+from sparselayers.core.process import finish
+from sparselayers.core.torch_compat import uncompiled
+from sparselayers.nn.conversion.change import check_can_change
+from sparselayers.nn.conversion.convert import adapt_parents, check_is_module
+from sparselayers.nn.conversion.events import replica_group
+from sparselayers.nn.conversion.optimizer_state import as_optimizers, gradient_watchers
+from sparselayers.nn.entries import count_of
+from sparselayers.pruning.allocation.sensitivity import check_batches
+from sparselayers.pruning.calibration.survey import survey
+from sparselayers.pruning.methods import GROWTHS, METHODS
+from sparselayers.pruning.needs import batches_for, check_trains, seed_for
+from sparselayers.pruning.selection.masks import apply_masks, read_masks
+from sparselayers.pruning.selection.targets import (
+    Target,
+    select_by_rules,
+    unwrapped,
+)
+from sparselayers.pruning.sizes import warn_if_larger
+from sparselayers.pruning.training import schedules
+from sparselayers.pruning.training.feeding import Feed
+from sparselayers.pruning.training.gradients import GradientProbe
+from sparselayers.pruning.training.resuming import ResumeGuard
+from sparselayers.pruning.updates import Update, job_for, keeps_rows
+from sparselayers.recipe import RecipeLike, Rule, as_recipe
+from sparselayers.recipe.schema import SENSITIVITY
+from sparselayers.recipe.steps import AUTO, check_has_no_shares
+
+_STATE_VERSION = 2
+_OLD_RUN = "It is from sparselayers 0.1, whose defaults differ: add `version: 1` to the recipe."
+
+
+class Pruner:
+    """Follows a recipe's schedules while a model trains. Call `step` after each optimizer step.
+
+    The layers are converted now, and `optimizer` and its schedulers stay valid. Under
+    DistributedDataParallel all ranks take the first one's decisions; `process_group` asks for
+    the same without that wrapper. To resume, make the Pruner, then load the model's, the
+    optimizer's and the pruner's state.
+    """
+
+    # The methods' state that was loaded. It waits for the model's, which may be loaded later.
+    _loaded_states: Mapping[str, Any] | None = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: RecipeLike | None,
+        optimizer: Optimizer | Sequence[Optimizer] | None,
+        *,
+        calibration: Iterable[Any] | None = None,
+        process_group: Any = None,
+        masks: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        check_is_module(model)
+        self._model, self._optimizers = unwrapped(model), as_optimizers(optimizer)
+        own = {} if masks is None else read_masks(self._model, masks, self._optimizers)
+        given: Any = {} if recipe is None and masks is not None else recipe
+        check_has_no_shares(rules := as_recipe(given).prune)
+        self._selection = select_by_rules(self._model, rules, self._optimizers)
+        check_trains(self._selection, has_steps=True)
+        self._batches = batches_for(self._selection, calibration)
+        self._warn_if_idle(has_data=calibration is not None)
+        self._process_group = process_group
+        self._seed, self._step = seed_for(self._selection), 0
+        self._loaded_nnz: dict[str, int] | None = None
+        self._try_calibration()
+        goals = [
+            (rule, targets, _sparsity_at(0, rule) or 0.0)
+            for rule, targets in self._selection.groups
+        ]
+        meet(self._update().group)
+        try:
+            apply_masks(own, self._update(), self._selection)
+            self._update().prune(goals)
+        finally:
+            finish(lambda: adapt_parents(self._model))
+        self._selection.leave_notes(own)
+        self._take_method_states({})
+        self._start_watching()
+        groups = self._selection.groups
+        warn_if_larger(self._model, {t.slot: rule.sparsity for rule, own in groups for t in own})
+
+    @uncompiled  # a compiled training step would leave traced patterns in the layers
+    def step(self) -> None:
+        """Count a training step, and prune or regrow if it is time to."""
+        self._check_model_was_loaded()
+        self._guard.check_untouched()
+        step, groups = self._step + 1, self._selection.groups
+        goals = [
+            (rule, targets, sparsity)
+            for rule, targets in groups
+            if (sparsity := _sparsity_at(step, rule)) is not None
+        ]
+        moves = [
+            (target, rule, fraction)
+            for rule, targets in groups
+            if rule.regrow and (fraction := _regrowth_at(step, rule))
+            for target in targets
+            if target.slot.parameter.requires_grad  # what grew in a frozen layer would stay zero
+        ]
+        for target in [t for _, targets, _ in goals for t in targets] + [t for t, *_ in moves]:
+            self._check_can_update(target)
+        self._feed.finish()
+        if goals or moves:
+            update = self._update(step)
+            self._warn_if_blind([target for target, *_ in moves], step)
+            update.prune(goals)
+            for target, rule, fraction in moves:
+                update.regrow(rule, target, fraction, self._probes.get(target))
+        self._step = step
+        self._guard.note_step(step)
+        for rule, targets, _ in goals:
+            for target in targets if rule.schedule and step == rule.schedule.end else ():
+                target.slot.sparse.state = {}  # it has served, and takes as much as the values
+        self._watch_next_backward()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position in the schedule, and the methods' state. The model has the patterns."""
+        state = {
+            "version": _STATE_VERSION,
+            "step": self._step,
+            "seed": self._seed,
+            "nnz": self._nnz(),
+        }
+        sparse = (target for target in self._selection.targets if target.slot.is_sparse)
+        own = {t.name: dict(t.slot.sparse.state) for t in sparse if t.slot.sparse.state}
+        methods = own if self._loaded_states is None else self._loaded_states
+        return {**state, "methods": methods} if methods else state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from where `state_dict` was taken."""
+        _check_state(state, self._nnz())
+        if state["version"] == 1 and any(
+            (rule.method == AUTO and self._batches) or keeps_rows(rule, target)
+            for rule, targets in self._selection.groups
+            for target in targets
+        ):
+            raise CheckpointError(f"this run would go on otherwise than it began. {_OLD_RUN}")
+        self._step, self._seed, self._loaded_nnz = state["step"], state["seed"], dict(state["nnz"])
+        self._loaded_states = copy.deepcopy(state.get("methods", {}))
+        self._guard.note_resumed()
+        self._watch_next_backward()
+
+    def __repr__(self) -> str:
+        return f"Pruner(layers={len(self._selection.targets)}, step={self._step})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        rebuilt = ("_probes", "_feed", "_guard")
+        return {key: value for key, value in vars(self).items() if key not in rebuilt}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_watching()
+        self._guard.note_resumed()
+
+    def _update(self, step: int = 0) -> Update:
+        # The model may be wrapped after the Pruner is made.
+        group = self._process_group or replica_group(self._model)
+        return Update(
+            self._model,
+            self._optimizers,
+            self._batches,
+            self._seed,
+            step,
+            group,
+            self._selection.targets,
+        )
+
+    def _nnz(self) -> dict[str, int]:
+        return {target.name: count_of(target.slot) for target in self._selection.targets}
+
+    def _try_calibration(self) -> None:
+        """Batches that do not fit should fail now, and not hours later at their first use."""
+        groups = self._selection.groups
+        jobs = [
+            job_for(rule, target, 0)
+            for rule, targets in groups
+            if self._batches and rule.uses_calibration and rule.schedule is not None
+            for target in targets
+            if not target.slot.kind.is_table
+        ]
+        if jobs:
+            survey(self._model, jobs, self._batches)
+        if any(rule.schedule and rule.distribution == SENSITIVITY for rule, _ in groups):
+            check_batches(self._model, dict(enumerate(self._batches)))
+
+    def _start_watching(self) -> None:
+        self._guard = ResumeGuard(self._selection, self._optimizers)
+        self._probes: dict[Target, GradientProbe] = {}
+        # A probe that outlived its Pruner would gather gradients for ever.
+        weakref.finalize(self, _close, self._probes).atexit = False
+        self._watch_next_backward()
+
+    def _watch_next_backward(self) -> None:
+        due = [
+            (METHODS[rule.method], target.slot)
+            for rule, targets in self._selection.groups
+            if METHODS[rule.method].needs_training and rule.schedule
+            for target in targets
+            if self._step < rule.schedule.end and target.slot.parameter.requires_grad
+        ]
+        self._feed = Feed(due)
+        (gradient_watchers.add if due else gradient_watchers.discard)(self)
+        _close(self._probes)
+        self._probes |= {
+            target: GradientProbe(target.slot)
+            for rule, targets in self._selection.groups
+            if rule.regrow and GROWTHS[rule.regrow.method].needs_gradient
+            if _regrowth_at(self._step + 1, rule)
+            for target in targets
+            if target.slot.is_sparse
+        }
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if self._loaded_states is not None and self._nnz() == self._loaded_nnz:
+            self._check_model_was_loaded()
+        self._feed.before_step(optimizer)
+
+    def _warn_if_idle(self, *, has_data: bool) -> None:
+        """Unlike sparsify, a Pruner returns no report that would show this."""
+        if self._selection.skipped and not self._selection.targets:
+            reason = next(iter(self._selection.skipped.values()))
+            warnings.warn(
+                f"the Pruner has nothing to prune: every module that the recipe asks for is "
+                f"skipped, the first because {reason}. sl.summary(model) lists them.",
+                stacklevel=3,
+            )
+        elif has_data and not self._batches:
+            warnings.warn(
+                "the Pruner has no use for `calibration`, since its rules name methods that need "
+                "no data. Remove it, or leave `method` out of a recipe of version 2.",
+                stacklevel=3,
+            )
+
+    def _warn_if_blind(self, targets: Sequence[Target], step: int) -> None:
+        probes = [self._probes[target] for target in targets if target in self._probes]
+        if probes and not any(probe.saw_backward for probe in probes):
+            warnings.warn(
+                f"RigL saw no backward pass before step {step} and has no gradient to grow "
+                "by. Call pruner.step() once after each optimizer step. Under torch.func and vmap "
+                "it cannot see one: use `method: set` there.",
+                stacklevel=3,
+            )
+
+    def _check_can_update(self, target: Target) -> None:
+        if not target.slot.converted:
+            raise RuntimeError(
+                f"expected {target.name!r} to be a sparse layer still, got a "
+                f"{type(target.module).__name__}. After sl.densify, make a new Pruner."
+            )
+        check_can_change(target.slot, self._optimizers)
+
+    def _check_model_was_loaded(self) -> None:
+        if self._loaded_nnz is None:
+            return
+        for name, nnz in self._nnz().items():
+            if nnz != self._loaded_nnz[name]:
+                raise CheckpointError(
+                    f"expected {name!r} to have {self._loaded_nnz[name]} weights, as when the "
+                    f"pruner's state was saved, got {nnz}. Load the model's state too."
+                )
+        self._take_method_states(self._loaded_states or {})
+        self._loaded_nnz = self._loaded_states = None
+
+    def _take_method_states(self, states: Mapping[str, Any]) -> None:
+        for target in self._selection.targets:
+            device, saved = target.slot.parameter.device, states.get(target.name, {})
+            if target.slot.is_sparse:
+                target.slot.sparse.state = {key: each.to(device) for key, each in saved.items()}
+
+
+def _close(probes: dict[Target, GradientProbe]) -> None:
+    while probes:
+        probes.popitem()[1].close()
+
+
+def _sparsity_at(step: int, rule: Rule) -> float | None:
+    """The sparsity to prune to, if this is one of the rule's pruning steps."""
+    plan = rule.schedule
+    if plan is None:
+        return rule.sparsity if step == 0 else None
+    if not schedules.is_pruning_step(step, plan.start, plan.end, plan.every):
+        return None
+    return schedules.sparsity_at(step, plan.type, plan.start, plan.end, plan.initial, rule.sparsity)
+
+
+def _regrowth_at(step: int, rule: Rule) -> float:
+    plan = rule.regrow
+    return 0.0 if plan is None else schedules.regrowth_at(step, plan.fraction, plan.every, plan.end)
+
+
+def _check_state(state: Any, nnz: Mapping[str, int]) -> None:
+    own = ["version", "step", "seed", "nnz"]
+    if not isinstance(state, Mapping) or state.keys() - {"methods"} != set(own):
+        found = (
+            f"the keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
+        )
+        raise CheckpointError(f"expected a Pruner's state with the keys {own}, got {found}.")
+    if state["version"] not in (1, _STATE_VERSION):
+        raise CheckpointError(
+            f"expected a Pruner's state of version 1 or 2, got {state['version']!r}."
+        )
+    for key in ("step", "seed"):
+        if type(state[key]) is not int or state[key] < 0:
+            raise CheckpointError(f"expected {key} to be an integer from 0, got {state[key]!r}.")
+    saved = state["nnz"] if isinstance(state["nnz"], Mapping) else {}
+    if differing := sorted(map(repr, saved.keys() ^ nnz.keys())):
+        fix = _OLD_RUN if state["version"] == 1 else "Resume with the recipe that it began with."
+        raise CheckpointError(
+            f"expected the state of a Pruner of the same layers, but only one of the two has "
+            f"{', '.join(differing[:5])}. {fix}"
+        )
+    for name, tensors in state.get("methods", {}).items():
+        shapes = [(), (saved.get(name),)]
+        if not all(isinstance(each, Tensor) and each.shape in shapes for each in tensors.values()):
+            raise CheckpointError(f"expected the method's state of {name!r} to fit its weights.")

@@ -1,0 +1,92 @@
+"""Refuse to resume a run without its Pruner's state, which would not follow its schedule.
+
+Every framework saves and restores the optimizer, so a Pruner leaves a mark in its `param_groups`,
+as learning-rate schedulers do. An optimizer that loads the mark must meet a Pruner that resumes.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
+
+from sparselayers.core.errors import CheckpointError
+from sparselayers.nn.entries import count_of
+from sparselayers.pruning.selection.targets import Selection
+
+# Holds the recipe's last step, and whether that has passed. It does not count the steps, since a
+# compiled optimizer would be compiled again for each.
+MARK = "sparselayers_pruning"
+_WAY_OUT = (
+    "Save and load pruner.state_dict() with the model's and the optimizer's state. Under "
+    "accelerate, call accelerator.register_for_checkpointing(pruner); under Trainer or Lightning, "
+    "pass the PruningCallback again."
+)
+_guards: weakref.WeakSet[ResumeGuard] = weakref.WeakSet()
+
+
+class ResumeGuard:
+    """Knows whether its Pruner is at the start, and marks the optimizers once it is not."""
+
+    def __init__(self, selection: Selection, optimizers: Sequence[Optimizer]) -> None:
+        self._targets, self._optimizers = selection.targets, optimizers
+        rules = [rule for rule, _ in selection.groups]
+        plans = [plan for rule in rules for plan in (rule.schedule, rule.regrow) if plan]
+        self.end = max((int(plan.end) for plan in plans), default=0)
+        self.regrows = any(rule.regrow for rule in rules)
+        # What the Pruner left at its start. None once it has stepped or resumed.
+        self._first_counts: list[int] | None = self._counts()
+        _guards.add(self)
+
+    @property
+    def is_at_start(self) -> bool:
+        return self._first_counts is not None
+
+    def note_resumed(self) -> None:
+        self._first_counts = None
+
+    def note_step(self, step: int) -> None:
+        self._first_counts = None
+        for optimizer in self._optimizers if self.end else ():
+            optimizer.param_groups[0][MARK] = (self.end, step >= self.end)
+
+    def check_untouched(self) -> None:
+        """For a run that has loaded the model's state and not even the optimizer's."""
+        if self.is_at_start and self.end and self._counts() != self._first_counts:
+            raise CheckpointError(
+                "the model's patterns were replaced after its Pruner was made, but the Pruner is "
+                f"at step 0, so its schedule would start over. {_WAY_OUT} To begin a new "
+                "schedule, make the Pruner after loading the model."
+            )
+
+    def follows(self, optimizer: Optimizer) -> bool:
+        """By its parameters, since accelerate and ZeRO step another optimizer than they show."""
+        own = {id(target.slot.parameter) for target in self._targets}
+        return not _held_by(optimizer).isdisjoint(own.union(*map(_held_by, self._optimizers)))
+
+    def _counts(self) -> list[int]:
+        return [count_of(target.slot) for target in self._targets]
+
+
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return {id(each) for group in optimizer.param_groups for each in group["params"]}
+
+
+def check_has_pruner(optimizer: Optimizer) -> None:
+    """Call before an optimizer's first step with the state that it has loaded."""
+    first = next(iter(optimizer.param_groups), {})
+    if MARK not in first:
+        return
+    guards = [guard for guard in _guards if guard.follows(optimizer)]
+    if not all(guard.is_at_start for guard in guards):
+        return
+    end, is_over = first[MARK]
+    # Pruning again to the same sparsity does nothing, but regrowth would move the weights.
+    if not is_over or any(guard.regrows and guard.end == end for guard in guards):
+        outcome = "start over" if guards else "stop short of that"
+        raise CheckpointError(
+            f"this run resumes without its Pruner's state. The optimizer was saved under a recipe "
+            f"that runs until step {end}, and the schedule would {outcome}. {_WAY_OUT} If that is "
+            f"what you want, first delete optimizer.param_groups[0][{MARK!r}]."
+        )

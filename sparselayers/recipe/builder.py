@@ -1,0 +1,131 @@
+"""Build the model that a recipe describes, from a fixed table of classes."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparselayers import nn as sparse_nn
+from sparselayers.core.errors import RecipeError
+from sparselayers.recipe import values
+from sparselayers.recipe.schema import LayerSpec, RecipeLike, as_recipe
+from sparselayers.recipe.source import FieldError
+from sparselayers.recipe.values import show, suggest
+
+_DTYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "complex64", "complex128")
+_DTYPES = {name: getattr(torch, name) for name in (*_DTYPE_NAMES, "float", "double", "half")}
+_DTYPES |= {"fp32": torch.float, "fp64": torch.double, "fp16": torch.half, "bf16": torch.bfloat16}
+# These wrap other modules, which a recipe has no way to pass.
+_WRAPPERS = {"Sequential", "DataParallel", "TransformerEncoder", "TransformerDecoder"}
+
+
+def build(recipe: RecipeLike) -> nn.Sequential:
+    """Build the layers under `model:`, named "0", "1", ... The `prune:` rules are not applied."""
+    recipe = as_recipe(recipe)
+    if not recipe.model:
+        fix = "List the layers there, or build the model in Python."
+        raise RecipeError(f"{recipe.location}: there is no `model:` section to build. {fix}")
+    classes = _layer_classes()
+    # A typo in the last layer should not wait for the others to be allocated.
+    calls = [(layer, _arguments(layer, classes)) for layer in recipe.model]
+    model = nn.Sequential()
+    for layer, arguments in calls:
+        try:
+            model.append(classes[layer.type](**arguments))
+        except Exception as error:  # torch rejects arguments with every kind, assertions too
+            cause = str(error).partition("\n")[0][:300].rstrip(".") or type(error).__name__
+            problem = f"cannot build {layer.type}: {cause}. Correct its arguments."
+            raise RecipeError(f"{layer.location}: {problem}") from error
+    return model
+
+
+def _layer_classes() -> dict[str, type[nn.Module]]:
+    candidates = {name: getattr(sparse_nn, name) for name in sparse_nn.__all__} | vars(nn)
+    return {
+        name: candidate
+        for name, candidate in candidates.items()
+        if isinstance(candidate, type)
+        and issubclass(candidate, nn.Module)
+        and candidate.forward is not nn.Module.forward
+        and name not in _WRAPPERS
+    }
+
+
+def _arguments(layer: LayerSpec, classes: dict[str, type[nn.Module]]) -> dict[str, Any]:
+    if layer.type not in classes:
+        fix = suggest(layer.type.rpartition(".")[2], classes)
+        where = layer.location_of("type")
+        raise RecipeError(f"{where}: unknown layer type {show(layer.type)}. {fix}")
+    parameters = _constructor_parameters(classes[layer.type])
+    arguments = {}
+    for key, value in layer.options.items():
+        if key not in parameters:
+            problem = f"{layer.type} has no argument {show(key)}. {suggest(key, parameters)}"
+            raise RecipeError(f"{layer.location_of(key)}: {problem}")
+        try:
+            arguments[key] = _as_argument(value, parameters[key])
+        except FieldError as error:
+            raise RecipeError(f"{layer.location_of(key)}: {layer.type}.{key}: {error}") from None
+    required = [name for name, item in parameters.items() if item.default is item.empty]
+    if missing := [name for name in required if name not in arguments]:
+        raise RecipeError(f"{layer.location}: {layer.type} needs {', '.join(missing)}. Add each.")
+    return arguments
+
+
+def _constructor_parameters(layer_class: type[nn.Module]) -> dict[str, inspect.Parameter]:
+    # RNN, LSTM and GRU declare only *args and **kwargs, which they hand to their base class.
+    recurrent = issubclass(layer_class, nn.RNNBase)
+    signature = inspect.signature((nn.RNNBase if recurrent else layer_class).__init__)
+    parameters = {
+        name: item
+        for name, item in list(signature.parameters.items())[1:]
+        if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY) and name[0] != "_"
+    }
+    if recurrent:
+        mode = parameters.pop("mode")
+        if layer_class is nn.RNN:
+            parameters["nonlinearity"] = mode.replace(name="nonlinearity", default="tanh")
+    return parameters
+
+
+def _as_argument(value: object, parameter: inspect.Parameter) -> object:
+    """Convert by the parameter's declared type: torch stores most values without a look."""
+    if value in (None, "None") and parameter.default is None:
+        return None
+    if parameter.name == "dtype":
+        name = value.removeprefix("torch.") if isinstance(value, str) else value
+        return _DTYPES[values.as_choice(name, _DTYPES)]
+    if isinstance(parameter.default, bool):
+        return values.as_flag(value)
+    declared = set(re.findall(r"\w+", str(parameter.annotation)))
+    if parameter.name == "device" or (isinstance(value, str) and declared & {"str", "Literal"}):
+        return value
+    if isinstance(value, str):
+        value = _parse_text(value)
+    if value is None:
+        if declared & {"None", "NoneType", "Optional"}:
+            return None
+        raise FieldError("has no value. Give one, or remove the key.")
+    if isinstance(value, list):
+        return tuple(value)
+    if "int" in declared and "float" not in declared:
+        return values.as_integer(value)
+    return value
+
+
+def _parse_text(text: str) -> object:
+    """Read what a Python programmer may type where no text is wanted: None, (3, 3) or "1e-5"."""
+    if text == "None":
+        return None
+    if text.lower() in ("inf", "-inf", "infinity", "-infinity"):
+        return float(text)
+    if text.startswith("(") and text.endswith(")"):
+        items = [values.parse_number(item.strip()) for item in text[1:-1].rstrip(", ").split(",")]
+        if None not in items:
+            return items
+    if (number := values.parse_share(text)) is None:
+        fix = "Write it like 784, 0.5 or [3, 3]; a recipe does no arithmetic."
+        raise values.expected("no text here", text, fix)
+    return number
