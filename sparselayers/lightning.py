@@ -3,3 +3,5 @@
 from sparselayers.integrations.lightning import PruningCallback
 
 __all__ = ["PruningCallback"]
+
+PruningCallback.__module__ = __name__  # pickles name it by its public path

@@ -138,4 +138,5 @@ def _materialize(model: nn.Module, checkpoint: Checkpoint) -> None:
         stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
         for store in stores:
             store.update({key: real[id(own)] for key, own in store.items() if id(own) in real})
-    optimizer_state.replace_parameters(real)
+    replaced = (own for own in live.values() if id(own) in real)
+    optimizer_state.replace_parameters({own: real[id(own)] for own in replaced})

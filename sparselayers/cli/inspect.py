@@ -23,7 +23,7 @@ from sparselayers.checkpoint.files import as_path, read_tensors
 from sparselayers.cli.console import printable, require
 from sparselayers.cli.plot import plot_patterns
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.integrations.transformers_folder import weight_files
+from sparselayers.integrations.hf.folder import weight_files
 from sparselayers.nn.conversion.kinds import kinds_by_name
 
 

@@ -17,10 +17,9 @@ from transformers.utils import cached_file
 
 from sparselayers.cli import sentence_files
 from sparselayers.cli.console import CommandError, first_line
-from sparselayers.integrations.hf import from_pretrained
+from sparselayers.hf import from_pretrained
 from sparselayers.integrations.hf.compressed import sparsity_format
-from sparselayers.integrations.hf.pretrained import exported_class, local_folder
-from sparselayers.integrations.transformers_folder import (
+from sparselayers.integrations.hf.folder import (
     CONFIG_NAME,
     REFUSAL,
     is_marked,
@@ -28,6 +27,7 @@ from sparselayers.integrations.transformers_folder import (
     weight_files,
     write_folder,
 )
+from sparselayers.integrations.hf.pretrained import exported_class, local_folder
 from sparselayers.pruning.report import summary
 
 RESULTS_NAME = "finetune_results.json"

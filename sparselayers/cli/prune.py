@@ -12,7 +12,7 @@ from sparselayers.checkpoint.files import as_path
 from sparselayers.cli import options
 from sparselayers.cli.console import CommandError, reporting_errors, require, say
 from sparselayers.cli.data import samples
-from sparselayers.integrations.transformers_folder import WEIGHTS_NAME
+from sparselayers.integrations.hf.folder import WEIGHTS_NAME
 from sparselayers.pruning.calibration.batches import evaluating
 from sparselayers.pruning.fidelity.held_out import Split
 from sparselayers.pruning.fidelity.scores import Reference

@@ -135,6 +135,14 @@ def are_graph_trees_loaded() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
+def constant_when_compiled(
+    function: Callable[_Arguments, _Result],
+) -> Callable[_Arguments, _Result]:
+    """Like torch.compiler.assume_constant_result, but without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Like torch.compiler.disable, but without importing the compiler, which takes seconds."""
     disabled = torch._disable_dynamo(function)

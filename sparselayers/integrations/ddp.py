@@ -2,7 +2,7 @@
 
 DDP sizes its gradient buckets once, and would silently stop averaging a parameter that pruning
 has resized. It also assumes that equal values mean equal weights, which holds only while the
-patterns are equal. So every wrapper is noticed, and is brought up to date before
+patterns are equal. So every wrapper is recorded when it is made, and is brought up to date before
 its next forward.
 """
 
@@ -17,7 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sparselayers.core.collectives import agree, differing, first_ranks_pattern
 from sparselayers.core.pattern import fingerprint
+from sparselayers.core.process import live_instances
 from sparselayers.core.torch_compat import uncompiled
+from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.change import change
 from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot
@@ -30,6 +32,22 @@ def notice(wrapper: Any) -> None:
     if hasattr(wrapper, "_module_parameters"):  # its construction may have failed
         held = (*wrapper._module_parameters, *wrapper._delay_all_reduce_params)
         _wrappers[wrapper] = set(map(id, held))
+
+
+def notice_earlier_wrappers() -> None:
+    """The program may have wrapped its model before it imported this package."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for wrapper in live_instances(DistributedDataParallel):
+            notice(wrapper)
+
+
+@wrap(DistributedDataParallel, "__setstate__")
+def _notice_copy(stock: Stock, wrapper: Any, state: Any) -> None:
+    """No hook runs for a wrapper that is copied or unpickled."""
+    stock(wrapper, state)
+    notice(wrapper)
+    if any(map(sparse_weights, wrapper.modules())):
+        _upkeep_of(wrapper)
 
 
 def replica_group(model: nn.Module) -> Any:
@@ -49,7 +67,7 @@ class _Upkeep:
         self.agreed: list[tuple[int, ...]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Upkeep, (self.wrapper(),)
+        return getattr, (self.wrapper(), "_pre_forward")  # DDP's own, until `_notice_copy`
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         wrapper: Any = self.wrapper()

@@ -7,7 +7,6 @@ never run in a process that has spawned its workers, which would drop their weig
 
 from __future__ import annotations
 
-import functools
 import importlib
 import importlib.util
 import math
@@ -20,16 +19,14 @@ from torch import nn
 
 from sparselayers.checkpoint import convert_as_saved
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
-from sparselayers.integrations import schedules
-from sparselayers.integrations.wrapping import wrap_method
+from sparselayers.integrations import training
+from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.change import change
 from sparselayers.nn.conversion.convert import adapt_parents
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.training.pruner import Pruner
 from sparselayers.recipe import RecipeLike, as_recipe
-
-__all__ = ["PruningCallback"]
 
 _PACKAGES = [
     importlib.import_module(name)
@@ -45,7 +42,6 @@ _AVERAGERS = tuple(
     getattr(package.callbacks, name)
     for package in _PACKAGES
     for name in ("StochasticWeightAveraging", "WeightAveraging")
-    if hasattr(package.callbacks, name)
 )
 if TYPE_CHECKING:
     _Callback = object
@@ -56,9 +52,19 @@ else:
 class PruningCallback(_Callback):
     """Runs a `sl.Pruner` under Lightning's Trainer. Resuming needs nothing more.
 
-    A step is a batch in which an optimizer stepped. Targets are named from the LightningModule,
-    and `calibration` holds inputs for its `forward`. Only a fully pruned model can be the best
-    one, and early stopping waits for the schedule's end.
+    A step is a batch in which an optimizer stepped. Only a fully pruned model can be the best one,
+    and early stopping waits for the schedule's end. `fit` raises `RecipeError` if a schedule ends
+    after the run, and `RuntimeError` under FSDP, DeepSpeed or weight averaging.
+
+    Args:
+        recipe: As in `sl.Pruner`, with targets named from the LightningModule. A step may also be
+            a share of the run, such as "60%".
+        calibration: Batches of inputs for the module's `forward`, for the methods that need them.
+
+    Example:
+        >>> import lightning
+        >>> callback = sl.lightning.PruningCallback({"sparsity": 0.8, "schedule": {"end": "60%"}})
+        >>> trainer = lightning.Trainer(max_steps=100, callbacks=[callback], logger=False)
     """
 
     def __init__(self, recipe: RecipeLike, *, calibration: Iterable[Any] | None = None) -> None:
@@ -67,7 +73,7 @@ class PruningCallback(_Callback):
         self._pruner: Pruner | None = None  # only while training
         self._state: dict[str, Any] = {}
         self._sparse_at_setup: set[Slot] | None = None  # only until there are optimizers
-        self._set_aside: list[tuple[list[Slot], SparsityPattern]] = []
+        self._densified: list[tuple[list[Slot], SparsityPattern]] = []
 
     @property
     def state_key(self) -> str:
@@ -82,7 +88,7 @@ class PruningCallback(_Callback):
 
     def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
         self._stop()
-        self._sparse_at_setup, self._set_aside = None, []
+        self._sparse_at_setup, self._densified = None, []
         if stage != "fit":
             return
         if trainer.strategy.restore_checkpoint_after_setup:
@@ -109,13 +115,13 @@ class PruningCallback(_Callback):
             if slot.label(path) in pruned and slot.is_sparse and slot not in self._sparse_at_setup:
                 own = slot.pattern
                 pattern = trusted_pattern(own.crow_indices, own.col_indices, own.shape)
-                self._set_aside.append((slot.holders(), pattern))
+                self._densified.append((slot.holders(), pattern))
                 change(slot, None)
 
     def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
         self._sparse_at_setup = None
-        while self._set_aside:
-            (slot, *tied), pattern = self._set_aside.pop()
+        while self._densified:
+            (slot, *tied), pattern = self._densified.pop()
             change(slot, pattern, tied=tied)
         adapt_parents(pl_module)
 
@@ -134,12 +140,12 @@ class PruningCallback(_Callback):
         is_endless = math.isinf(steps)
         recipe = self._recipe if is_endless else self._recipe.for_run(max(int(steps), 1))
         if not (is_endless or trainer.fast_dev_run):
-            schedules.check_ends_in_time(recipe, steps)
+            training.check_ends_in_time(recipe, steps)
         batches = self._calibration and trainer.precision_plugin.convert_input(self._calibration)
         pruner = Pruner(pl_module, recipe, trainer.optimizers, calibration=batches)
         if "pruner" in self._state:
             pruner.load_state_dict(self._state.pop("pruner"))
-        self._pruner, self._end = pruner, schedules.last_pruning_step(recipe)
+        self._pruner, self._end = pruner, training.last_pruning_step(recipe)
         self._step, self._global_step = pruner.state_dict()["step"], trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
@@ -155,7 +161,7 @@ class PruningCallback(_Callback):
         if self._pruner is None:
             return
         self._stop()
-        schedules.warn_if_interrupted(self._step, self._end)
+        training.warn_if_interrupted(self._step, self._end)
         for saver in _monitoring_savers(trainer):
             if saver.best_model_score == _worst_score(saver):  # none was scored since the end
                 saver.best_model_path = saver.format_checkpoint_name({}, f"end-{self._global_step}")
@@ -196,15 +202,11 @@ def _forget_scores(trainer: Any) -> None:
         stopper.best_score, stopper.wait_count = _worst_score(stopper), 0
 
 
-def _converting(stock: Any) -> Any:
-    @functools.wraps(stock)
-    def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(state_dict, Mapping):
-            convert_as_saved(self, state_dict)
-        return stock(self, state_dict, *args, **kwargs)
-
-    return load_state_dict
+def _load_state_dict(stock: Stock, self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(state_dict, Mapping):
+        convert_as_saved(self, state_dict)
+    return stock(self, state_dict, *args, **kwargs)
 
 
 for _package in _PACKAGES:
-    wrap_method(_package.LightningModule, "load_state_dict", _converting)
+    wrap(_package.LightningModule, "load_state_dict")(_load_state_dict)

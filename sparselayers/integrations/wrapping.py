@@ -6,9 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+Stock = Callable[..., Any]
 
-def wrap_method(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-    """Replace `owner.name` with `wrapper(stock)`, where `stock` is a plain function.
+
+def wrap(owner: Any, name: str) -> Callable[[Stock], Stock]:
+    """A decorator that makes `owner.name(...)` call `wrapper(stock, ...)`.
 
     An inherited method is looked up at each call, so that the other bases of a subclass keep their
     place in the method resolution order.
@@ -17,8 +19,15 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(owner, self), name)(*args, **kwargs)
 
-    stock = vars(owner).get(name)
-    if isinstance(stock, classmethod | staticmethod):
-        setattr(owner, name, type(stock)(wrapper(stock.__func__)))
-    else:
-        setattr(owner, name, wrapper(stock or functools.wraps(getattr(owner, name))(inherited)))
+    def install(wrapper: Stock) -> Stock:
+        own = vars(owner).get(name) or functools.wraps(getattr(owner, name))(inherited)
+        stock = getattr(own, "__func__", own)  # of a class method or a static one
+
+        @functools.wraps(stock)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
+
+        setattr(owner, name, method if own is stock else type(own)(method))
+        return wrapper
+
+    return install

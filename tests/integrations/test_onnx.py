@@ -1,7 +1,6 @@
 """Exported files in the real ONNX Runtime, against masked dense twins."""
 
 import copy
-import importlib
 import sys
 
 import onnx
@@ -15,7 +14,6 @@ from torch.testing import assert_close
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import sparselayers as sl
-from sparselayers.integrations.imports import after_import
 from sparselayers.integrations.onnx import initializers
 from sparselayers.nn.conversion.stock_view import as_stock, dense_weight
 
@@ -99,10 +97,13 @@ def test_a_small_file_that_takes_other_sizes(build, tmp_path):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
-def test_torchs_own_export(dynamo, tmp_path):
+def test_dense_weights_for_other_tools(dynamo, tmp_path):
     model = nn.Sequential(sl.SparseLinear(16, 16), sl.SparseBmm(4, 5, 8, sparsity=0.5)).eval()
     x, (first, second) = batch(0, torch.float32), model
-    torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+    with pytest.raises(RuntimeError, match=r"sl\.export_onnx"):
+        torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+    sl.export_onnx(model, (x,), tmp_path / "model.onnx", sparse=False, dynamo=dynamo)
+    assert not onnx.load(tmp_path / "model.onnx").graph.sparse_initializer
     expected = second.to_dense() @ (x @ first.to_dense().T + first.bias)
     assert_close(run(tmp_path / "model.onnx", x), [expected])
     assert {node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node} == {""}
@@ -135,7 +136,7 @@ def test_what_cannot_be_had_is_said(tmp_path, monkeypatch):
 
     x, path = torch.randn(2, 16), tmp_path / "model.onnx"
     with pytest.raises(ValueError, match=r"'0' to ONNX: no stock module does what Scaled"):
-        torch.onnx.export(nn.Sequential(Scaled(16, 4)), (x,), path)
+        sl.export_onnx(nn.Sequential(Scaled(16, 4)), (x,), path)
     with pytest.raises(ValueError, match="no proj_size"):
         sl.export_onnx(sl.SparseLSTM(16, 8, proj_size=4), (x,), path)
     layer = sl.SparseLinear(16, 16).eval()
@@ -152,16 +153,3 @@ def test_what_cannot_be_had_is_said(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ModuleNotFoundError, match=r"sparselayers\[onnx\]"):
         sl.export_onnx(layer, (x,), path)
-
-
-def test_a_library_is_hooked_when_it_is_imported_later(tmp_path, monkeypatch):
-    (tmp_path / "later_library.py").write_text("ready = True", "utf-8")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    seen = []
-    after_import("later_library", lambda: seen.append(sys.modules["later_library"].ready))
-    assert importlib.util.find_spec("later_library")
-    assert seen == []
-    assert type(importlib.import_module("later_library").__loader__).__name__ == "SourceFileLoader"
-    assert seen == [True]
-    del sys.modules["later_library"]

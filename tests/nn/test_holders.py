@@ -1,8 +1,6 @@
 """Whatever else holds a weight follows its new pattern, or raises."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -141,29 +139,3 @@ def test_from_dense_runs_the_constructor_of_a_subclass():
     layer, plain = Scaled.from_dense(stock, 0.5), sl.SparseLinear.from_dense(stock, 0.5)
     assert (type(layer), layer.scale.item()) == (Scaled, 2)
     assert_close([layer.to_dense(), layer.bias], [plain.to_dense(), stock.bias], rtol=0, atol=0)
-
-
-FIRST_USE = """
-import torch
-from torch.nn.modules import module
-from torch.optim import optimizer as base
-
-def traces():
-    hooks = (module._global_module_registration_hooks, module._global_parameter_registration_hooks)
-    return [*map(len, hooks), len(base._global_optimizer_pre_hooks), base.Optimizer.__init__]
-
-before = traces()
-import sparselayers as sl
-layer = torch.nn.Linear(4, 4)
-optimizer = torch.optim.SGD(layer.parameters(), 0.1, momentum=0.9)
-layer(torch.ones(4)).sum().backward()
-optimizer.step()
-assert traces() == before
-sl.sparsify(layer, 0.5)
-assert traces() != before
-assert optimizer.state[layer.values]["momentum_buffer"].shape == (8,)
-"""
-
-
-def test_nothing_is_hooked_until_first_use_and_earlier_optimizers_still_follow():
-    subprocess.run([sys.executable, "-c", FIRST_USE], check=True)

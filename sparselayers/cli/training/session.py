@@ -23,8 +23,8 @@ from sparselayers.cli.training.settings import Distill, Settings, setting_error
 from sparselayers.cli.training.tasks import Task, task_of
 from sparselayers.cli.training.trainer import Reporter, Trainer, freeze
 from sparselayers.distillation import Distillation
+from sparselayers.hf import PruningCallback
 from sparselayers.inference.comparison import compare
-from sparselayers.integrations.hf import PruningCallback
 from sparselayers.nn.slot import int8_slots
 from sparselayers.pruning.report import summary
 from sparselayers.recipe import Recipe

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from sparselayers.checkpoint import convert_as_saved
 from sparselayers.checkpoint.files import staging_folder
 from sparselayers.core.errors import CheckpointError
-from sparselayers.integrations import schedules
+from sparselayers.integrations import training
+from sparselayers.nn.conversion import events
 from sparselayers.nn.slot import sparse_slots
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.selection.targets import unwrapped
@@ -33,6 +33,17 @@ class PruningCallback(TrainerCallback):
     """Runs a `sl.Pruner` under Trainer. Steps are optimizer steps; resuming needs nothing more.
 
     Only a fully pruned model can be the best one, and early stopping waits for the schedule's end.
+    Training raises `RecipeError` before its first step if a schedule ends after the run.
+
+    Args:
+        recipe: As in `sl.Pruner`. A step may also be a share of the run, such as "60%".
+        calibration: Batches of model inputs, for the methods that need them.
+
+    Example:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> callback = sl.hf.PruningCallback({"sparsity": 0.8, "schedule": {"end": "60%"}})
+        >>> arguments = TrainingArguments("run", max_steps=10, use_cpu=True)
+        >>> trainer = Trainer(nn.Linear(8, 8), arguments, callbacks=[callback])
     """
 
     def __init__(self, recipe: RecipeLike, *, calibration: Iterable[Any] | None = None) -> None:
@@ -42,9 +53,10 @@ class PruningCallback(TrainerCallback):
         self._resume_hook: RemovableHandle | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        events.install_hooks()  # Trainer resumes before any sparse layer exists
         # Of any other module Trainer saves a plain state dict, and would load it while dense.
         if not isinstance(model := unwrapped(kwargs["model"]), PreTrainedModel):
-            self._resume_hook = model.register_load_state_dict_pre_hook(_convert_as_saved)
+            self._resume_hook = training.convert_before_loading(model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.deepspeed:
@@ -64,8 +76,8 @@ class PruningCallback(TrainerCallback):
             )
         steps = (saved["step"] if saved else 0) + state.max_steps - state.global_step
         recipe = self._recipe.for_run(max(steps, 1))
-        schedules.check_ends_in_time(recipe, steps)
-        self._end = schedules.last_pruning_step(recipe)
+        training.check_ends_in_time(recipe, steps)
+        self._end = training.last_pruning_step(recipe)
         self._pruner = Pruner(model, recipe, kwargs["optimizer"], calibration=self._calibration)
         if saved is not None:
             self._pruner.load_state_dict(_with_method_states(saved, args, state))
@@ -93,7 +105,7 @@ class PruningCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pruner is not None:
-            schedules.warn_if_interrupted(state.stateful_callbacks[_STATE_KEY]["step"], self._end)
+            training.warn_if_interrupted(state.stateful_callbacks[_STATE_KEY]["step"], self._end)
 
     def _record(self, state: Any) -> None:
         """Trainer writes this into each checkpoint's trainer_state.json."""
@@ -120,13 +132,6 @@ def _with_method_states(saved: Mapping[str, Any], args: Any, state: Any) -> Mapp
         f"expected the pruning method's scores in {folders[0] / file['name']}, got no such file. "
         "If the checkpoint was moved, give its path to TrainingArguments as resume_from_checkpoint."
     )
-
-
-def _convert_as_saved(
-    model: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *_: Any
-) -> None:
-    own = {key.removeprefix(prefix): each for key, each in state_dict.items()}
-    convert_as_saved(model, own)
 
 
 def _check_resumed(model: nn.Module, nnz: Mapping[str, int]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.conversion.ties import find_ties, why_not_with_ties
@@ -97,21 +95,6 @@ def why_stock_loader_fails(entries: Mapping[str, Any]) -> str | None:
         f"transformers cannot read the {format} format of compressed-tensors. "
         "Load this model with sparselayers.hf.from_pretrained."
     )
-
-
-@functools.cache
-def guard_stock_loader() -> None:
-    """Refuse before transformers asks for compressed-tensors, which would not help."""
-    stock: Any = AUTO_QUANTIZATION_CONFIG_MAPPING[_METHOD]
-
-    class Guarded(stock):
-        @classmethod
-        def from_dict(cls, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
-            if reason := why_stock_loader_fails(config_dict):
-                raise CheckpointError(reason)
-            return stock.from_dict(config_dict, *args, **kwargs)
-
-    AUTO_QUANTIZATION_CONFIG_MAPPING[_METHOD] = Guarded
 
 
 def _settings(entries: Mapping[str, Any]) -> Mapping[str, Any]:

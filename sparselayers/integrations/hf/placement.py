@@ -18,8 +18,7 @@ DISK = "disk"
 
 def planned_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Those of an empty model that was built in `dtype`, but for modules that need float32."""
-    # The first releases of version 5 have the attribute, and later ones the method.
-    plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else model.dtype_plan
+    plan = model._get_dtype_plan(dtype)
     patterns = [(re.compile(name.replace("*", ".*")), own) for name, own in plan.items()]
     return {
         key: next((own for pattern, own in patterns if pattern.search(key)), tensor.dtype)

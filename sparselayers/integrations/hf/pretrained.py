@@ -19,9 +19,7 @@ from sparselayers.checkpoint.capture import inner_model
 from sparselayers.checkpoint.files import as_path
 from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations.hf import compressed
-from sparselayers.integrations.hf.skeleton import build_skeleton, fill
-from sparselayers.integrations.hf.weights import are_ours, checkpoint_for, read_weights
-from sparselayers.integrations.transformers_folder import (
+from sparselayers.integrations.hf.folder import (
     CONFIG_NAME,
     GENERATION_CONFIG_NAME,
     INDEX_SUFFIX,
@@ -32,6 +30,8 @@ from sparselayers.integrations.transformers_folder import (
     weight_files,
     write_folder,
 )
+from sparselayers.integrations.hf.skeleton import build_skeleton, fill
+from sparselayers.integrations.hf.weights import are_ours, checkpoint_for, read_weights
 
 
 def save_pretrained(
@@ -39,7 +39,18 @@ def save_pretrained(
 ) -> None:
     """Write the config, generation config and weights, as a sparse model's own method does.
 
-    `format` is as in `sl.save`.
+    The folder's model is replaced wholly or not at all, and its other files stay.
+
+    Args:
+        model: A transformers model, which may be wrapped by DDP or `torch.compile`.
+        folder: Where to write. It is made if need be.
+        format: As in `sl.save`.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_embd=8, n_head=2, n_layer=1))
+        >>> report = sl.sparsify(model, 0.75)
+        >>> sl.hf.save_pretrained(model, "pruned")
     """
     model = inner_model(model)
     if not isinstance(model, PreTrainedModel):
@@ -57,8 +68,22 @@ def from_pretrained(
 ) -> Any:
     """The saved model, on the CPU and in eval mode, with the dtypes and ties it was saved with.
 
-    `folder` may be a name on the Hub, and may hold a model that compressed-tensors has pruned. It
-    can name only a class that transformers exports. Pass any other as `model_class`.
+    Args:
+        folder: A folder or a name on the Hub. It may hold a model that compressed-tensors has
+            pruned. No code from it is run.
+        model_class: The model's class. It is needed only if transformers does not export it.
+        attn_implementation: As in transformers' `from_pretrained`.
+
+    Raises:
+        CheckpointError: If the model is dense, or a file is damaged or lacks a weight.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_embd=8, n_head=2, n_layer=1))
+        >>> report = sl.sparsify(model, 0.75)
+        >>> model.save_pretrained("pruned")
+        >>> sl.summary(sl.hf.from_pretrained("pruned")).sparsity
+        0.75
     """
     name, folder = os.path.expanduser(folder), local_folder(folder)
     entries = _read_config(folder)

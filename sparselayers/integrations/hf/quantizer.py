@@ -8,10 +8,9 @@ through the same checks as in `sl.load`, and no dense matrix is allocated.
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,20 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.utils.quantization_config import CompressedTensorsConfig, QuantizationConfigMixin
 
 from sparselayers.checkpoint.contents import Checkpoint, SavedLayer
 from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations.hf import placement
 from sparselayers.integrations.hf.compressed import why_stock_loader_fails
+from sparselayers.integrations.hf.folder import (
+    LOADER_KEY,
+    LOADER_NAME,
+    REFUSAL_KEY,
+    check_holds_one_model,
+    is_marked,
+    loader_entry,
+)
 from sparselayers.integrations.hf.skeleton import fill
 from sparselayers.integrations.hf.weights import (
     adapted_checkpoint,
@@ -35,21 +42,14 @@ from sparselayers.integrations.hf.weights import (
     read_weights,
     stock_keys,
 )
-from sparselayers.integrations.transformers_folder import (
-    LOADER_KEY,
-    LOADER_NAME,
-    REFUSAL_KEY,
-    check_holds_one_model,
-    is_marked,
-    loader_entry,
-)
-from sparselayers.integrations.wrapping import wrap_method
+from sparselayers.integrations.wrapping import Stock, wrap
 
 
 class UnmarkedStateDict(CheckpointError):
     """Sparse or int8 weights lie beside a config that does not name this loader."""
 
 
+@register_quantization_config(LOADER_NAME)
 class SparseConfig(QuantizationConfigMixin):
     """The files describe themselves, so this holds nothing."""
 
@@ -57,6 +57,7 @@ class SparseConfig(QuantizationConfigMixin):
         self.quant_method = LOADER_NAME  # type: ignore[assignment]
 
 
+@register_quantizer(LOADER_NAME)
 class SparseQuantizer(HfQuantizer):
     """Serves one call, and leaves a model like one that has just been pruned."""
 
@@ -79,8 +80,6 @@ class SparseQuantizer(HfQuantizer):
         if is_marked(vars(config)):
             delattr(config, REFUSAL_KEY)
         return config
-
-    update_tp_plan = update_attn_implementation  # that call, in the first releases of version 5
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         if not (files := kwargs.get("checkpoint_files")):
@@ -136,12 +135,9 @@ class _Loading:
         self._keys = keys = stock_keys(checkpoint)
         self.converted = converted_weights(checkpoint)
         self.offloaded: dict[str, Tensor] = {}
-        self._shapes = {}  # of what is left to transformers
         for key, tensor in model.state_dict(keep_vars=True).items():
             if key in keys:
                 tensor._is_hf_initialized = True
-            elif isinstance(tensor, Tensor):
-                self._shapes[key] = tensor.shape
 
         def hide(module: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
             for key in keys:
@@ -151,8 +147,7 @@ class _Loading:
         # Its report would call all the file's keys unexpected.
         self._ignored = ignored = model._keys_to_ignore_on_load_unexpected
         all_but_unused = f"^(?!(?:{'|'.join(map(re.escape, unused))})$)"
-        collection = set if isinstance(ignored, set) else list
-        model._keys_to_ignore_on_load_unexpected = collection([*(ignored or ()), all_but_unused])
+        model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), all_but_unused}
 
     def finish(self, device_map: dict[str, Any]) -> None:
         model, saved = self._model, self._checkpoint.state
@@ -160,13 +155,6 @@ class _Loading:
         model._keys_to_ignore_on_load_unexpected = self._ignored
         fresh = model.state_dict(keep_vars=True)
         fresh = {key: tensor for key, tensor in fresh.items() if key not in self._keys}
-        # Early releases of version 5 compare no sizes once a quantizer takes part.
-        if wrong := [key for key, shape in self._shapes.items() if fresh[key].shape != shape]:
-            raise CheckpointError(
-                f"{self._checkpoint.source}: expected {wrong[0]} of shape "
-                f"{tuple(self._shapes[wrong[0]])}, got another. To start it afresh, upgrade "
-                "transformers and pass ignore_mismatched_sizes=True."
-            )
         with torch.device("cpu"):
             fill(model, replace(self._checkpoint, state=saved | fresh))
         placement.cast(model, self._dtypes)
@@ -177,61 +165,48 @@ class _Loading:
 
 def _tie(model: Any) -> None:
     """transformers builds the model untied, and would tie it only after loading."""
-    for target, source in getattr(model, "all_tied_weights_keys", {}).items():
+    for target, source in model.all_tied_weights_keys.items():
         path, _, name = target.rpartition(".")
         setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
 
 
-def _completing_old_configs(stock: Callable[..., Any]) -> Any:
-    @functools.wraps(stock)
-    def from_dict(cls: type, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        # A config without LOADER_KEY reaches no quantizer.
-        if LOADER_KEY not in config_dict:
-            if is_marked(config_dict):  # by an earlier release
-                config_dict = config_dict | loader_entry()
-            elif reason := why_stock_loader_fails(config_dict):
-                config_dict = config_dict | {REFUSAL_KEY: reason}
-        return stock(cls, config_dict, *args, **kwargs)
-
-    return from_dict
+@wrap(PreTrainedConfig, "from_dict")
+def _read_config(stock: Stock, cls: type, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """A config without LOADER_KEY reaches no quantizer."""
+    if LOADER_KEY not in config_dict:
+        if is_marked(config_dict):  # by release 0.1
+            config_dict = config_dict | loader_entry()
+        elif reason := why_stock_loader_fails(config_dict):
+            config_dict = config_dict | {REFUSAL_KEY: reason}
+    return stock(cls, config_dict, *args, **kwargs)
 
 
-def _noticing_our_weights(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        model = inspect.signature(stock).bind(*args, **kwargs).arguments["model"]
-        result = stock(*args, **kwargs)
-        is_served = isinstance(getattr(model.config, LOADER_KEY, None), SparseConfig)
-        facts = result[0] if isinstance(result, tuple) else result  # alone, in version 5.0
-        is_adapter = hasattr(model, "peft_config")
-        if not (is_served or is_adapter) and are_ours(getattr(facts, "unexpected_keys", ())):
-            raise UnmarkedStateDict(
-                f"{model.config.name_or_path}: expected dense weights to quantise, got sparse or "
-                "int8 ones. Leave out quantization_config."
-            )
-        return result
-
-    return load
+@wrap(CompressedTensorsConfig, "from_dict")
+def _refuse_bitmasks(stock: Stock, cls: type, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuse before transformers asks for compressed-tensors, which would not help."""
+    if reason := why_stock_loader_fails(config_dict):
+        raise CheckpointError(reason)
+    return stock(cls, config_dict, *args, **kwargs)
 
 
-def _retrying_as_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
-        # transformers picks a quantizer before it has looked for the files.
-        try:
-            return stock(*args, **kwargs)
-        except UnmarkedStateDict:
-            if kwargs.get(LOADER_KEY) is not None:
-                raise
-        return stock(*args, **kwargs | {LOADER_KEY: SparseConfig()})
-
-    return from_pretrained
+@wrap(PreTrainedModel, "_load_pretrained_model")
+def _notice_our_weights(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
+    facts, offload_index = stock(model, *args, **kwargs)
+    is_served = isinstance(getattr(model.config, LOADER_KEY, None), SparseConfig)
+    if not (is_served or hasattr(model, "peft_config")) and are_ours(facts.unexpected_keys):
+        raise UnmarkedStateDict(
+            f"{model.config.name_or_path}: expected dense weights to quantise, got sparse or "
+            "int8 ones. Leave out quantization_config."
+        )
+    return facts, offload_index
 
 
-@functools.cache
-def register_loader() -> None:
-    register_quantization_config(LOADER_NAME)(SparseConfig)
-    register_quantizer(LOADER_NAME)(SparseQuantizer)
-    wrap_method(PreTrainedConfig, "from_dict", _completing_old_configs)
-    wrap_method(PreTrainedModel, "_load_pretrained_model", _noticing_our_weights)
-    wrap_method(PreTrainedModel, "from_pretrained", _retrying_as_sparse)
+@wrap(PreTrainedModel, "from_pretrained")
+def _retry_as_sparse(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """transformers picks a quantizer before it has looked for the files."""
+    try:
+        return stock(*args, **kwargs)
+    except UnmarkedStateDict:
+        if kwargs.get(LOADER_KEY) is not None:
+            raise
+    return stock(*args, **kwargs | {LOADER_KEY: SparseConfig()})

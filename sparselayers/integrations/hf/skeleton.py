@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparselayers.checkpoint.contents import Checkpoint, key_of
 from sparselayers.checkpoint.restore import restore
-from sparselayers.integrations.transformers_folder import LOADED_COUNTS, weight_counts
+from sparselayers.integrations.hf.folder import LOADED_COUNTS, weight_counts
 
 
 class _MatricesOnMeta(TorchFunctionMode):

@@ -1,5 +1,5 @@
 """ONNX, which has sparse storage but no sparse operators. Nothing here imports it until used."""
 
-from sparselayers.integrations.onnx.export import export_onnx, wrap_stock_export
+from sparselayers.integrations.onnx.export import export_onnx
 
-__all__ = ["export_onnx", "wrap_stock_export"]
+__all__ = ["export_onnx"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
 import warnings
@@ -26,18 +25,43 @@ _FIXED_OPTIONS = {"dynamo": True, "export_params": True, "keep_initializers_as_i
 _FIXED_OPTIONS |= {"external_data": False}
 
 
-def export_onnx(model: nn.Module, args: Any, path: str | os.PathLike[str], **options: Any) -> None:
+def export_onnx(
+    model: nn.Module,
+    args: Any,
+    path: str | os.PathLike[str],
+    *,
+    sparse: bool = True,
+    **options: Any,
+) -> None:
     """Write an ONNX file that stores each mostly zero weight as a sparse initializer.
 
-    `args` and `options`, such as `dynamic_shapes`, are those of `torch.onnx.export`. The file is
-    small, but ONNX Runtime makes the weights dense as it loads them, and computes densely.
+    The file is small, but ONNX Runtime makes the weights dense as it loads them, and computes
+    densely. Int8 layers are written as floats, with a warning.
+
+    Args:
+        model: Any module. It stays as it is.
+        args: Example inputs, as in `torch.onnx.export`.
+        path: The file to write.
+        sparse: False writes ordinary dense weights, for tools that read no sparse initializers.
+        **options: As in `torch.onnx.export`, such as `dynamic_shapes`.
+
+    Raises:
+        ValueError: If a layer has no ONNX form, or an option rules out sparse storage.
+
+    Example:
+        >>> layer = sl.SparseLinear(64, 64, sparsity=0.9).eval()
+        >>> sl.export_onnx(layer, (torch.randn(2, 64),), "model.onnx")
     """
     check_is_module(model)
+    if not sparse:
+        with _exportable(model):
+            torch.onnx.export(model, args, as_path(path), **{"verbose": False, **options})
+        return
     for option, value in _FIXED_OPTIONS.items():
         if (given := options.pop(option, value)) != value:
             raise ValueError(
-                f"sl.export_onnx cannot honour {option}={given!r}. torch.onnx.export can, and "
-                "writes the weights densely."
+                f"sl.export_onnx cannot honour {option}={given!r} with sparse weights. Pass "
+                "sparse=False to write them densely."
             )
     target = as_path(path).resolve()
     if target.is_dir() or os.fsdecode(path).endswith(("/", os.sep)):
@@ -58,19 +82,6 @@ def export_onnx(model: nn.Module, args: Any, path: str | os.PathLike[str], **opt
             "as a dense file. Prune more than half of the weights first, with sl.sparsify.",
             stacklevel=2,
         )
-
-
-@functools.cache
-def wrap_stock_export() -> None:
-    """The exporter can be taught our ops only call by call, and not how to unpack int8."""
-    stock = torch.onnx.export
-
-    @functools.wraps(stock)
-    def export(model: Any, *args: Any, **kwargs: Any) -> Any:
-        with _exportable(model) if isinstance(model, nn.Module) else contextlib.nullcontext():
-            return stock(model, *args, **kwargs)
-
-    torch.onnx.export = export
 
 
 @contextlib.contextmanager

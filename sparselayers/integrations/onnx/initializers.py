@@ -28,7 +28,7 @@ def write(model: onnx_ir.Model, path: Path) -> int:
     if sparse_bytes > _LARGEST_FILE:
         raise ValueError(
             f"the sparse weights take {sparse_bytes / 1e9:.2f} GB, and an ONNX file holds 2 GB. "
-            "torch.onnx.export has no such limit, and writes the weights densely."
+            "With sparse=False there is no such limit, and the weights are written densely."
         )
     with staging_folder(path.parent) as stage:
         if sparse_bytes + dense_bytes > _LARGEST_FILE:

@@ -2,55 +2,53 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
+from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from sparselayers.integrations.peft.config import MaskedLoraConfig
-from sparselayers.integrations.peft.layers import check_saved_mask
-from sparselayers.integrations.transformers_folder import (
+from sparselayers.integrations.hf.folder import (
     CONFIG_NAME,
     LOADED_COUNTS,
     is_marked,
     weight_counts,
 )
+from sparselayers.integrations.hf.methods import has_converted
+from sparselayers.integrations.peft.config import MaskedLoraConfig
+from sparselayers.integrations.peft.layers import check_saved_mask
+from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.adapters import MASKED_ADAPTERS
-from sparselayers.nn.slot import is_converted
 
 _SAVED_PREFIX = "base_model.model."
 
 
-def naming_true_base(stock: Callable[..., Any]) -> Callable[..., Any]:
+@wrap(PeftModel, "save_pretrained")
+@wrap(PreTrainedModel, "save_pretrained")
+def _save_with_true_base(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     """An adapter names the source of its model, which pruning in memory does not change.
 
     Loaders would apply it to that other model, so it is saved with no name, which they refuse.
     """
-
-    @functools.wraps(stock)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_pefts = isinstance(self, PeftModel)
-        configs = self.peft_config.values() if is_pefts or self._hf_peft_config_loaded else ()
-        before = [(config, config.base_model_name_or_path) for config in configs]
-        try:
-            for config, name in before:
-                # A masked adapter is refused by any other model, with the reason.
-                if not isinstance(config, MaskedLoraConfig):
-                    model = self.get_base_model() if is_pefts else self
-                    config.base_model_name_or_path = _true_base(model, name)
-            return stock(self, *args, **kwargs)
-        finally:
-            for config, name in before:
-                config.base_model_name_or_path = name
-
-    return save_pretrained
+    is_pefts = isinstance(self, PeftModel)
+    configs = self.peft_config.values() if is_pefts or self._hf_peft_config_loaded else ()
+    before = [(config, config.base_model_name_or_path) for config in configs]
+    try:
+        for config, name in before:
+            # A masked adapter is refused by any other model, with the reason.
+            if not isinstance(config, MaskedLoraConfig):
+                model = self.get_base_model() if is_pefts else self
+                config.base_model_name_or_path = _true_base(model, name)
+        return stock(self, *args, **kwargs)
+    finally:
+        for config, name in before:
+            config.base_model_name_or_path = name
 
 
 def _true_base(model: Any, name: str | None) -> str | None:
@@ -73,21 +71,16 @@ def _is_dense(name: str) -> bool:
     return not is_marked(entries)
 
 
-def checking_masks(stock: Callable[..., Any]) -> Callable[..., Any]:
+@wrap(PreTrainedModel, "_load_pretrained_model")
+def _load_adapter(
+    stock: Stock, model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+) -> Any:
     """transformers' `load_adapter` sets each tensor itself, so no hook of a layer sees them."""
-
-    @functools.wraps(stock)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        model = given["model"]
-        if getattr(model, "peft_config", None) and any(map(is_converted, model.modules())):
-            saved = dict(given.get("state_dict") or {})
-            for file in given.get("checkpoint_files") or ():
-                saved |= load_state_dict(file)
-            _check_masks(model, saved, given.get("expected_keys") or model.state_dict())
-        return stock(*args, **kwargs)
-
-    return load
+    if getattr(model, "peft_config", None) and has_converted(model):
+        if state_dict is None:  # transformers then takes this one, and reads no file again
+            state_dict = dict(ChainMap(*map(load_state_dict, checkpoint_files)))
+        _check_masks(model, state_dict, kwargs.get("expected_keys") or model.state_dict())
+    return stock(model, state_dict, checkpoint_files, *args, **kwargs)
 
 
 def _check_masks(model: Any, saved: Mapping[str, Any], loading: Iterable[str]) -> None:

@@ -2,52 +2,44 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
+from peft import peft_model
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from sparselayers.checkpoint import convert_as_saved
+from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.convert import densify
 from sparselayers.nn.slot import int8_slots, is_converted, slots_of
 
 
-def making_trainable(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """The copy of an int8 layer is float. The original stays as it is."""
-
-    @functools.wraps(stock)
-    def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        is_new = adapter_name not in self.modules_to_save
-        stock(self, adapter_name, *args, **kwargs)
-        if is_new:
-            copy = self.modules_to_save[adapter_name]
-            for module in {slot.module for _, slot in int8_slots(copy)}:
-                densify(module)
-            _save_no_empty_weights(copy)
-
-    return update
+@wrap(ModulesToSaveWrapper, "update")
+def _copy_as_float(stock: Stock, self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """The copy of an int8 layer is float, so that it trains. The original stays as it is."""
+    is_new = adapter_name not in self.modules_to_save
+    stock(self, adapter_name, *args, **kwargs)
+    if is_new:
+        copy = self.modules_to_save[adapter_name]
+        for module in {slot.module for _, slot in int8_slots(copy)}:
+            densify(module)
+        _save_no_empty_weights(copy)
 
 
-def converting_as_saved(stock: Callable[..., Any]) -> Callable[..., Any]:
+@wrap(peft_model, "set_peft_model_state_dict")
+def _load_copies(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """A copy turns sparse or int8 if it was saved so."""
-
-    @functools.wraps(stock)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(stock).bind(*args, **kwargs)
-        call.apply_defaults()
-        model, state, adapter_name = call.args[:3]
-        for path, module in model.named_modules():
-            if isinstance(module, ModulesToSaveWrapper) and adapter_name in module.modules_to_save:
-                copy, prefix = module.modules_to_save[adapter_name], f"{path}."
-                own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-                convert_as_saved(copy, own)
-                _save_no_empty_weights(copy)
-        return stock(*args, **kwargs)
-
-    return load
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    call.apply_defaults()
+    model, state, adapter_name = call.args[:3]
+    for path, module in model.named_modules():
+        if isinstance(module, ModulesToSaveWrapper) and adapter_name in module.modules_to_save:
+            copy, prefix = module.modules_to_save[adapter_name], f"{path}."
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            convert_as_saved(copy, own)
+            _save_no_empty_weights(copy)
+    return stock(*args, **kwargs)
 
 
 def _save_no_empty_weights(copy: nn.Module) -> None:

@@ -9,24 +9,21 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import peft
 from peft.tuners import tuners_utils
 from peft.tuners.lora import LoraLayer, LoraModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
-from peft.utils import ModulesToSaveWrapper
 from peft.utils import transformers_weight_conversion as conversion
 from torch import nn
-from transformers import PreTrainedModel
 
+from sparselayers.integrations.hf.methods import has_converted
+from sparselayers.integrations.peft import folders, heads  # noqa: F401  (they wrap methods too)
 from sparselayers.integrations.peft.config import SAVED_TYPE, MaskedLoraConfig
-from sparselayers.integrations.peft.folders import checking_masks, naming_true_base
-from sparselayers.integrations.peft.heads import converting_as_saved, making_trainable
 from sparselayers.integrations.peft.layers import LORA_LAYERS, check_can_merge, check_saved_mask
 from sparselayers.integrations.peft.refusals import (
     base_of,
@@ -34,7 +31,7 @@ from sparselayers.integrations.peft.refusals import (
     converted_parameters,
     embeddings,
 )
-from sparselayers.integrations.wrapping import wrap_method
+from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.kinds import KINDS
 from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
@@ -61,29 +58,27 @@ def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: 
     return model
 
 
-def _injecting(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        config = self.peft_config[adapter_name]
-        if not (isinstance(config, MaskedLoraConfig) or any(map(is_converted, model.modules()))):
-            return stock(self, model, adapter_name, *args, **kwargs)
-        resolved = _resolved(type(self), model, config)
-        check_targets(model, _targets(model, resolved), resolved)
-        if _is_all_linear(config):
-            config.target_modules = resolved.target_modules
-            for key in {"target_parameters", "rank_pattern", "alpha_pattern"} & vars(config).keys():
-                setattr(config, key, getattr(resolved, key))
-        if isinstance(config, peft.LoraConfig):
-            config._register_custom_module(_lora_layers())
-        result = stock(self, model, adapter_name, *args, **kwargs)
-        for layer in model.modules():
-            is_new = isinstance(layer, LoraLayer) and "_checks_masks" not in vars(layer)
-            if is_new:
-                layer.register_load_state_dict_pre_hook(check_saved_mask)
-                vars(layer)["_checks_masks"] = True
-        return result
-
-    return inject_adapter
+@wrap(BaseTuner, "inject_adapter")
+def _inject(
+    stock: Stock, self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    config = self.peft_config[adapter_name]
+    if not (isinstance(config, MaskedLoraConfig) or has_converted(model)):
+        return stock(self, model, adapter_name, *args, **kwargs)
+    resolved = _resolved(type(self), model, config)
+    check_targets(model, _targets(model, resolved), resolved)
+    if str(getattr(config, "target_modules", None)).lower() == "all-linear":
+        config.target_modules = resolved.target_modules
+        for key in {"target_parameters", "rank_pattern", "alpha_pattern"} & vars(config).keys():
+            setattr(config, key, getattr(resolved, key))
+    if isinstance(config, peft.LoraConfig):
+        config._register_custom_module(_lora_layers())
+    result = stock(self, model, adapter_name, *args, **kwargs)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and "_checks_masks" not in vars(layer):
+            layer.register_load_state_dict_pre_hook(check_saved_mask)
+            vars(layer)["_checks_masks"] = True
+    return result
 
 
 def _resolved(tuner: Any, model: nn.Module, config: Any) -> Any:
@@ -110,53 +105,43 @@ def _targets(model: nn.Module, config: Any) -> dict[str, nn.Module]:
     }
 
 
-def _is_all_linear(config: Any) -> bool:
-    return str(getattr(config, "target_modules", None)).lower() == "all-linear"
-
-
 def _lora_layers() -> dict[Any, Any]:
     kinds = (kind for kind in KINDS if kind.stock in LORA_LAYERS)
     pairs = ((cls, kind) for kind in kinds for cls in (kind.layer, kind.int8_layer) if cls)
     return {cls: LORA_LAYERS[kind.stock] for cls, kind in pairs}
 
 
-def _converting(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def convert(peft_config: Any, model: Any, conversions: Any) -> None:
-        # In a mixture of experts, peft takes a target that is no nn.Linear for an expert's weight.
-        if not any(map(is_converted, model.modules())):
-            stock(peft_config, model, conversions)
-            return
-        given = set(getattr(peft_config, "target_parameters", None) or ())
-        with as_stock(model, hollow_weight):
-            stock(peft_config, model, conversions)
-        added = set(getattr(peft_config, "target_parameters", None) or ()) - given
-        if left := converted_parameters(model, added):
-            peft_config.target_parameters -= left
-            warnings.warn(
-                f"sparse and int8 experts take no adapter, so their {' and '.join(sorted(left))} "
-                "are left as they are.",
-                stacklevel=2,
-            )
-
-    return convert
+@wrap(conversion, "convert_peft_config_for_transformers")
+def _convert_config(stock: Stock, peft_config: Any, model: Any, conversions: Any) -> None:
+    """In a mixture of experts, peft takes a target that is no nn.Linear for an expert's weight."""
+    if not has_converted(model):
+        stock(peft_config, model, conversions)
+        return
+    given = set(getattr(peft_config, "target_parameters", None) or ())
+    with as_stock(model, hollow_weight):
+        stock(peft_config, model, conversions)
+    added = set(getattr(peft_config, "target_parameters", None) or ()) - given
+    if left := converted_parameters(model, added):
+        peft_config.target_parameters -= left
+        warnings.warn(
+            f"sparse and int8 experts take no adapter, so their {' and '.join(sorted(left))} "
+            "are left as they are.",
+            stacklevel=3,
+        )
 
 
-def _checking_merge(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Every layer is asked first, so that a refusal leaves none of them merged."""
-
-    @functools.wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
-        for path, layer in self.model.named_modules() if given.get("merge", True) else ():
-            if isinstance(layer, BaseTunerLayer) and is_converted(layer.get_base_layer()):
-                names, own = given.get("adapter_names"), layer._get_available_adapters()
-                names = layer.active_adapters if names is None else names
-                check_can_merge(layer, [name for name in names if name in own], repr(path))
-        with _keeping_tie(self.model):
-            return stock(self, *args, **kwargs)
-
-    return method
+@wrap(BaseTuner, "merge_adapter")
+@wrap(BaseTuner, "_unload_and_optionally_merge")
+def _merge(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every layer is checked first, so that a refusal leaves none of them merged."""
+    given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
+    for path, layer in self.model.named_modules() if given.get("merge", True) else ():
+        if isinstance(layer, BaseTunerLayer) and is_converted(layer.get_base_layer()):
+            names, own = given.get("adapter_names"), layer._get_available_adapters()
+            names = layer.active_adapters if names is None else names
+            check_can_merge(layer, [name for name in names if name in own], repr(path))
+    with _keeping_tie(self.model):
+        return stock(self, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -175,25 +160,12 @@ def _keeping_tie(model: Any) -> Iterator[None]:
         model.config.tie_word_embeddings = True
 
 
-def _checking_mixture(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def add_weighted_adapter(self: Any, adapters: list[str], *args: Any, **kwargs: Any) -> Any:
-        configs = (self.peft_config[name] for name in adapters if name in self.peft_config)
-        if len({isinstance(config, MaskedLoraConfig) for config in configs}) > 1:
-            raise ValueError(f"cannot combine {adapters}: only some are masked to the patterns.")
-        return stock(self, adapters, *args, **kwargs)
-
-    return add_weighted_adapter
+@wrap(LoraModel, "add_weighted_adapter")
+def _combine(stock: Stock, self: Any, adapters: list[str], *args: Any, **kwargs: Any) -> Any:
+    configs = (self.peft_config[name] for name in adapters if name in self.peft_config)
+    if len({isinstance(config, MaskedLoraConfig) for config in configs}) > 1:
+        raise ValueError(f"cannot combine {adapters}: only some are masked to the patterns.")
+    return stock(self, adapters, *args, **kwargs)
 
 
 peft.PEFT_TYPE_TO_CONFIG_MAPPING[SAVED_TYPE] = MaskedLoraConfig  # type: ignore[index]
-wrap_method(BaseTuner, "inject_adapter", _injecting)
-wrap_method(BaseTuner, "merge_adapter", _checking_merge)
-wrap_method(BaseTuner, "_unload_and_optionally_merge", _checking_merge)
-wrap_method(LoraModel, "add_weighted_adapter", _checking_mixture)
-wrap_method(conversion, "convert_peft_config_for_transformers", _converting)
-wrap_method(ModulesToSaveWrapper, "update", making_trainable)
-wrap_method(peft.peft_model, "set_peft_model_state_dict", converting_as_saved)
-wrap_method(peft.PeftModel, "save_pretrained", naming_true_base)
-wrap_method(PreTrainedModel, "save_pretrained", naming_true_base)
-wrap_method(PreTrainedModel, "_load_pretrained_model", checking_masks)

@@ -45,7 +45,7 @@ def check_targets(model: nn.Module, targets: Mapping[str, nn.Module], config: An
         warnings.warn(
             "this LoRA adapter is not masked to the sparse layers' patterns, so it cannot be "
             "merged into them. sl.hf.get_peft_model(model, config) makes one that can.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 

@@ -73,8 +73,8 @@ def change(
         if parameter is slot.parameter:
             steps = _moving(parameter, move, values, optimizers, stays, is_loading)
         else:
-            new_by_id = {id(slot.parameter): parameter}
-            steps = [lambda: optimizer_state.replace_parameters(new_by_id)]
+            replacement = {slot.parameter: parameter}
+            steps = [lambda: optimizer_state.replace_parameters(replacement)]
         if not slot.is_sparse:
             optimizer_state.note_dense(parameter)
         for holder in holders:
@@ -120,7 +120,7 @@ def install(slot: Slot, pattern: SparsityPattern) -> None:
 
 
 def _put(slot: Slot, pattern: SparsityPattern) -> None:
-    events.announce([])
+    events.install_hooks()
     weight = slot.sparse
     weight.note_holder(slot.module)
     if weight.pattern is not None and weight.pattern is not pattern:

@@ -1,4 +1,4 @@
-"""Where `integrations/hooks.py` plugs in what lies outside the package."""
+"""Lists of callbacks, by which `integrations` learns of changes to weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparselayers.nn.slot import Slot
 
-# Called whenever a sparse weight is about to be made or changed.
+# Called by `install_hooks`, whenever a sparse or int8 weight is about to be made or changed.
 before_use: list[Callable[[], None]] = []
 # Called with a parameter whose entries are about to move, to raise if they must not.
 before_move: list[Callable[[Tensor], None]] = []
@@ -23,9 +23,11 @@ after_conversion: list[Callable[[nn.Module], None]] = []
 replica_finders: list[Callable[[nn.Module], Any]] = []
 
 
+def install_hooks() -> None:
+    announce(before_use)
+
+
 def announce(listeners: list[Any], *arguments: Any) -> list[Any]:
-    for install in before_use:
-        install()
     return [listener(*arguments) for listener in listeners]
 
 

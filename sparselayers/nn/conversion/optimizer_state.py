@@ -1,107 +1,85 @@
 """Keep optimizers' state aligned with a parameter whose entries move.
 
-A fused optimizer steps on misaligned state without complaint, so none may be forgotten.
-`integrations/hooks.py` reports each one here, and it follows without being passed anywhere.
+An optimizer is known from when it is passed to the package or first steps, and then follows every
+move. `integrations/optimizers.py` deals with the moves that it has missed before that.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparselayers.core.torch_compat import version_of
+
+@dataclass
+class Record:
+    # By a parameter's id, the state that the optimizer came with or has loaded. That may belong to
+    # a pattern that is yet to be loaded. None once it has stepped.
+    loaded: dict[int, Any] | None = None
+    # The ids of the parameters that have turned sparse while the optimizer was known.
+    seen_dense: set[int] = field(default_factory=set)
+
 
 Move = Callable[[Tensor], Tensor]
-# Each optimizer. Until it is seen stepping, the versions that its state's tensors came with.
-_known: weakref.WeakKeyDictionary[Optimizer, dict[int, int] | None] = weakref.WeakKeyDictionary()
-# For each optimizer, the ids of the parameters that have turned sparse since it was made.
-_seen_dense: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
+# Called with an optimizer before it becomes known.
+on_notice: list[Callable[[Optimizer], None]] = []
 # Each has a method `_before_optimizer_step`, which is called with every optimizer.
 step_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Each has a method `_before_update`, which is called with every optimizer once it has gradients.
 gradient_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
-# Called with an optimizer before its first step, and before the first after it has loaded state.
-before_first_step: list[Callable[[Optimizer], None]] = []
-# An attribute of the parameter: torch cannot swap a tensor that has a weak reference.
-_MOVED = "_sparselayers_moved"
+# Attributes of a parameter: torch cannot swap a tensor that has a weak reference.
+_MOVED, _REPLACEMENT = "_sparselayers_moved", "_sparselayers_replacement"
 # Adafactor keeps these for a matrix and something else for a vector.
 _FACTORED_KEYS = {"row_var", "col_var", "exp_avg_sq_row", "exp_avg_sq_col"}
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
-    """Read None, an optimizer or a list of them."""
+    """Read an argument that is None, an optimizer or a list of them, and make those known."""
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     optimizers = [each for each in given if each is not None]
     for each in optimizers:
-        if not _is_optimizer(each):
+        if not (hasattr(each, "param_groups") and hasattr(each, "state")):
             raise TypeError(f"expected a torch optimizer, got {type(each).__name__}.")
+        # accelerate and Lightning wrap an optimizer in an object that shares its state.
+        if isinstance(inner := getattr(each, "optimizer", each), Optimizer):
+            notice(inner)
     return optimizers
 
 
-def notice(optimizer: Optimizer) -> None:
-    """Call for one that is new or has loaded state, which may be for a pattern yet to be loaded."""
-    if _is_optimizer(optimizer):
-        states = (state for state in optimizer.state.values() if isinstance(state, Mapping))
-        tensors = (each for state in states for each in _per_weight(state).values())
-        _known[optimizer] = {id(tensor): _version(tensor) for tensor in tensors}
-
-
-def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """Gives the step other arguments where its closure has yet to compute the gradients."""
-    if torch.compiler.is_compiling():
-        return None
-    for watcher in list(step_watchers):
-        watcher._before_optimizer_step(optimizer)
-    if _known.get(optimizer, {}) is not None:
-        for parameter, state in optimizer.state.items():
-            if was_moved(parameter) and (key := _misfit(state, parameter.shape)):
-                raise RuntimeError(
-                    f"expected {type(optimizer).__name__}'s state {key!r} to have its parameter's "
-                    f"shape {tuple(parameter.shape)}, got {tuple(state[key].shape)}: it belongs "
-                    "to another pattern. Load the state that was saved with these weights, or "
-                    "make a new optimizer."
-                )
-        for listener in before_first_step:
+def notice(optimizer: Optimizer) -> Record:
+    if optimizer not in _known:
+        _use_replacements(optimizer)
+        for listener in on_notice:
             listener(optimizer)
-        _known[optimizer] = None
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not (gradient_watchers and callable(closure)):
-        _show_gradients(optimizer)
-        return None
-
-    @functools.wraps(closure)
-    def watched(*arguments: Any, **options: Any) -> Any:
-        loss = closure(*arguments, **options)
-        _show_gradients(optimizer)
-        return loss
-
-    if "closure" in kwargs:
-        return args, {**kwargs, "closure": watched}
-    return (args[0], watched, *args[2:]), kwargs
+        _note_loaded(optimizer)
+        with contextlib.suppress(AttributeError):  # a subclass may skip Optimizer.__init__
+            optimizer.register_load_state_dict_post_hook(_note_loaded)
+    return _known[optimizer]
 
 
-def _show_gradients(optimizer: Optimizer) -> None:
-    for watcher in list(gradient_watchers):
-        watcher._before_update(optimizer)
+def _note_loaded(optimizer: Optimizer) -> None:
+    loaded = {id(parameter): state for parameter, state in optimizer.state.items()}
+    _known.setdefault(optimizer, Record()).loaded = loaded
 
 
 def check_movable(parameter: Tensor, given: Iterable[Optimizer]) -> None:
     """Raise if an optimizer could not go on after the parameter's entries move."""
     for optimizer in _followers(parameter, list(given)):
         name = type(optimizer).__name__
-        if (reason := _why_fixed(optimizer)) and _group_of(optimizer, parameter) is not None:
+        if (reason := why_fixed(optimizer)) and _group_of(optimizer, parameter) is not None:
             raise TypeError(reason)
         state = optimizer.state.get(parameter, {})
-        integers = (key for key, each in _per_weight(state).items() if not each.is_floating_point())
-        if key := _misfit(state, parameter.shape) or next(integers, None):
+        integers = (key for key, each in per_weight(state).items() if not each.is_floating_point())
+        if key := misfit(state, parameter.shape) or next(integers, None):
             raise TypeError(
                 f"expected {name}'s state {key!r} to hold a float for each weight, shape "
                 f"{tuple(parameter.shape)}, got {state[key].dtype} of shape "
@@ -116,30 +94,34 @@ def moved_states(
     """What each optimizer's state of the parameter becomes, when that takes `shape`."""
     states = []
     for optimizer in _followers(parameter, given):
-        state, name = optimizer.state.get(parameter), type(optimizer).__name__
+        state = optimizer.state.get(parameter)
         # State that was loaded ahead of the weights is already what they need.
-        if not state or (
-            is_loading and _is_as_loaded(optimizer, parameter) and not _misfit(state, shape)
-        ):
-            continue
-        is_factoring = "adafactor" in name.lower() and len(shape) != parameter.dim()
-        if state.keys() & _FACTORED_KEYS or is_factoring:
-            warnings.warn(
-                f"{name}'s factored state cannot follow a weight between a dense and a sparse "
-                "layer, so it starts afresh for that weight.",
-                stacklevel=2,
-            )
-            state = {}
-        state = {**state, **moved(state, move)}
-        if isinstance(optimizer, torch.optim.Rprop):  # a step size of zero would crawl
-            group = _group_of(optimizer, parameter) or optimizer.defaults
-            state["step_size"].masked_fill_(state["step_size"] == 0, group["lr"])
-        states.append((optimizer, state))
+        is_ahead = is_loading and _is_as_loaded(optimizer, parameter)
+        if state and not (is_ahead and not misfit(state, shape)):
+            states.append((optimizer, moved_state(optimizer, parameter, move, shape)))
     return states
 
 
+def moved_state(
+    optimizer: Optimizer, parameter: Tensor, move: Move, shape: torch.Size
+) -> dict[str, Any]:
+    state, name = optimizer.state[parameter], type(optimizer).__name__
+    if is_factored(state) or ("adafactor" in name.lower() and len(shape) != parameter.dim()):
+        warnings.warn(
+            f"{name}'s factored state cannot follow a weight between a dense and a sparse "
+            "layer, so it starts afresh for that weight.",
+            stacklevel=2,
+        )
+        return {}
+    state = {**state, **moved(state, move)}
+    if isinstance(optimizer, torch.optim.Rprop):  # a step size of zero would crawl
+        group = _group_of(optimizer, parameter) or optimizer.defaults
+        state["step_size"].masked_fill_(state["step_size"] == 0, group["lr"])
+    return state
+
+
 def moved(state: Mapping[str, Any], move: Move) -> dict[str, Tensor]:
-    return {key: move(tensor) for key, tensor in _per_weight(state).items()}
+    return {key: move(tensor) for key, tensor in per_weight(state).items()}
 
 
 def references() -> Counter[int]:
@@ -150,26 +132,28 @@ def references() -> Counter[int]:
 
 
 def forget(parameter: Tensor) -> None:
-    """Let every optimizer start afresh on this parameter."""
+    """Let every known optimizer start afresh on this parameter."""
     for optimizer in list(_known):
         optimizer.state.pop(parameter, None)
 
 
-def replace_parameters(new_by_id: Mapping[int, Tensor]) -> None:
+def replace_parameters(replacements: Mapping[Tensor, Tensor]) -> None:
     """Give every optimizer the Parameters that take the place of those on the meta device."""
+    for old, new in replacements.items():
+        setattr(old, _REPLACEMENT, new)
     for optimizer in list(_known):
-        for group in optimizer.param_groups:
-            group["params"][:] = [new_by_id.get(id(each), each) for each in group["params"]]
+        _use_replacements(optimizer)
+
+
+def _use_replacements(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [getattr(each, _REPLACEMENT, each) for each in group["params"]]
 
 
 def note_dense(parameter: Tensor) -> None:
     """Call before it turns sparse."""
-    for optimizer in list(_known):
-        _seen_dense.setdefault(optimizer, set()).add(id(parameter))
-
-
-def has_seen_dense(optimizer: Optimizer, parameter: Tensor) -> bool:
-    return id(parameter) in _seen_dense.get(optimizer, ())
+    for record in _known.values():
+        record.seen_dense.add(id(parameter))
 
 
 def note_moved(parameter: Tensor) -> None:
@@ -180,18 +164,21 @@ def was_moved(tensor: Tensor) -> bool:
     return hasattr(tensor, _MOVED)
 
 
+def was_replaced(tensor: Tensor) -> bool:
+    return hasattr(tensor, _REPLACEMENT)
+
+
 def _followers(parameter: Tensor, given: Sequence[Optimizer]) -> list[Optimizer]:
     """All but those that were not given and have just loaded the state of another pattern."""
     known = [
         each
         for each in _known
-        if not _is_as_loaded(each, parameter) or not _misfit(each.state[parameter], parameter.shape)
+        if not _is_as_loaded(each, parameter) or not misfit(each.state[parameter], parameter.shape)
     ]
-    # Accelerate wraps an optimizer in an object that shares its state.
     return list({id(each.state): each for each in (*given, *known)}.values())
 
 
-def _why_fixed(optimizer: Optimizer) -> str | None:
+def why_fixed(optimizer: Optimizer) -> str | None:
     if isinstance(optimizer, torch.optim.Muon):
         return (
             "Muon takes only 2-D parameters, and a sparse layer's values are 1-D. "
@@ -210,30 +197,23 @@ def _why_fixed(optimizer: Optimizer) -> str | None:
     return None
 
 
-def _is_optimizer(candidate: object) -> bool:
-    return hasattr(candidate, "param_groups") and hasattr(candidate, "state")
-
-
 def _is_as_loaded(optimizer: Optimizer, parameter: Tensor) -> bool:
-    """A compiled step runs no hook, but it does count its writes."""
-    versions, tensors = _known.get(optimizer), _per_weight(optimizer.state.get(parameter, {}))
-    if not (versions and tensors):
-        return False
-    return all(versions.get(id(each)) == _version(each) for each in tensors.values())
+    loaded = (_known[optimizer].loaded if optimizer in _known else None) or {}
+    return id(parameter) in loaded and loaded[id(parameter)] is optimizer.state.get(parameter)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else version_of(tensor)
+def is_factored(state: Mapping[str, Any]) -> bool:
+    return not _FACTORED_KEYS.isdisjoint(state)
 
 
-def _per_weight(state: Mapping[str, Any]) -> dict[str, Tensor]:
+def per_weight(state: Mapping[str, Any]) -> dict[str, Tensor]:
     tensors = {key: each for key, each in state.items() if isinstance(each, Tensor) and each.dim()}
     return {key: each for key, each in tensors.items() if key not in ("step", *_FACTORED_KEYS)}
 
 
-def _misfit(state: Mapping[str, Any], shape: torch.Size) -> str | None:
+def misfit(state: Mapping[str, Any], shape: torch.Size) -> str | None:
     """The key of a tensor that is not laid out like a parameter of this shape."""
-    return next((key for key, each in _per_weight(state).items() if each.shape != shape), None)
+    return next((key for key, each in per_weight(state).items() if each.shape != shape), None)
 
 
 def _group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any] | None:

@@ -78,19 +78,20 @@ def _can_be_one(slots: tuple[Slot, ...]) -> bool:
 
 
 def _outside(model: nn.Module, slots: list[Slot]) -> dict[Slot, str]:
-    """A caller may pass a part of a model, and a Parameter does not know who else holds it."""
-    alone = _references(Slot(nn.Embedding(0, 0, _weight=torch.empty(0, 0))))
-    explained = optimizer_state.references()
-    # Only a Parameter with references left over is worth a search of the heap.
-    holders = defaultdict(list)
-    for slot in slots:
-        if slot.parameter is not None:
-            holders[id(slot.parameter)].append(slot)
-    suspects = {
-        key: own
-        for key, own in holders.items()
-        if _references(own[0]) >= alone + len(own) + explained[key]
-    }
+    """A caller may pass a part of a model, and a Parameter does not know who else holds it.
+
+    Searching the heap is slow, so it is done only for a weight that has more references than its
+    peers. An optimizer, a list or a graph holds all that are trained alike.
+    """
+    extra, fewest = _extra_references(model), defaultdict(list)
+    for parameter in sorted(model.parameters(), key=lambda each: extra[id(each)]):
+        fewest[parameter.requires_grad, parameter.grad is None].append(id(parameter))
+    suspects = defaultdict(list)
+    for slot in (slot for slot in slots if slot.parameter is not None):
+        key, peers = id(slot.parameter), (slot.parameter.requires_grad, slot.parameter.grad is None)
+        others = [extra[each] for each in fewest[peers][:2] if each != key and len(slots) > 1]
+        if extra.get(key, 0) > min(others, default=0):
+            suspects[key].append(slot)
 
     def search() -> dict[Slot, str]:
         inside = set(map(id, model.modules()))
@@ -108,8 +109,15 @@ def _outside(model: nn.Module, slots: list[Slot]) -> dict[Slot, str]:
     return search()
 
 
-def _references(slot: Slot) -> int:
-    return sys.getrefcount(slot.module._parameters[slot.key])
+def _extra_references(model: nn.Module) -> dict[int, int]:
+    """By a Parameter's id, how many references neither the model nor a known optimizer holds."""
+    alone = {"": nn.Parameter(torch.empty(0))}
+    base, explained = sys.getrefcount(alone[""]) - 1, optimizer_state.references()
+    stores = [module._parameters for module in model.modules()]
+    places = [(own, key) for own in stores for key in own if own[key] is not None]
+    explained.update(id(own[key]) for own, key in places)
+    counts = {id(own[key]): sys.getrefcount(own[key]) - base for own, key in places}
+    return {key: count - explained[key] for key, count in counts.items()}
 
 
 def _tensors_of(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -62,7 +62,7 @@ _live = _LiveModules()
 
 
 def note_live(module: nn.Module) -> None:
-    events.announce([])
+    events.install_hooks()
     _live.add(module)
     optimizer_state.step_watchers.add(_live)
 

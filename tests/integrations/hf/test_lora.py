@@ -418,7 +418,7 @@ def test_layers_and_methods_that_cannot_be_adapted(tiny):
         peft.get_peft_model(tied, other)
     model = sl.hf.get_peft_model(tied, config()).eval()
     before = model(IDS).logits
-    for action in (sl.densify, sl.quantize, lambda each: torch.onnx.export(each, (IDS,))):
+    for action in (sl.densify, sl.quantize, lambda each: sl.export_onnx(each, (IDS,), "no.onnx")):
         with pytest.raises(ValueError, match="First merge them"):
             action(model)
     merged = model.merge_and_unload()

@@ -156,7 +156,7 @@ def test_sparing_sparse_weights_on_purpose_is_quiet():
     assert decayed(model, grouped(model, lambda name, _: name != "0.values")) == [False, True]
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     optimizer = grouped(model, lambda name, _: name == "1.weight")
-    sl.sparsify(model[0], 0.8)
+    sl.sparsify(model[0], 0.8, optimizer=optimizer)
     assert decayed(model, optimizer) == [False, False, True, False]
     model = nn.Sequential(sl.SparseEmbedding(8, 8), nn.Linear(8, 8))
     assert sum(decayed(model, grouped(model, lambda _, p: p.ndim >= 2))) == 1

@@ -1,11 +1,27 @@
-"""What the callbacks for Trainer and for Lightning both ask of a recipe whose steps are known."""
+"""What the integrations with Trainer, Lightning and sentence-transformers share."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from sparselayers.checkpoint import convert_as_saved
 from sparselayers.core.errors import RecipeError
 from sparselayers.recipe import Recipe
+
+
+def convert_before_loading(model: nn.Module) -> RemovableHandle:
+    """Let `load_state_dict` first convert the layers that the state has sparse or int8."""
+    handle: RemovableHandle = model.register_load_state_dict_pre_hook(_convert)
+    return handle
+
+
+def _convert(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    convert_as_saved(model, {key.removeprefix(prefix): each for key, each in state.items()})
 
 
 def last_pruning_step(recipe: Recipe) -> int:
