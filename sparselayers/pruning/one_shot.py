@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparselayers.core.collectives import meet
-from sparselayers.core.process import finish
-from sparselayers.nn.conversion.convert import adapt_parents, check_is_module
+from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.events import replica_group
 from sparselayers.nn.conversion.optimizer_state import as_optimizers
-from sparselayers.nn.entries import largest_in
 from sparselayers.pruning.fidelity.held_out import Split, hold_out
-from sparselayers.pruning.needs import batches_for, check_trains, seed_for
 from sparselayers.pruning.report import Report, summary
-from sparselayers.pruning.selection.masks import apply_masks, read_masks
+from sparselayers.pruning.selection.masks import read_masks
 from sparselayers.pruning.selection.targets import (
     Selection,
-    Target,
     select_by_rules,
     select_mostly_zero,
     unwrapped,
 )
 from sparselayers.pruning.sizes import warn_if_larger
+from sparselayers.pruning.start import batches_for, check_trains, convert, seed_for
 from sparselayers.pruning.updates import Update
 from sparselayers.recipe import RecipeLike, as_recipe
 
@@ -58,43 +54,24 @@ def sparsify(
         ValueError: The model fails on a calibration batch. Nothing is pruned then.
 
     Example:
-        >>> import torch, sparselayers as sl
-        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> model = nn.Sequential(nn.Linear(64, 32))
         >>> report = sl.sparsify(model, 0.5, calibration=torch.randn(500, 64))
         >>> report.sparsity, report.metric, report.fidelity > 0.7
         (0.5, 'R2', True)
     """
     check_is_module(model)
     model, optimizers = unwrapped(model), as_optimizers(optimizer)
-    own = {} if masks is None else read_masks(model, masks, optimizers)
-    if recipe is None and masks is not None:
-        selection = Selection()
-    elif recipe is None:
-        selection = select_mostly_zero(model, optimizers)
+    checked_masks, goals = read_masks(model, masks, optimizers), None
+    if recipe is None:
+        selection = select_mostly_zero(model, optimizers) if masks is None else Selection()
     else:
         selection = select_by_rules(model, as_recipe(recipe).prune, optimizers)
+        goals = [(rule, targets, rule.sparsity) for rule, targets in selection.groups]
     check_trains(selection, has_steps=False)
     split = None if calibration is None else hold_out(model, calibration)
     batches = batches_for(selection, None if split is None else split.batches)
     seed, group = seed_for(selection), replica_group(model)
     update = Update(model, optimizers, batches, seed, 0, group, selection.targets)
-    meet(update.group)
-    try:
-        apply_masks(own, update, selection)
-        if recipe is None:
-            _adopt_zeros(selection.targets, update)
-        else:
-            update.prune([(rule, targets, rule.sparsity) for rule, targets in selection.groups])
-    finally:
-        finish(lambda: adapt_parents(model))
-    selection.leave_notes(own)
+    convert(update, selection, checked_masks, goals)
     warn_if_larger(model)
     return summary(model) if split is None else split.report(model)
-
-
-def _adopt_zeros(targets: Sequence[Target], update: Update) -> None:
-    def adopt() -> None:
-        for target in targets:
-            update.change(target.slot, *largest_in(target.slot, None))
-
-    update.decide(targets, adopt)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,16 +24,17 @@ from sparselayers.nn.entries import Entries, count_of, entries_of, preferring
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.allocation import distributions, structures
 from sparselayers.pruning.allocation.sensitivity import share_by_error
-from sparselayers.pruning.calibration import prune_calibrated
+from sparselayers.pruning.calibration import fits_dense, sequential_pruning
 from sparselayers.pruning.calibration.reconstruct import Training, write
 from sparselayers.pruning.methods import GROWTHS, METHODS, Job, Method
 from sparselayers.pruning.methods.random import Random
 from sparselayers.pruning.selection.targets import Target
 from sparselayers.pruning.training.gradients import GradientProbe
 from sparselayers.recipe import Rule
-from sparselayers.recipe.schema import SENSITIVITY
+from sparselayers.recipe.rules import SENSITIVITY
 
 _PRUNING, _REGROWTH = range(2)  # separate streams of random numbers
+Goal = tuple[Rule, Sequence[Target], float]  # a rule, its targets, and the sparsity to reach
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ class Update:
     group: Any
     targets: Sequence[Target]
 
-    def prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
+    def prune(self, goals: Sequence[Goal]) -> None:
         """Bring each rule's targets to a sparsity. All are sparse layers afterwards."""
         everyone = [target for _, targets, _ in goals for target in targets]
-        self.decide(everyone, lambda: self._prune(goals))
+        self.on_first_rank(everyone, lambda: self._prune(goals))
         if self.group is not None and any(rule.uses_calibration for rule, _, _ in goals):
-            self._share_vectors(everyone[0].slot.parameter.device)
+            self._broadcast_vectors(everyone[0].slot.parameter.device)
 
     def regrow(
         self, rule: Rule, target: Target, fraction: float, probe: GradientProbe | None
@@ -75,18 +76,18 @@ class Update:
                 pattern, sources = growth.grow(weight, count, generator, gradient)
                 self.change(target.slot, pattern, None, sources)
 
-        if self.group is not None and (count == 0 or not self._decides()):
+        if self.group is not None and (count == 0 or not self._is_first_rank()):
             for _ in gradient:  # every rank takes part in each average
                 pass
-        self.decide([target], move)
+        self.on_first_rank([target], move)
 
-    def decide(self, targets: Sequence[Target], make_changes: Callable[[], None]) -> None:
+    def on_first_rank(self, targets: Sequence[Target], make_changes: Callable[[], None]) -> None:
         """Let the first rank make its changes, and give the others the result."""
         if self.group is None or not targets:
             make_changes()
             return
         device = targets[0].slot.parameter.device
-        if self._decides():
+        if self._is_first_rank():
             succeeded = False
             try:
                 make_changes()
@@ -96,7 +97,7 @@ class Update:
         elif not agree(None, device, self.group).item():
             raise RuntimeError("pruning failed on the first rank, whose error says why.")
         for target in targets:
-            self._follow_first_rank(target.slot)
+            self._copy_from_first_rank(target.slot)
 
     def change(
         self,
@@ -112,7 +113,7 @@ class Update:
     def _ties(self) -> dict[Slot, tuple[Slot, ...]]:
         return {target.slot: target.tied for target in self.targets if not target.slot.is_sparse}
 
-    def _prune(self, goals: Sequence[tuple[Rule, Sequence[Target], float]]) -> None:
+    def _prune(self, goals: Sequence[Goal]) -> None:
         jobs, others, trainings, tables = [], [], {}, set()
         measured = self._measured_counts(goals)
         for rule, targets, sparsity in goals:
@@ -130,21 +131,23 @@ class Update:
                 elif nnz < before or not target.slot.is_sparse:
                     others.append((rule, target, nnz))
 
-        def prune_others() -> None:
-            for rule, target, nnz in others:
-                self._keep_best(rule, target, nnz)
-
         def apply(job: Job, pattern: SparsityPattern, values: Tensor) -> None:
             if job.slot in tables:
                 pattern, values = _with_every_row(job, pattern, values)
             self.change(job.slot, pattern, values)
 
-        # Nothing changes before the model has run, which shows whether the batches fit it.
-        prune_calibrated(self.model, jobs, self.batches, apply, trainings, prune_others)
+        # A fit to the dense outputs makes up for the other layers' errors too, so those go first.
+        early, late = (others, []) if fits_dense(jobs, trainings) else ([], others)
+        if jobs or trainings:
+            # Entering runs the model, so bad batches raise before anything changes.
+            with sequential_pruning(self.model, jobs, self.batches, trainings) as blocks:
+                for each in early:
+                    self._keep_best(*each)
+                blocks.prune(apply)
+        for each in late:
+            self._keep_best(*each)
 
-    def _measured_counts(
-        self, goals: Sequence[tuple[Rule, Sequence[Target], float]]
-    ) -> dict[Slot, int]:
+    def _measured_counts(self, goals: Sequence[Goal]) -> dict[Slot, int]:
         rules = [
             ([job_for(rule, target, 0) for target in targets], sparsity)
             for rule, targets, sparsity in goals
@@ -165,7 +168,7 @@ class Update:
         sparsity: float,
         measured: dict[Slot, int],
     ) -> list[int]:
-        least = [_least(rule, target) for target in targets]
+        least = [_minimum_nnz(rule, target) for target in targets]
         if rule.distribution == SENSITIVITY:
             shares = zip(targets, present, least, strict=True)
             return [min(count, max(measured[each.slot], floor)) for each, count, floor in shares]
@@ -186,8 +189,7 @@ class Update:
         return share(shapes, present, least, sparsity, block[0] * block[1])
 
     def _keep_best(self, rule: Rule, target: Target, nnz: int) -> None:
-        entries, structure = entries_of(target.slot), rule.structure
-        method = METHODS[rule.method]
+        entries, method = entries_of(target.slot), METHODS[rule.method]
         if nnz == len(entries.values):
             kept = torch.arange(nnz, device=entries.values.device)
         else:
@@ -200,13 +202,12 @@ class Update:
                 )
                 method = Random()
             scores = self._scores(method, target, entries)
-            shape = (structure.kind, structure.n, structure.m)
+            structure = astuple(rule.structure)
             if keeps_rows(rule, target):
-                kept = indices_of(structures.keep_in_every_row(scores, nnz, *shape))
+                mask = structures.keep_in_every_row(scores, nnz, *structure)
             else:
-                kept = indices_of(
-                    structures.keep(scores, nnz, *shape, target.slot.layout.positions)
-                )
+                mask = structures.keep(scores, nnz, *structure, target.slot.layout.positions)
+            kept = indices_of(mask)
         values = None if target.slot.is_sparse else entries.values.index_select(0, kept)
         self.change(target.slot, entries.pattern_of(kept), values, kept)
 
@@ -219,12 +220,12 @@ class Update:
         stream = purpose + 2 * slots_of(target.module).index(target.slot)
         return np.random.default_rng([self.seed, self.step, target.number, stream])
 
-    def _decides(self) -> bool:
+    def _is_first_rank(self) -> bool:
         return torch.distributed.get_rank(self.group) == 0
 
-    def _share_vectors(self, device: torch.device) -> None:
+    def _broadcast_vectors(self, device: torch.device) -> None:
         """Give every rank the first one's biases and norms, which it may have fitted too."""
-        own = torch.tensor([bool(self.batches)]) if self._decides() else None
+        own = torch.tensor([bool(self.batches)]) if self._is_first_rank() else None
         if not agree(own, device, self.group).item():
             return
         values = {id(slot.parameter) for _, slot in sparse_slots(self.model)}
@@ -232,8 +233,8 @@ class Update:
             if tensor.dim() == 1 and tensor.is_floating_point() and id(tensor) not in values:
                 write(tensor, agree(tensor, tensor.device, self.group))
 
-    def _follow_first_rank(self, slot: Slot) -> None:
-        device, is_first = slot.parameter.device, self._decides()
+    def _copy_from_first_rank(self, slot: Slot) -> None:
+        device, is_first = slot.parameter.device, self._is_first_rank()
         own = [getattr(slot.module, key) for key in slot.sparse.keys] if is_first else [None] * 3
         values, crow, col = (agree(tensor, device, self.group) for tensor in own)
         if not is_first:
@@ -241,19 +242,18 @@ class Update:
 
 
 def job_for(rule: Rule, target: Target, nnz: int) -> Job:
-    """The job where there is calibration data."""
+    """How to prune a target to `nnz` weights, given that there is calibration data."""
     holders, is_gradual = (target.slot, *target.tied), rule.schedule is not None
     method = METHODS[rule.method].with_data(holders, is_gradual=is_gradual)
-    structure = (rule.structure.kind, rule.structure.n, rule.structure.m)
-    return Job(target.name, target.slot, method, nnz, *structure)
+    return Job(target.name, target.slot, method, nnz, *astuple(rule.structure))
 
 
 def keeps_rows(rule: Rule, target: Target) -> bool:
-    """An id whose row is empty could never be learned."""
+    """Whether each row must keep a weight: an id whose row is empty could never be learned."""
     return rule.keep_rows and target.holds_table
 
 
-def _least(rule: Rule, target: Target) -> int:
+def _minimum_nnz(rule: Rule, target: Target) -> int:
     """How many weights it takes to leave one, or a block, in each row that has any."""
     if not keeps_rows(rule, target):
         return 0
@@ -266,12 +266,10 @@ def _least(rule: Rule, target: Target) -> int:
 def _with_every_row(
     job: Job, pattern: SparsityPattern, values: Tensor
 ) -> tuple[SparsityPattern, Tensor]:
-    """A calibrated result whose smallest weights make way for the emptied rows' largest."""
+    """Give each row that a method emptied its largest weight back, in place of the smallest."""
     old = entries_of(job.slot)
-    chosen, sizes = (
-        torch.searchsorted(old.positions(), positions_of(pattern)),
-        old.values.abs().float(),
-    )
+    chosen = torch.searchsorted(old.positions(), positions_of(pattern))
+    sizes = old.values.abs().float()
     scores = (sizes - 2 * sizes.max()).index_copy_(0, chosen, values.abs().float())
     mask = structures.keep_in_every_row(
         replace(old, values=scores), job.nnz, job.structure, job.n, job.m

@@ -10,7 +10,7 @@ from torch import nn
 from sparselayers import nn as sparse_nn
 from sparselayers.core.errors import RecipeError
 from sparselayers.recipe import values
-from sparselayers.recipe.schema import LayerSpec, RecipeLike, as_recipe
+from sparselayers.recipe.recipes import LayerSpec, RecipeLike, as_recipe
 from sparselayers.recipe.source import FieldError
 from sparselayers.recipe.values import show, suggest
 
@@ -22,7 +22,22 @@ _WRAPPERS = {"Sequential", "DataParallel", "TransformerEncoder", "TransformerDec
 
 
 def build(recipe: RecipeLike) -> nn.Sequential:
-    """Build the layers under `model:`, named "0", "1", ... The `prune:` rules are not applied."""
+    """Build the layers under a recipe's `model:`. The `prune:` rules are not applied.
+
+    Args:
+        recipe: A YAML file, a mapping or a `Recipe`.
+
+    Returns:
+        An `nn.Sequential` whose layers are named "0", "1" and so on.
+
+    Raises:
+        RecipeError: There is no `model:`, or a layer's type or arguments are wrong.
+
+    Example:
+        >>> model = sl.build({"model": [{"type": "Linear", "in_features": 8, "out_features": 2}]})
+        >>> model(torch.zeros(5, 8)).shape
+        torch.Size([5, 2])
+    """
     recipe = as_recipe(recipe)
     if not recipe.model:
         fix = "List the layers there, or build the model in Python."

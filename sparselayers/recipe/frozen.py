@@ -27,7 +27,7 @@ class FrozenDict(dict[str, Any]):
         return hash(frozenset(self.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenDict, (dict(self),)
+        return dict, (dict(self),)  # a pickle or a copy is plain data
 
 
 class FrozenList(list[Any]):
@@ -38,7 +38,7 @@ class FrozenList(list[Any]):
         return hash(tuple(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenList, (list(self),)
+        return list, (list(self),)
 
 
 def freeze(mapping: object) -> FrozenDict:

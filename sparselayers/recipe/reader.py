@@ -1,13 +1,14 @@
 """Read a YAML file into plain data that knows its lines.
 
-PyYAML parses and composes, but does not make the values: it would read `2:4` as 124 and `1e-3` as
-text, keep the last of two equal keys, and set no limits.
+PyYAML parses, but does not make the values: it would read `2:4` as 124 and `1e-3` as text, keep
+the last of two equal keys, and set no limits.
 """
 
-import copy
+import io
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -31,41 +32,15 @@ def read_yaml(file: str) -> LocatedDict:
     if len(raw) > source.MAX_BYTES:
         raise RecipeError(f"{file}: over {source.MAX_BYTES // 1024} KiB. Is it really a recipe?")
     # YAML tells its encodings apart as JSON does. A bad byte is harmless in a comment.
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
-    text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
+    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
     try:
-        return _Loader(text, file).read()
+        return _Reader(text, file).read()
     except yaml.YAMLError as error:
         line, explanation = syntax.explain_syntax_error(error, text)
         raise RecipeError(f"{file}:{line}: {explanation}") from None
 
 
-class _Loader(yaml.BaseLoader):
-    DEFAULT_SCALAR_TAG = ""  # type: ignore[misc]  # tells no tag from `!!str`
-
-    def __init__(self, text: str, file: str) -> None:
-        super().__init__(text)
-        self._file = file
-        self._depth = self._count = self._last_line = 0
-
-    def read(self) -> LocatedDict:
-        root = None
-        while not self.check_event(yaml.StreamEndEvent):
-            if not isinstance(self.get_event(), yaml.DocumentStartEvent):
-                continue
-            node = self.compose_node(None, None)
-            if (value := self._value(node, depth=1)) is None:
-                continue
-            if root is not None:
-                raise self._error(node, "a second document starts here. Remove the `---` above.")
-            if not isinstance(value, LocatedDict):
-                fix = "Put a colon and a space after each key, and rules under `prune:`."
-                raise self._error(node, f"expected `key: value` pairs, got {show(value)}. {fix}")
-            root = value
-        if root is None:
-            raise RecipeError(f"{self._file}:1: the recipe is empty. Try `sparsity: 0.9`.")
-        return root
-
+class _Parser(yaml.BaseLoader):
     def scan_to_next_token(self) -> None:
         # YAML forbids tabs as indentation only, but PyYAML rejects them between tokens too.
         super().scan_to_next_token()
@@ -82,81 +57,107 @@ class _Loader(yaml.BaseLoader):
         except (ValueError, OverflowError) as error:  # PyYAML lets these escape: "\UFFFFFFFF"
             raise yaml.MarkedYAMLError(problem=str(error), problem_mark=self.get_mark()) from None
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        """Refuse what a finished node no longer shows. `index` is the key's node for a value."""
-        if isinstance(index, yaml.Node):
-            if not isinstance(index, yaml.ScalarNode):
-                raise self._error(index, "expected a name as the key. Write `key: value`.")
-            if parent.flow_style and not self.check_token(yaml.ValueToken):
-                raise self._error(index, syntax.explain_lone_key(index.value, parent))
-        event: Any = self.peek_event()
+
+class _Reader:
+    """Makes values of the parser's events."""
+
+    def __init__(self, text: str, file: str) -> None:
+        self._text, self._file, self._events = text, file, yaml.parse(text, _Parser)
+        self._depths: list[int] = []  # one for each value so far, with aliases expanded
+        self._anchors: dict[str, tuple[Any, list[int]]] = {}  # a value and its relative depths
+
+    def read(self) -> LocatedDict:
+        root = None
+        for event in self._events:
+            if not isinstance(event, yaml.NodeEvent) or (value := self._value(event, 1)) is None:
+                continue
+            if root is not None:
+                raise self._error(event, "a second document starts here. Remove the `---` above.")
+            if not isinstance(value, LocatedDict):
+                fix = "Put a colon and a space after each key, and rules under `prune:`."
+                raise self._error(event, f"expected `key: value` pairs, got {show(value)}. {fix}")
+            root = value
+        if root is None:
+            raise RecipeError(f"{self._file}:1: the recipe is empty. Try `sparsity: 0.9`.")
+        return root
+
+    def _value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self._error(event, syntax.explain_alias(event.anchor))
-            node: Any = copy.copy(super().compose_node(parent, index))
-            node.start_mark = event.start_mark  # errors name the alias's line
-            return node
+            if (name := str(event.anchor)) not in self._anchors:
+                cause = f"YAML reads *{name} as an alias, and no complete &{name} comes before it."
+                raise self._error(event, f'{cause} If it is a glob, quote it: "*{name}".')
+            value, depths = self._anchors[name]
+            self._count(event, [depth + each for each in depths])
+            return value
         if event.tag is not None and event.tag not in _DATA_TAGS:
-            raise self._error(event, syntax.explain_tag(event.tag.replace(_CORE, "!!")))
-        if isinstance(event, yaml.ScalarEvent):
-            # JSON writes an emoji as two escapes, which PyYAML leaves apart.
-            event.value = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            if problem := syntax.find_lookalike(event.value, quoted=event.style is not None):
-                raise self._error(event, problem)
-        # PyYAML would let a node hold its own alias, and refuse a name that is used again.
-        anchor, event.anchor = event.anchor, None
-        self._depth += 1
-        self._check_limits(event.start_mark.line, self._depth)
-        node = self.anchors[anchor] = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def _value(self, node: Any, depth: int) -> Any:
-        """Make a node's value. Aliases are expanded, so they count as all that they stand for."""
-        is_scalar = isinstance(node, yaml.ScalarNode)
+            tag = show(event.tag.replace(_CORE, "!!"))
+            fix = "Remove it, or quote text that starts with `!`."
+            raise self._error(event, f"{tag} is a tag, and a recipe holds data only. {fix}")
+        start = len(self._depths)
         # Long text counts for more, or aliases could repeat it into gigabytes.
-        self._count += 1 + (len(node.value) // 100 if is_scalar else 0)
-        # Inside an alias, the last line reached is the alias's own.
-        self._last_line = max(self._last_line, node.start_mark.line)
-        self._check_limits(self._last_line, depth)
-        if is_scalar:
-            is_text = node.tag == _CORE + "str" if node.tag else node.style is not None
-            return node.value if is_text else parse_plain(node.value, node.tag == _CORE + "float")
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, depth)
-        items = LocatedList(self._locate(node))
-        items.extend(self._value(item, depth + 1) for item in node.value)
-        items.locations.update(enumerate(map(self._locate, node.value)))
-        return items
+        self._count(event, [depth] * (1 + len(getattr(event, "value", "")) // 100))
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event)
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(event, depth)
+        else:
+            value = LocatedList(self._locate(event))
+            for index, item in enumerate(self._children()):
+                value.append(self._value(item, depth + 1))
+                value.locations[index] = self._locate(item)
+        if event.anchor:
+            self._anchors[event.anchor] = value, [each - depth for each in self._depths[start:]]
+        return value
 
-    def _mapping(self, node: Any, depth: int) -> LocatedDict:
-        mapping, merged = LocatedDict(self._locate(node)), []
-        for key, item in node.value:
-            self._value(key, depth + 1)  # keys count too
-            if key.value in mapping:
-                raise self._error(key, syntax.explain_repeat(key.value, mapping))
+    def _scalar(self, event: Any) -> object:
+        # JSON writes an emoji as two escapes, which PyYAML leaves apart.
+        event.value = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if problem := syntax.find_lookalike(event.value, quoted=event.style is not None):
+            raise self._error(event, problem)
+        is_text = event.tag == _CORE + "str" if event.tag else event.style is not None
+        return event.value if is_text else parse_plain(event.value, event.tag == _CORE + "float")
+
+    def _mapping(self, start: Any, depth: int) -> LocatedDict:
+        mapping, merged, value = LocatedDict(self._locate(start)), [], None
+        for key in self._children():
+            name = self._value(key, depth + 1)
+            if not isinstance(name := getattr(key, "value", name), str):
+                raise self._error(key, "expected a name as the key. Write `key: value`.")
+            if name in mapping:
+                line = mapping.locations[name].rpartition(":")[2]
+                problem = f"the key {show(name)} was already given on line {line}."
+                raise self._error(key, f"{problem} Remove one, or start a list entry with `- `.")
+            item = next(self._events)
+            between = self._text[key.end_mark.index : item.start_mark.index]
+            if start.flow_style and ":" not in between:
+                raise self._error(key, syntax.explain_lone_key(name, before=value))
             value = self._value(item, depth + 1)
-            if key.value == "<<" and key.style is None:
-                others = value if isinstance(value, list) else [value]
-                if not all(isinstance(other, LocatedDict) for other in others):
+            if name == "<<" and getattr(key, "style", None) is None:
+                merged += value if isinstance(value, list) else [value]
+                if not all(isinstance(other, LocatedDict) for other in merged):
                     raise self._error(key, "`<<` merges mappings only. Write `<<: *anchor`.")
-                merged += others
             else:
-                mapping[key.value], mapping.locations[key.value] = value, self._locate(key)
+                mapping[name], mapping.locations[name] = value, self._locate(key)
         for other in merged:
             for name in other:
                 mapping.setdefault(name, other[name])
                 mapping.locations.setdefault(name, other.locations[name])
         return mapping
 
-    def _check_limits(self, line: int, depth: int) -> None:
+    def _children(self) -> Iterator[Any]:
+        """The first event of each item, up to the end of the present list or mapping."""
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _count(self, event: Any, depths: list[int]) -> None:
+        self._depths += depths
         try:
-            source.check_limits(self._count, depth)
+            source.check_limits(len(self._depths), max(depths))
         except FieldError as error:
-            raise RecipeError(f"{self._file}:{line + 1}: {error}") from None
+            raise self._error(event, str(error)) from None
 
-    def _locate(self, node: Any) -> str:
-        return f"{self._file}:{node.start_mark.line + 1}"
+    def _locate(self, event: Any) -> str:
+        return f"{self._file}:{event.start_mark.line + 1}"
 
-    def _error(self, node: Any, problem: str) -> RecipeError:
-        return RecipeError(f"{self._locate(node)}: {problem}")
+    def _error(self, event: Any, problem: str) -> RecipeError:
+        return RecipeError(f"{self._locate(event)}: {problem}")

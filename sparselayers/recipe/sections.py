@@ -6,13 +6,21 @@ rewording its errors takes as many lines as this file.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
+from sparselayers.recipe import values
 from sparselayers.recipe.source import FieldError, under
 from sparselayers.recipe.values import expected, show, suggest
 
 # The default of a key that is required, or derived from the others. No instance keeps it.
 OMITTED: Any = ...
+Count = Annotated[int, partial(values.as_integer, minimum=1)]
+Patterns = Annotated[tuple[str, ...], partial(values.as_tuple, convert=values.as_name_pattern)]
+
+
+def one_of(*choices: str) -> Any:
+    return partial(values.as_choice, choices=choices)
 
 
 def keys_of(section: Any) -> dict[str, Any]:

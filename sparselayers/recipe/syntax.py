@@ -6,7 +6,8 @@ from typing import Any
 
 import yaml
 
-from sparselayers.recipe.values import parse_number, show
+from sparselayers.recipe.source import SpelledInt
+from sparselayers.recipe.values import show
 
 # By words in PyYAML's complaint. The first that matches wins.
 _FIXES = {
@@ -33,9 +34,7 @@ def explain_syntax_error(error: Any, text: str) -> tuple[int, str]:
     above = text.count("\n", 0, (error.context_mark if is_late else error.problem_mark).index)
     line = text.split("\n")[above]
     fix = next(fix for words, fix in _FIXES.items() if words in complaint)
-    if line.lstrip().startswith("```"):
-        fix = "A Markdown code fence was copied with the recipe. Delete the ``` lines."
-    elif "alias" in complaint:
+    if "alias" in complaint:
         glob = re.search(r"(?<![^\s\[,])\*[^\s,\]}]{0,80}", line)
         fix = f'YAML reads a leading * as an alias. Quote it: "{glob[0] if glob else "*.ffn.*"}".'
     return above + 1, _find_invisible(line) or f"not valid YAML. {fix} ({error.problem[:200]})"
@@ -61,29 +60,11 @@ def _find_invisible(text: str) -> str | None:
     return None
 
 
-def explain_lone_key(key: str, mapping: yaml.MappingNode) -> str:
+def explain_lone_key(key: str, before: object) -> str:
     """Inside braces a comma ends a value, so {lr: 0,5} would silently set lr to 0."""
-    before = mapping.value[-1][1].value if mapping.value else None
-    whole = parse_number(before) if isinstance(before, str) else None
-    if isinstance(whole, int) and re.fullmatch(r"[0-9]{1,20} ?%?", key):
-        thousands = f"{before}{key} or " if whole and len(key) == 3 and key.isdigit() else ""
-        return f"the comma in {before},{key} ends the value. Write {thousands}{before}.{key}."
+    if isinstance(before, SpelledInt) and re.fullmatch(r"[0-9]{1,20} ?%?", key):
+        whole = before.text
+        thousands = f"{whole}{key} or " if before and len(key) == 3 and key.isdigit() else ""
+        return f"the comma in {whole},{key} ends the value. Write {thousands}{whole}.{key}."
     fix = "Write `key: value` with a space after the colon, and lists in square brackets."
     return f"{show(key)} has no value. {fix}"
-
-
-def explain_alias(anchor: str | None) -> str:
-    name = str(anchor)[:80]
-    cause = f"YAML reads *{name} as an alias, and no complete &{name} comes before it."
-    return f'{cause} If it is a glob, quote it: "*{name}".'
-
-
-def explain_tag(tag: str) -> str:
-    fix = "Remove it, or quote text that starts with `!`."
-    return f"the tag {show(tag)} is not allowed: a recipe holds data only. {fix}"
-
-
-def explain_repeat(key: str, mapping: Any) -> str:
-    fix = "Remove one, or start a new list entry with `- `."
-    line = mapping.locations[key].rpartition(":")[2]
-    return f"the key {show(key)} was already given on line {line}. {fix}"

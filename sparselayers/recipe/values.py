@@ -102,6 +102,10 @@ def as_fraction(value: object, *, allow_one: bool = False) -> float:
     raise expected(f"a fraction in [0, 1{']' if allow_one else ')'}", value, fix)
 
 
+def as_share(value: object) -> float:
+    return as_fraction(value, allow_one=True)
+
+
 def as_integer(value: object, *, minimum: int | None = None) -> int:
     """Read 1000, "1_000" or 1e3 as an int."""
     what = "a whole number" + ("" if minimum is None else f" of at least {minimum}")
@@ -154,7 +158,7 @@ def as_tuple(value: object, convert: Callable[[Any, int], Any]) -> tuple[Any, ..
     return tuple(items)
 
 
-def as_name_pattern(value: object) -> str:
+def as_name_pattern(value: object, index: int = 0) -> str:
     """Read a module's name, a glob or a "re:" pattern."""
     if isinstance(value, Spelled):
         return value.text

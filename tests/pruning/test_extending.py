@@ -12,6 +12,7 @@ from sparselayers.nn.conversion import kinds
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.module import SparseModule
 from sparselayers.pruning import methods
+from sparselayers.recipe.rules import METHOD_NAMES
 
 
 class LowRank(nn.Module):
@@ -58,7 +59,7 @@ class Restless(methods.Method):
 def _registered():
     kinds.register_kind(LowRankKind), methods.register(Restless)
     yield
-    kinds.KINDS.pop(0), methods.METHODS.pop("restless")
+    kinds.KINDS.pop(0), methods.METHODS.pop("restless"), METHOD_NAMES.pop("restless")
 
 
 def build():

@@ -13,8 +13,7 @@ from sparselayers.core.errors import RecipeError
 from sparselayers.recipe import Recipe, values
 from sparselayers.recipe.frozen import freeze
 from sparselayers.recipe.reader import read_yaml
-from sparselayers.recipe.schema import Count, Patterns
-from sparselayers.recipe.sections import convert_keys, from_mapping, keys_of
+from sparselayers.recipe.sections import Count, Patterns, convert_keys, from_mapping, keys_of
 from sparselayers.recipe.source import FieldError, locate
 from sparselayers.recipe.values import expected
 

@@ -74,14 +74,14 @@ def ranked_together(
     floors = _floors(shapes, present, least, sparsity, unit)
     counts, competing = list(floors), list(range(len(shapes)))
     while competing:
-        won = _compete([ranked[index] for index in competing], max(total, 0))
-        starved = [index for index, nnz in zip(competing, won, strict=True) if nnz < floors[index]]
-        if not starved:
+        won = _kept_in_each([ranked[index] for index in competing], max(total, 0))
+        too_few = [index for index, nnz in zip(competing, won, strict=True) if nnz < floors[index]]
+        if not too_few:
             for index, nnz in zip(competing, won, strict=True):
                 counts[index] = nnz
             break
-        total -= sum(floors[index] for index in starved)
-        competing = [index for index in competing if index not in starved]
+        total -= sum(floors[index] for index in too_few)
+        competing = [index for index in competing if index not in too_few]
     return counts
 
 
@@ -94,7 +94,7 @@ def _ranked_units(scores: Entries, block: tuple[int, int]) -> Contenders:
     return sums if sums.is_cpu else without_nan(sums), sizes
 
 
-def _compete(layers: Sequence[Contenders], total: int) -> list[int]:
+def _kept_in_each(layers: Sequence[Contenders], total: int) -> list[int]:
     if not all(layer_scores.is_cpu for layer_scores, _ in layers):
         return compete(layers, total).tolist()
     scores = torch.cat([layer_scores for layer_scores, _ in layers])

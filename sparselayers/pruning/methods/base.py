@@ -14,6 +14,7 @@ from sparselayers.nn.entries import Entries
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.methods.moments import Moments
 from sparselayers.pruning.methods.regrowth import Rewiring
+from sparselayers.recipe.rules import GROWTH_NAMES, METHOD_NAMES
 
 _Class = TypeVar("_Class", bound="type[Any]")
 
@@ -30,6 +31,11 @@ class Job:
     n: int = 1
     m: int = 1
 
+    @property
+    def unit(self) -> int:
+        """How many weights are kept or removed together."""
+        return self.n * self.m if self.structure == "block" else 1
+
 
 class Method:
     """Chooses the weights that stay, by `scores`, or by `prune` if it is calibrated.
@@ -44,7 +50,7 @@ class Method:
     needs_training: ClassVar[bool] = False
     is_calibrated: ClassVar[bool] = False
     needs_hessian: ClassVar[bool] = False  # and not just its diagonal
-    # Whether `prune` aims at the outputs that the layer had in the dense model: see Moments.pull.
+    # Whether `prune` aims at the layer's outputs in the dense model: see Moments.cross_term.
     fits_dense: ClassVar[bool] = False
 
     def with_data(self, holders: Sequence[Slot], *, is_gradual: bool) -> Method:
@@ -86,7 +92,7 @@ class Growth:
 
 
 class _Methods(dict[str, Method]):
-    for_function: Callable[[Any], Method]  # what serves a function that stands for a name
+    for_function: Callable[[Any], Method]  # wraps a user's scoring function
 
     def __getitem__(self, method: Any) -> Method:
         return self.for_function(method) if callable(method) else super().__getitem__(method)
@@ -97,5 +103,9 @@ GROWTHS: dict[str, Growth] = {}
 
 
 def register(cls: _Class) -> _Class:
-    (METHODS if issubclass(cls, Method) else GROWTHS)[cls.name] = cls()
+    if issubclass(cls, Method):
+        METHODS[cls.name], METHOD_NAMES[cls.name] = cls(), cls.is_calibrated
+    else:
+        GROWTHS[cls.name] = cls()
+        GROWTH_NAMES.add(cls.name)
     return cls

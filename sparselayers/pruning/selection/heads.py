@@ -1,4 +1,4 @@
-"""The task heads of transformers models, known by their looks, since importing it takes seconds."""
+"""The task heads of transformers models, found without importing it, which takes seconds."""
 
 from __future__ import annotations
 

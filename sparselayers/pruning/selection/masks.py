@@ -1,30 +1,27 @@
-"""The user's own masks, as the patterns that pruning starts from."""
+"""Match the user's own masks to a model's weights."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparselayers.core.positions import pattern_of_mask
 from sparselayers.nn.conversion.change import check_can_change
 from sparselayers.nn.conversion.ties import find_ties, why_not_with_ties
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.pruning.methods import METHODS
 from sparselayers.pruning.selection.matching import closest, prunable_kind
-from sparselayers.pruning.selection.targets import Selection, Target
-from sparselayers.pruning.updates import Update
+from sparselayers.pruning.selection.targets import Target
 
 Masks = dict[Target, Tensor]
 
 
 def read_masks(model: nn.Module, masks: Any, optimizers: Sequence[Optimizer]) -> Masks:
     """Check every mask against its weight, and change nothing."""
+    if masks is None:
+        return {}
     if not isinstance(masks, Mapping):
         raise TypeError(f"expected masks in a dict by layer name, got {type(masks).__name__}.")
     modules = [
@@ -47,34 +44,12 @@ def read_masks(model: nn.Module, masks: Any, optimizers: Sequence[Optimizer]) ->
     return dict(firsts.values())
 
 
-def apply_masks(masks: Masks, update: Update, selection: Selection) -> None:
-    rules = (rule for rule, _ in selection.groups)
-    if masks and any(rule.reconstruct or METHODS[rule.method].fits_dense for rule in rules):
-        warnings.warn(
-            "masks are applied first, so `admm` and `reconstruct` aim at the masked model and do "
-            "not make up for them. For that, give a function as `method` that scores by the mask.",
-            stacklevel=3,
-        )
-    update = replace(update, targets=list(masks))
-
-    def apply() -> None:
-        for target, mask in masks.items():
-            slot = target.slot
-            kept = slot.layout.as_matrix(mask.to(slot.parameter.device))
-            values = None if slot.is_sparse else slot.layout.as_matrix(slot.stock_tensor())[kept]
-            update.change(slot, pattern_of_mask(kept), values)
-
-    update.decide(list(masks), apply)
-
-
 def _check_mask(name: str, mask: Any, slot: Slot) -> None:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.layout != torch.strided:
-        found = (
-            f"{mask.dtype} in {mask.layout}" if isinstance(mask, Tensor) else type(mask).__name__
-        )
+        got = f"{mask.dtype} in {mask.layout}" if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(
             f"expected the mask of {name!r} to be a boolean tensor that is True where a weight "
-            f"stays, got {found}. Write torch.as_tensor(mask).to_dense() != 0."
+            f"stays, got {got}. Write torch.as_tensor(mask).to_dense() != 0."
         )
     if mask.shape != slot.layout.stock_shape:
         raise ValueError(

@@ -15,7 +15,7 @@ from sparselayers.nn.conversion.kinds import KINDS, Kind, kind_of
 from sparselayers.nn.conversion.obstacles import weight_like_names, why_no_kind
 from sparselayers.pruning.selection.heads import task_heads
 from sparselayers.recipe import Rule
-from sparselayers.recipe.schema import ALL
+from sparselayers.recipe.rules import ALL
 from sparselayers.recipe.values import matches
 
 ADAPTER = "an adapter is pruned only by a target that names it"
@@ -29,7 +29,7 @@ class Match:
     taken: set[nn.Module] = field(default_factory=set)
     left: dict[nn.Module, str] = field(default_factory=dict)
     ignored: set[nn.Module] = field(default_factory=set)
-    idle: RecipeError | None = None  # about a target that finds only layers of other types
+    type_error: RecipeError | None = None  # about a target that finds only layers of other types
 
 
 class Matcher:
@@ -79,11 +79,11 @@ class Matcher:
             else:
                 taken.append(module)
         if not taken and all(each in layers and layers[each].is_table for each in left):
-            match.idle = self._no_match(rule, "target", pattern, modules)
+            match.type_error = self._no_match(rule, "target", pattern, modules)
             others = (each for each in modules if each in layers or _has_matrices(each))
             left = {each: f"the rule's `types` leave out {type(each).__name__}" for each in others}
             if not left:
-                raise match.idle
+                raise match.type_error
         # A layer's own children, such as attention's projection, are part of it.
         parts = (each for module in taken if prunable_kind(module) for each in module.modules())
         match.taken.update(taken, filter(prunable_kind, parts))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -24,7 +25,7 @@ from sparselayers.pruning.allocation.structures import why_not_divisible
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.selection.matching import ADAPTER, Match, Matcher, prunable_kind
 from sparselayers.recipe import Rule
-from sparselayers.recipe.schema import ALL
+from sparselayers.recipe.rules import ALL
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class Target:
     @property
     def slot(self) -> Slot:
         return Slot(self.module, self.weight_name)
+
+    def as_data(self) -> dict[str, Any]:
+        return vars(self) | {"tied": [*map(tuple, self.tied)]}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Target:
+        return cls(**data | {"tied": tuple(Slot(*each) for each in data["tied"])})
 
     @property
     def holds_table(self) -> bool:
@@ -55,7 +63,16 @@ class Selection:
     def targets(self) -> list[Target]:
         return [target for _, targets in self.groups for target in targets]
 
-    def leave_notes(self, masked: Collection[Target] = ()) -> None:
+    @property
+    def pairs(self) -> list[tuple[Rule, Target]]:
+        return [(rule, target) for rule, targets in self.groups for target in targets]
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for rule, _ in self.groups]
+
+    def record_skipped(self, masked: Collection[Target]) -> None:
+        """Store on each skipped module why it was, for `summary` to show."""
         for target in (*self.targets, *masked):
             for slot in (target.slot, *target.tied):
                 vars(slot.module).pop(SKIP_NOTE, None)
@@ -78,12 +95,12 @@ def select_by_rules(
 ) -> Selection:
     matcher = Matcher(model)
     matches = [matcher.match(rule) for rule in rules]
-    winners = {module: index for index, match in enumerate(matches) for module in match.taken}
-    for idle in filter(None, (match.idle for match in matches)):
-        if not winners:
-            raise idle
-        warnings.warn(str(idle), stacklevel=3)
-    for index in sorted(set(range(len(rules))) - set(winners.values())):
+    rule_of = {module: index for index, match in enumerate(matches) for module in match.taken}
+    for error in filter(None, (match.type_error for match in matches)):
+        if not rule_of:
+            raise error
+        warnings.warn(str(error), stacklevel=3)
+    for index in sorted(set(range(len(rules))) - set(rule_of.values())):
         if matches[index].left and not matches[index].taken:
             continue  # the report gives the reason
         cause = (
@@ -92,31 +109,29 @@ def select_by_rules(
             else "it ignores all its targets"
         )
         warnings.warn(f"{rules[index].location}: this rule does nothing: {cause}.", stacklevel=3)
-    left = {each: why for match in matches for each, why in match.left.items()}
-    left = {
-        each: why for each, why in left.items() if not (each in winners or sparse_weights(each))
-    }
-    selection = Selection([(rule, []) for rule in rules], dict(left))
+    selection = Selection([(rule, []) for rule in rules])
+    for module, why in (item for match in matches for item in match.left.items()):
+        if module not in rule_of and not sparse_weights(module):
+            selection.skipped[module] = why
     ties, joined, verdicts = find_ties(model), set[Slot](), dict[object, str | None]()
     places = {module: (path, number) for number, (path, module) in enumerate(model.named_modules())}
     # Tables come first, since the rule that takes a table decides for all that is tied to it.
-    for module in sorted(winners, key=lambda each: (not _is_table(each), places[each][1])):
-        (rule, targets), match = selection.groups[winners[module]], matches[winners[module]]
+    for module in sorted(rule_of, key=lambda each: (not _is_table(each), places[each][1])):
+        (rule, targets), match = selection.groups[rule_of[module]], matches[rule_of[module]]
         if prunable_kind(module) is None:
             selection.skipped[module] = why_no_kind(module)
             continue
-        structure = (rule.structure.kind, rule.structure.n, rule.structure.m)
         for slot in _unsharded_slots(module):
             if slot in joined:
                 continue
             tie = ties.get(slot)
             reason = obstacle(slot)
             if tie and not reason:
-                case = (id(tie.slots), slot.kind, winners[module])  # many layers may share a tie
+                case = (id(tie.slots), slot.kind, rule_of[module])  # many layers may share a tie
                 if case not in verdicts:
-                    verdicts[case] = _why_not_joined(tie.slots, slot.kind, rule, match)
+                    verdicts[case] = _why_not_with_tie(tie.slots, slot.kind, rule, match)
                 reason = None if verdicts[case] is None else f"{tie.reason}{verdicts[case]}"
-            if reason := reason or why_not_divisible(slot.layout, *structure):
+            if reason := reason or why_not_divisible(slot.layout, *astuple(rule.structure)):
                 selection.skipped[module] = reason.replace("its weight", f"its {slot.name}")
                 continue
             tied = tie.slots if tie else ()
@@ -130,8 +145,8 @@ def select_by_rules(
     for slot in joined:
         selection.skipped.pop(slot.module, None)
     for index, (rule, targets) in enumerate(selection.groups):
-        won = (module for module in matches[index].taken if winners[module] == index)
-        slots = {slot for module in won for slot in slots_of(module)}
+        taken = (module for module in matches[index].taken if rule_of[module] == index)
+        slots = {slot for module in taken for slot in slots_of(module)}
         if not targets and slots and slots <= joined:
             warnings.warn(
                 f"{rule.location}: this rule does nothing: its weights are tied to others, whose "
@@ -143,8 +158,8 @@ def select_by_rules(
     return selection
 
 
-def _why_not_joined(tied: Sequence[Slot], kind: Kind, rule: Rule, match: Match) -> str | None:
-    """None if a rule that takes a holder of this kind prunes them all. Else a remark, if any."""
+def _why_not_with_tie(tied: Sequence[Slot], kind: Kind, rule: Rule, match: Match) -> str | None:
+    """None if the rule may prune all the `tied` weights, and else a hint, which may be empty."""
     holders = {each.module for each in tied}
     if not holders:
         return ""

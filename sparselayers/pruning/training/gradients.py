@@ -29,7 +29,7 @@ Source = tuple[int, int | None]
 
 
 @dataclass
-class _Tap:
+class _Observer:
     probe: GradientProbe
     holder: int
 
@@ -47,16 +47,16 @@ class GradientProbe:
     def __init__(self, slot: Slot) -> None:
         self._slot, self._weight, self._shape = slot, slot.sparse, slot.layout.matrix_shape
         self._records: list[tuple[Tensor, Tensor, Source]] = []
-        self._folded: Tensor | None = None
+        self._summed: Tensor | None = None
         # By backward pass, while it runs. Without an input, the gradient is the dense matrix's.
         self._pending: dict[int, list[tuple[Tensor | None, Tensor, Source]]] = {}
         self._hooks: list[RemovableHandle] = []
-        self._is_in_grad = False  # not so where torch.autograd.grad hands the gradients out
+        self._was_accumulated = False  # into .grad, which torch.autograd.grad does not do
         key = next(_keys)
         # As a tensor, so that one compiled graph serves every probe.
         self._key, _probes[key] = torch.tensor(key, device="cpu"), self
         self._holders, self._is_open = slot.holders(), True
-        self._stops = [observe(each, _Tap(self, at)) for at, each in enumerate(self._holders)]
+        self._stops = [observe(each, _Observer(self, at)) for at, each in enumerate(self._holders)]
 
     def close(self) -> None:
         while self._stops:
@@ -64,16 +64,16 @@ class GradientProbe:
         self._is_open = False
         while self._hooks:
             self._hooks.pop().remove()
-        self._records, self._folded, self._pending = [], None, {}
+        self._records, self._summed, self._pending = [], None, {}
 
     @property
     def saw_backward(self) -> bool:
-        return bool(self._records) or self._folded is not None
+        return bool(self._records) or self._summed is not None
 
     def chunks(self) -> Iterator[Tensor]:
         """The gradient summed over all backward passes, in at least float32."""
         rows, cols = self._shape
-        # The leaders are ranked anew after each chunk, which must outnumber them for that to pay.
+        # RigL ranks its best candidates anew with each chunk, so a chunk should outnumber them.
         height = max(1, max(_CHUNK_ELEMENTS, 2 * self._slot.parameter.numel()) // max(cols, 1))
         for start in range(0, rows, height):
             yield self._gradient_of_rows(start, min(start + height, rows))
@@ -81,19 +81,19 @@ class GradientProbe:
     def _gradient_of_rows(self, start: int, stop: int) -> Tensor:
         values = self._slot.parameter
         dtype = torch.promote_types(values.dtype, torch.float32)
-        if self._folded is None:
+        if self._summed is None:
             chunk = values.new_zeros(stop - start, self._shape[1], dtype=dtype)
         else:
-            chunk = self._folded[start:stop].clone()
+            chunk = self._summed[start:stop].clone()
         height = self._shape[0] // self._slot.layout.parts
         for input, gradient, (holder, part) in self._records:
             kind, module = self._holders[holder].kind, self._holders[holder].module
-            slopes, done = kind.output_rows(module, gradient), 0
+            grads, done = kind.output_rows(module, gradient), 0
             offset = 0 if part is None else part * height  # the row of the first output
-            if offset >= stop or offset + slopes.shape[1] <= start:
+            if offset >= stop or offset + grads.shape[1] <= start:
                 continue
             for inputs in kind.input_rows(module, input):
-                own, width = slopes[done : done + inputs.shape[1]], slopes.shape[1] // len(inputs)
+                own, width = grads[done : done + inputs.shape[1]], grads.shape[1] // len(inputs)
                 done += inputs.shape[1]
                 for number, rows in enumerate(inputs):
                     top = offset + number * width
@@ -125,9 +125,9 @@ class GradientProbe:
     ) -> None:
         """A gradient penalty also reaches the weight through the input's gradient."""
 
-        def record(slope: Tensor | None) -> None:
-            if slope is not None:
-                self._record(source, slope, gradients[0])
+        def record(grad_of_result: Tensor | None) -> None:
+            if grad_of_result is not None:
+                self._record(source, grad_of_result, gradients[0])
 
         for result in results:
             # The other operands, values and bias, are vectors.
@@ -141,7 +141,7 @@ class GradientProbe:
         if not self._hooks:
             self._hooks += [
                 values.register_hook(self._keep_pending),
-                values.register_post_accumulate_grad_hook(self._note_in_grad),
+                values.register_post_accumulate_grad_hook(self._note_accumulated),
             ]
         task = current_backward_id()
         if task not in self._pending:
@@ -158,27 +158,27 @@ class GradientProbe:
         if not self._is_watching():
             return
         earlier = self._slot.parameter.grad
-        if self._is_in_grad and (earlier is None or not earlier.any()):
-            self._records, self._folded, self._is_in_grad = [], None, False
+        if self._was_accumulated and (earlier is None or not earlier.any()):
+            self._records, self._summed, self._was_accumulated = [], None, False
         rows, cols = self._shape
         if sum(kept.numel() for record in self._records for kept in record[:2]) > rows * cols:
             # Under long accumulation the gradient itself is the smaller thing to keep.
-            self._folded, self._records = self._gradient_of_rows(0, rows), []
+            self._summed, self._records = self._gradient_of_rows(0, rows), []
         for input, gradient, source in self._pending.pop(current_backward_id(), []):
             if input is None:
-                self._folded, self._records = self._gradient_of_rows(0, rows).add_(gradient), []
+                self._summed, self._records = self._gradient_of_rows(0, rows).add_(gradient), []
             else:
                 self._records.append((input.detach(), gradient.detach(), source))
 
     def _is_watching(self) -> bool:
-        """Not so after sl.densify, which leaves the hooks on the Parameter."""
+        """False after sl.densify too, which leaves the hooks on the Parameter."""
         return self._is_open and self._slot.is_sparse and self._slot.sparse is self._weight
 
     def _forget(self, task: int) -> None:
         self._pending.pop(task, None)
 
-    def _note_in_grad(self, _: Tensor) -> None:
-        self._is_in_grad = True
+    def _note_accumulated(self, _: Tensor) -> None:
+        self._was_accumulated = True
 
 
 # A CUDA graph would replay the copy and leave out the record.

@@ -11,34 +11,27 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparselayers.core.collectives import meet
-from sparselayers.core.errors import CheckpointError
-from sparselayers.core.process import finish
+from sparselayers.core.errors import CheckpointError, RecipeError
 from sparselayers.core.torch_compat import uncompiled
 from sparselayers.nn.conversion.change import check_can_change
-from sparselayers.nn.conversion.convert import adapt_parents, check_is_module
+from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.events import replica_group
 from sparselayers.nn.conversion.optimizer_state import as_optimizers, gradient_watchers
 from sparselayers.nn.entries import count_of
 from sparselayers.pruning.allocation.sensitivity import check_batches
-from sparselayers.pruning.calibration.survey import survey
+from sparselayers.pruning.calibration import check_calibration
 from sparselayers.pruning.methods import GROWTHS, METHODS
-from sparselayers.pruning.needs import batches_for, check_trains, seed_for
-from sparselayers.pruning.selection.masks import apply_masks, read_masks
-from sparselayers.pruning.selection.targets import (
-    Target,
-    select_by_rules,
-    unwrapped,
-)
+from sparselayers.pruning.selection.masks import read_masks
+from sparselayers.pruning.selection.targets import Selection, Target, select_by_rules, unwrapped
 from sparselayers.pruning.sizes import warn_if_larger
-from sparselayers.pruning.training import schedules
-from sparselayers.pruning.training.feeding import Feed
+from sparselayers.pruning.start import batches_for, check_trains, convert, seed_for
 from sparselayers.pruning.training.gradients import GradientProbe
+from sparselayers.pruning.training.learned_scores import ScoreUpdater
 from sparselayers.pruning.training.resuming import ResumeGuard
+from sparselayers.pruning.training.schedules import regrowth_at, sparsity_at
 from sparselayers.pruning.updates import Update, job_for, keeps_rows
 from sparselayers.recipe import RecipeLike, Rule, as_recipe
-from sparselayers.recipe.schema import SENSITIVITY
-from sparselayers.recipe.steps import AUTO, check_has_no_shares
+from sparselayers.recipe.rules import AUTO, SENSITIVITY, shares_in
 
 _STATE_VERSION = 2
 _OLD_RUN = "It is from sparselayers 0.1, whose defaults differ: add `version: 1` to the recipe."
@@ -47,10 +40,31 @@ _OLD_RUN = "It is from sparselayers 0.1, whose defaults differ: add `version: 1`
 class Pruner:
     """Follows a recipe's schedules while a model trains. Call `step` after each optimizer step.
 
-    The layers are converted now, and `optimizer` and its schedulers stay valid. Under
-    DistributedDataParallel all ranks take the first one's decisions; `process_group` asks for
-    the same without that wrapper. To resume, make the Pruner, then load the model's, the
+    The layers are converted at once. To resume, make the Pruner, then load the model's, the
     optimizer's and the pruner's state.
+
+    Args:
+        model: Any module. Under DistributedDataParallel all ranks take the first one's decisions.
+        recipe: As for `sparsify`, with a `schedule` or `regrow` in steps. None with `masks` alone.
+        optimizer: The model's, a list of several, or None. It and its schedulers stay valid.
+        calibration: Batches of model inputs, for the methods that use them at each update.
+        process_group: Ranks that are to take the first one's decisions without that wrapper.
+        masks: By name, True where a weight is to stay. They are applied before the recipe.
+
+    Raises:
+        RecipeError: The recipe is invalid, matches nothing, or needs calibration data.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 32))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> pruner = sl.Pruner(model, {"sparsity": 0.75, "schedule": {"end": 4}}, optimizer)
+        >>> for _ in range(4):
+        ...     model(torch.randn(8, 64)).square().mean().backward()
+        ...     optimizer.step()
+        ...     pruner.step()
+        ...     optimizer.zero_grad()
+        >>> sl.summary(model).sparsity
+        0.75
     """
 
     # The methods' state that was loaded. It waits for the model's, which may be loaded later.
@@ -68,32 +82,23 @@ class Pruner:
     ) -> None:
         check_is_module(model)
         self._model, self._optimizers = unwrapped(model), as_optimizers(optimizer)
-        own = {} if masks is None else read_masks(self._model, masks, self._optimizers)
+        checked_masks = read_masks(self._model, masks, self._optimizers)
         given: Any = {} if recipe is None and masks is not None else recipe
-        check_has_no_shares(rules := as_recipe(given).prune)
+        _check_has_no_shares(rules := as_recipe(given).prune)
         self._selection = select_by_rules(self._model, rules, self._optimizers)
         check_trains(self._selection, has_steps=True)
         self._batches = batches_for(self._selection, calibration)
-        self._warn_if_idle(has_data=calibration is not None)
+        self._warn_if_unused(has_data=calibration is not None)
         self._process_group = process_group
         self._seed, self._step = seed_for(self._selection), 0
         self._loaded_nnz: dict[str, int] | None = None
-        self._try_calibration()
-        goals = [
-            (rule, targets, _sparsity_at(0, rule) or 0.0)
-            for rule, targets in self._selection.groups
-        ]
-        meet(self._update().group)
-        try:
-            apply_masks(own, self._update(), self._selection)
-            self._update().prune(goals)
-        finally:
-            finish(lambda: adapt_parents(self._model))
-        self._selection.leave_notes(own)
-        self._take_method_states({})
-        self._start_watching()
+        self._check_calibration()
         groups = self._selection.groups
-        warn_if_larger(self._model, {t.slot: rule.sparsity for rule, own in groups for t in own})
+        goals = [(rule, targets, sparsity_at(0, rule) or 0.0) for rule, targets in groups]
+        convert(self._update(), self._selection, checked_masks, goals)
+        self._set_method_states({})
+        self._start_watching()
+        warn_if_larger(self._model, {t.slot: rule.sparsity for rule, t in self._selection.pairs})
 
     @uncompiled  # a compiled training step would leave traced patterns in the layers
     def step(self) -> None:
@@ -104,21 +109,21 @@ class Pruner:
         goals = [
             (rule, targets, sparsity)
             for rule, targets in groups
-            if (sparsity := _sparsity_at(step, rule)) is not None
+            if (sparsity := sparsity_at(step, rule)) is not None
         ]
         moves = [
             (target, rule, fraction)
             for rule, targets in groups
-            if rule.regrow and (fraction := _regrowth_at(step, rule))
+            if rule.regrow and (fraction := regrowth_at(step, rule))
             for target in targets
             if target.slot.parameter.requires_grad  # what grew in a frozen layer would stay zero
         ]
         for target in [t for _, targets, _ in goals for t in targets] + [t for t, *_ in moves]:
             self._check_can_update(target)
-        self._feed.finish()
+        self._scores.finish()
         if goals or moves:
             update = self._update(step)
-            self._warn_if_blind([target for target, *_ in moves], step)
+            self._warn_if_no_gradient([target for target, *_ in moves], step)
             update.prune(goals)
             for target, rule, fraction in moves:
                 update.regrow(rule, target, fraction, self._probes.get(target))
@@ -126,29 +131,24 @@ class Pruner:
         self._guard.note_step(step)
         for rule, targets, _ in goals:
             for target in targets if rule.schedule and step == rule.schedule.end else ():
-                target.slot.sparse.state = {}  # it has served, and takes as much as the values
+                target.slot.sparse.state = {}  # no longer needed, and as large as the values
         self._watch_next_backward()
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the schedule, and the methods' state. The model has the patterns."""
-        state = {
-            "version": _STATE_VERSION,
-            "step": self._step,
-            "seed": self._seed,
-            "nnz": self._nnz(),
-        }
+        nnz = self._nnz()
+        state = {"version": _STATE_VERSION, "step": self._step, "seed": self._seed, "nnz": nnz}
         sparse = (target for target in self._selection.targets if target.slot.is_sparse)
         own = {t.name: dict(t.slot.sparse.state) for t in sparse if t.slot.sparse.state}
         methods = own if self._loaded_states is None else self._loaded_states
         return {**state, "methods": methods} if methods else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from where `state_dict` was taken."""
+        """Go on from where `state_dict` was taken. Another run's raises `CheckpointError`."""
         _check_state(state, self._nnz())
         if state["version"] == 1 and any(
             (rule.method == AUTO and self._batches) or keeps_rows(rule, target)
-            for rule, targets in self._selection.groups
-            for target in targets
+            for rule, target in self._selection.pairs
         ):
             raise CheckpointError(f"this run would go on otherwise than it began. {_OLD_RUN}")
         self._step, self._seed, self._loaded_nnz = state["step"], state["seed"], dict(state["nnz"])
@@ -160,43 +160,43 @@ class Pruner:
         return f"Pruner(layers={len(self._selection.targets)}, step={self._step})"
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("_probes", "_feed", "_guard")
-        return {key: value for key, value in vars(self).items() if key not in rebuilt}
+        rebuilt = ("_probes", "_scores", "_guard")
+        state = {key: value for key, value in vars(self).items() if key not in rebuilt}
+        groups = self._selection.groups
+        plain = [(rule.as_data(), [each.as_data() for each in targets]) for rule, targets in groups]
+        return state | {"_selection": plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if isinstance(plain := state["_selection"], list):  # older pickles hold the object
+            groups = [(Rule(**rule), [*map(Target.from_data, targets)]) for rule, targets in plain]
+            self._selection = Selection(groups)
         self._start_watching()
         self._guard.note_resumed()
 
     def _update(self, step: int = 0) -> Update:
         # The model may be wrapped after the Pruner is made.
-        group = self._process_group or replica_group(self._model)
+        group, targets = self._process_group or replica_group(self._model), self._selection.targets
         return Update(
-            self._model,
-            self._optimizers,
-            self._batches,
-            self._seed,
-            step,
-            group,
-            self._selection.targets,
+            self._model, self._optimizers, self._batches, self._seed, step, group, targets
         )
 
     def _nnz(self) -> dict[str, int]:
         return {target.name: count_of(target.slot) for target in self._selection.targets}
 
-    def _try_calibration(self) -> None:
+    def _check_calibration(self) -> None:
         """Batches that do not fit should fail now, and not hours later at their first use."""
-        groups = self._selection.groups
         jobs = [
             job_for(rule, target, 0)
-            for rule, targets in groups
+            for rule, target in self._selection.pairs
             if self._batches and rule.uses_calibration and rule.schedule is not None
-            for target in targets
             if not target.slot.kind.is_table
         ]
         if jobs:
-            survey(self._model, jobs, self._batches)
-        if any(rule.schedule and rule.distribution == SENSITIVITY for rule, _ in groups):
+            check_calibration(self._model, jobs, self._batches)
+        if any(
+            rule.schedule and rule.distribution == SENSITIVITY for rule in self._selection.rules
+        ):
             check_batches(self._model, dict(enumerate(self._batches)))
 
     def _start_watching(self) -> None:
@@ -214,14 +214,14 @@ class Pruner:
             for target in targets
             if self._step < rule.schedule.end and target.slot.parameter.requires_grad
         ]
-        self._feed = Feed(due)
+        self._scores = ScoreUpdater(due)
         (gradient_watchers.add if due else gradient_watchers.discard)(self)
         _close(self._probes)
         self._probes |= {
             target: GradientProbe(target.slot)
             for rule, targets in self._selection.groups
             if rule.regrow and GROWTHS[rule.regrow.method].needs_gradient
-            if _regrowth_at(self._step + 1, rule)
+            if regrowth_at(self._step + 1, rule)
             for target in targets
             if target.slot.is_sparse
         }
@@ -229,9 +229,9 @@ class Pruner:
     def _before_update(self, optimizer: Optimizer) -> None:
         if self._loaded_states is not None and self._nnz() == self._loaded_nnz:
             self._check_model_was_loaded()
-        self._feed.before_step(optimizer)
+        self._scores.before_step(optimizer)
 
-    def _warn_if_idle(self, *, has_data: bool) -> None:
+    def _warn_if_unused(self, *, has_data: bool) -> None:
         """Unlike sparsify, a Pruner returns no report that would show this."""
         if self._selection.skipped and not self._selection.targets:
             reason = next(iter(self._selection.skipped.values()))
@@ -247,7 +247,7 @@ class Pruner:
                 stacklevel=3,
             )
 
-    def _warn_if_blind(self, targets: Sequence[Target], step: int) -> None:
+    def _warn_if_no_gradient(self, targets: Sequence[Target], step: int) -> None:
         probes = [self._probes[target] for target in targets if target in self._probes]
         if probes and not any(probe.saw_backward for probe in probes):
             warnings.warn(
@@ -274,10 +274,10 @@ class Pruner:
                     f"expected {name!r} to have {self._loaded_nnz[name]} weights, as when the "
                     f"pruner's state was saved, got {nnz}. Load the model's state too."
                 )
-        self._take_method_states(self._loaded_states or {})
+        self._set_method_states(self._loaded_states or {})
         self._loaded_nnz = self._loaded_states = None
 
-    def _take_method_states(self, states: Mapping[str, Any]) -> None:
+    def _set_method_states(self, states: Mapping[str, Any]) -> None:
         for target in self._selection.targets:
             device, saved = target.slot.parameter.device, states.get(target.name, {})
             if target.slot.is_sparse:
@@ -289,28 +289,20 @@ def _close(probes: dict[Target, GradientProbe]) -> None:
         probes.popitem()[1].close()
 
 
-def _sparsity_at(step: int, rule: Rule) -> float | None:
-    """The sparsity to prune to, if this is one of the rule's pruning steps."""
-    plan = rule.schedule
-    if plan is None:
-        return rule.sparsity if step == 0 else None
-    if not schedules.is_pruning_step(step, plan.start, plan.end, plan.every):
-        return None
-    return schedules.sparsity_at(step, plan.type, plan.start, plan.end, plan.initial, rule.sparsity)
-
-
-def _regrowth_at(step: int, rule: Rule) -> float:
-    plan = rule.regrow
-    return 0.0 if plan is None else schedules.regrowth_at(step, plan.fraction, plan.every, plan.end)
+def _check_has_no_shares(rules: Iterable[Rule]) -> None:
+    for rule in rules:
+        for key, share in (shares_in(rule.schedule) | shares_in(rule.regrow)).items():
+            raise RecipeError(
+                f"{rule.location}: `{key}: {share}` is a share of the run, whose length a Pruner "
+                "does not know. Give it recipe.for_run(steps) of a sl.Recipe, or write a step."
+            )
 
 
 def _check_state(state: Any, nnz: Mapping[str, int]) -> None:
     own = ["version", "step", "seed", "nnz"]
     if not isinstance(state, Mapping) or state.keys() - {"methods"} != set(own):
-        found = (
-            f"the keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
-        )
-        raise CheckpointError(f"expected a Pruner's state with the keys {own}, got {found}.")
+        got = f"the keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
+        raise CheckpointError(f"expected a Pruner's state with the keys {own}, got {got}.")
     if state["version"] not in (1, _STATE_VERSION):
         raise CheckpointError(
             f"expected a Pruner's state of version 1 or 2, got {state['version']!r}."

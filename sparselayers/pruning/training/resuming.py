@@ -18,7 +18,7 @@ from sparselayers.pruning.selection.targets import Selection
 # Holds the recipe's last step, and whether that has passed. It does not count the steps, since a
 # compiled optimizer would be compiled again for each.
 MARK = "sparselayers_pruning"
-_WAY_OUT = (
+_HOW_TO_RESUME = (
     "Save and load pruner.state_dict() with the model's and the optimizer's state. Under "
     "accelerate, call accelerator.register_for_checkpointing(pruner); under Trainer or Lightning, "
     "pass the PruningCallback again."
@@ -31,7 +31,7 @@ class ResumeGuard:
 
     def __init__(self, selection: Selection, optimizers: Sequence[Optimizer]) -> None:
         self._targets, self._optimizers = selection.targets, optimizers
-        rules = [rule for rule, _ in selection.groups]
+        rules = selection.rules
         plans = [plan for rule in rules for plan in (rule.schedule, rule.regrow) if plan]
         self.end = max((int(plan.end) for plan in plans), default=0)
         self.regrows = any(rule.regrow for rule in rules)
@@ -56,20 +56,21 @@ class ResumeGuard:
         if self.is_at_start and self.end and self._counts() != self._first_counts:
             raise CheckpointError(
                 "the model's patterns were replaced after its Pruner was made, but the Pruner is "
-                f"at step 0, so its schedule would start over. {_WAY_OUT} To begin a new "
+                f"at step 0, so its schedule would start over. {_HOW_TO_RESUME} To begin a new "
                 "schedule, make the Pruner after loading the model."
             )
 
     def follows(self, optimizer: Optimizer) -> bool:
-        """By its parameters, since accelerate and ZeRO step another optimizer than they show."""
+        """Compared by parameters, since accelerate and ZeRO step a wrapped optimizer."""
         own = {id(target.slot.parameter) for target in self._targets}
-        return not _held_by(optimizer).isdisjoint(own.union(*map(_held_by, self._optimizers)))
+        own.update(*map(parameter_ids, self._optimizers))
+        return not own.isdisjoint(parameter_ids(optimizer))
 
     def _counts(self) -> list[int]:
         return [count_of(target.slot) for target in self._targets]
 
 
-def _held_by(optimizer: Optimizer) -> set[int]:
+def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(each) for group in optimizer.param_groups for each in group["params"]}
 
 
@@ -87,6 +88,6 @@ def check_has_pruner(optimizer: Optimizer) -> None:
         outcome = "start over" if guards else "stop short of that"
         raise CheckpointError(
             f"this run resumes without its Pruner's state. The optimizer was saved under a recipe "
-            f"that runs until step {end}, and the schedule would {outcome}. {_WAY_OUT} If that is "
-            f"what you want, first delete optimizer.param_groups[0][{MARK!r}]."
+            f"that runs until step {end}, and the schedule would {outcome}. {_HOW_TO_RESUME} If "
+            f"that is what you want, first delete optimizer.param_groups[0][{MARK!r}]."
         )

@@ -139,7 +139,7 @@ def test_anchors_and_merges(load):
         ("end: ", "end:", 6, "space after the colon"),
         ("train", "---\ntrain", 8, "second document"),
         ("train", "trian", 7, "Did you mean 'train'"),
-        ("# café", "```yaml", 1, "code fence"),
+        ("# café", "```yaml", 1, "not valid YAML.*'`'"),
         ("# café", "future: 1\nversion: 3", 2, "Upgrade sparselayers"),
         (CLEAN, "# nothing", 1, "empty"),
         (CLEAN, "- sparsity: 0.9", 1, "under `prune:`"),
