@@ -1,27 +1,7 @@
 """Time sparse convolutions against torch's dense ones, on ResNet-50's layers and on others.
 
-The rival runs in the faster of NCHW and channels-last. To hold both sides to AVX2, set
-SPARSELAYERS_ISA=avx2, ONEDNN_MAX_CPU_ISA=AVX2 and ATEN_CPU_CAPABILITY=avx2.
-
-docs/performance.md has the main figures and the machine. These come from the same runs. Each is the
-geometric mean of the 22 shapes that ResNet-50 has after its stem, forward / with backward. The
-baseline and NEON kernels have no figures.
-
-| | 70%, channels-last | 70%, NCHW | 90%, channels-last | 90%, NCHW |
-| 8 images, AVX-512 | 2.0 / 1.9 | 2.0 / 1.8 | 4.3 / 3.6 | 4.0 / 3.5 |
-| 8 images, AVX2 | 1.9 / 2.0 | 1.8 / 1.9 | 3.9 / 3.9 | 3.6 / 3.6 |
-| 1 image, AVX-512 | 2.1 | 2.1 | 4.4 | 4.2 |
-| 1 image, AVX2 | 2.0 | 1.8 | 4.4 | 3.7 |
-
-At 90%, single layers range from 2.2× to 6.6×. Those with 64 channels gain least, because copying a
-position in and out costs as much as its few multiplications.
-
-The losses show with `--same-format --sparsities 0 0.1 0.3`, and `--suite others`. Two kinds of
-layer fall to between 0.55× and 0.85×:
-
-- Layers that take about a millisecond or less, where 0.1 ms of Python shows.
-- Large weights on few positions, such as 512→512 3×3 on 7×7 images, where the weight is scattered
-  again at every call.
+The rival runs in the faster of NCHW and channels-last. To see where sparsity does not pay, pass
+`--same-format --sparsities 0 0.1 0.3`, or `--suite others`.
 """
 
 from __future__ import annotations

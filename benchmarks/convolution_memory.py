@@ -1,12 +1,6 @@
 """A sparse convolution's peak memory in a training step, as a share of the dense one's. Linux.
 
-It is for 8 images, with the weight, indices and plans. Below 70% sparsity, a large weight's indices
-and plans outweigh what is saved. On the machine that docs/performance.md names:
-
-| channels-last / NCHW | 20% | 50% | 70% | 90% |
-| 64→64 3×3 on 56×56 | 1.01 / 0.77 | 1.01 / 0.54 | 1.00 / 0.53 | 0.99 / 0.52 |
-| 256→256 3×3 on 14×14 | 1.07 / 1.36 | 1.06 / 1.20 | 0.73 / 0.83 | 0.45 / 0.50 |
-| 512→512 3×3 on 7×7 | 1.87 / 2.45 | 1.19 / 1.57 | 0.74 / 0.97 | 0.29 / 0.38 |
+It is for 8 images, and counts the weight, indices and plans.
 """
 
 from __future__ import annotations

@@ -1,8 +1,4 @@
-"""DistilBERT at 90% beside the dense model: inference, and a whole fine-tuning step.
-
-docs/performance.md has the ratios, for random weights in float32. Inference took 187 ms against
-676, a step with AdamW 878 ms against 2,562, and with `fused=True` 715 ms against 2,254.
-"""
+"""DistilBERT at 90% beside the dense model: inference, and a whole fine-tuning step."""
 
 from __future__ import annotations
 

@@ -1,10 +1,4 @@
-"""Sparse experts against the faster of transformers' eager and grouped_mm implementations.
-
-python -m benchmarks.experts [--sparsity 0.9] [--tokens 1 512]
-
-The figure in docs/performance.md is for 32 experts, 1,024 wide and 512 inside, with 8 for each
-token.
-"""
+"""Sparse experts against the faster of transformers' eager and grouped_mm implementations."""
 
 from __future__ import annotations
 

@@ -1,56 +1,9 @@
-"""Time sl.functional and the embeddings on the CPU beside torch's own products.
+"""Time sl.functional and the embeddings on the CPU beside torch's own products, in float32.
 
 python -m benchmarks.functions [mm] [bmm] [activations] [lookup] [embedding] [call] [warp]
 
-docs/performance.md names the machine. All figures are for float32. `call` times a forward pass
-without gradients:
-
-| one row at 90% | `SparseLinear` | `nn.Linear` |
-| 64→64 | 14 µs | 7 µs |
-| 576→576 | 20 µs | 36 µs |
-| 768→3072 | 69 µs | 188 µs |
-
-A sparse table is gathered entry by entry, where a dense one copies whole rows. These are the times
-of `SparseEmbedding` as multiples of `nn.Embedding`'s, for 4,096 ids in 50,000 rows that are 256
-wide:
-
-| sparsity | new ids at each call | the same ids, from the cache |
-| 50% | 2.5 | 3.8 |
-| 90% | 0.9 | 1.6 |
-
-`embedding` times forward and backward, 256 wide at 98% with sparse gradients. The last column is
-mostly the page faults of a fresh 32 MB result.
-
-| table | 512 ids | 4,096 ids | 32,768 ids |
-| `SparseEmbedding`, 50,000 rows | 0.75 ms | 2.1 ms | 11 ms |
-| `SparseEmbedding`, 5,000,000 rows | 0.45 ms | 3.2 ms | 17 ms |
-| `nn.Embedding(sparse=True)`, 50,000 rows | 0.08 ms | 0.68 ms | 23 ms |
-
-The process that holds all three tables and trains the largest with `SparseAdam` peaks at 1.0 GB.
-Dense, that table would take 5.1 GB before its optimizer state.
-
-The products' rivals are the dense `@`, which is slower than oneDNN, `torch.sparse.mm` on CSR, and
-`torch.bmm` on COO. `mm` is 3072 × 768 by 768 × 512, with backward. `bmm` is 64 matrices of 256 ×
-256 at 95% by 64 columns. `sparse_mm_dense` is 512 × 3072 by 3072 × 768, forward, with its
-conversion.
-
-| product | operand | time | against torch's sparse | against dense |
-| mm | SparseMatrix, 90% | 10.6 ms | 4.4× | 5.5× |
-| mm | torch CSR, 90% | 13.4 ms | 3.5× | 4.3× |
-| mm | SparseMatrix, 99% | 4.0 ms | 2.3× | 14× |
-| mm | torch CSR, 99% | 5.4 ms | 1.7× | 10× |
-| bmm | a list of SparseMatrix | 1.8 ms | 6.6× | 3.1× |
-| bmm | 3-D COO | 2.0 ms | 6.1× | 2.9× |
-| bmm | SparseBmm | 0.7 ms | 16× | 7.6× |
-| bmm, with backward | SparseBmm | 2.9 ms | | 5.3× |
-| sparse_mm_dense | 98% zeros | 2.9 ms | | 5.7× |
-| sparse_mm_dense | 90% zeros | 6.0 ms | | 2.7× |
-| sparse_mm_dense | 80% zeros | 8.1 ms | | 1.8× |
-| sparse_mm_dense | no zeros | 14.5 ms | | 0.98× |
-
-A 150,528-square bilinear warp of a 224 × 224 × 3 image, which would take 90 GB dense, runs forward
-and backward on one column in 7 ms as a `SparseMatrix` and 13 ms as COO. The whole process peaks at
-0.43 GB.
+The products' rivals are the dense `@`, `torch.sparse.mm` on CSR, and `torch.bmm` on COO. `lookup`
+and `call` time a forward pass without gradients, and `embedding` one with backward.
 """
 
 from __future__ import annotations

@@ -1,52 +1,7 @@
 """Time quantised sparse layers against dense int8 in torch and in ONNX Runtime, and against floats.
 
-To hold every library that allows it to AVX2, set SPARSELAYERS_ISA=avx2, ATEN_CPU_CAPABILITY=avx2,
-FBGEMM_ENABLE_INSTRUCTIONS=AVX2, ONEDNN_MAX_CPU_ISA=AVX2 and MKL_ENABLE_INSTRUCTIONS=AVX2.
-
 It needs onnx and onnxruntime. Inputs and results are float32, so the time includes quantising the
 input. With one row, 16 layers take turns, so that their weights come from memory.
-
-docs/performance.md has the main figures and the machine. These come from the same runs. The fastest
-rival was torch's `onednn` engine on 512 rows (3.6 / 3.9 ms, and 9.9 / 10 on AVX2), and its `x86`
-engine on one (0.72 ms, and 0.88). A pair is for 768→3072 / 3072→768.
-
-Unstructured int8 compares with the float32 layers as follows. The float layers' times vary most
-between runs, and another run gave VNNI ratios up to a third lower.
-
-| unstructured int8 against | 50% | 70% | 90% | 98% |
-| `SparseLinear`, 512 rows, VNNI | 2.7 / 2.2 | 2.7 / 2.6 | 2.1 / 2.0 | 1.1 / 0.97 |
-| `SparseLinear`, 512 rows, AVX2 | 1.0 / 1.1 | 0.95 / 0.99 | 0.84 / 0.80 | 0.45 / 0.47 |
-| `nn.Linear`, one row, VNNI | 13 | 17 | | |
-| `nn.Linear`, one row, AVX2 | 5.1 | 5.3 | | |
-
-A call of a tiny layer takes 10 to 14 µs, against 12 in ONNX Runtime and 29 in torch's int8. For
-576×576 at `8:16`, with one row and the weights in the caches, the three take 20, 22 and 36 µs.
-
-Convolutions gain less, since each patch is quantised on its own. This is their speed as a multiple
-of the float32 sparse convolution with the same pattern, for a batch of 8 in NCHW, on VNNI. The
-benchmark prints channels-last too, which is much alike.
-
-| layer | `1x4` at 70 / 90% | unstructured at 70 / 90% | `2:4` |
-| 64→64, 3×3 on 56² | 1.65 / 1.1 | 1.25 / 0.91 | 1.5 |
-| 256→64, 1×1 on 56² | 0.93 / 0.78 | 0.84 / 0.73 | 0.89 |
-| 128→128, 3×3 with stride 2 on 56² | 1.7 / 1.2 | 1.3 / 1.0 | 1.6 |
-| 128→512, 1×1 on 28² | 1.5 / 1.2 | 1.2 / 1.0 | 1.4 |
-| 256→256, 3×3 on 14² | 2.1 / 1.8 | 1.5 / 1.1 | 2.0 |
-| 2048→512, 1×1 on 7² | 2.45 / 1.7 | 1.75 / 1.2 | 2.4 |
-| 128→128 in 32 groups, 3×3 on 28² | 0.50 / 0.23 | 0.46 / 0.21 | 0.42 |
-
-What bounds them:
-
-- Many rows in `1x4`. Each dot product of 64 bytes needs its own load, and Zen 4 does one of each in
-  a cycle. On top of that comes work that pruning does not shrink: quantising, adding up each
-  group's sums in float, and writing the result. At 90% that is more than half of the time.
-- One row. Memory sets the pace. `8:16` reads 0.755 bytes for each weight, so at equal bandwidth it
-  can gain 1.32×. Without AVX-512 VBMI2, an unstructured row is bound by expanding its mask instead.
-- Unstructured on AVX2. Four weights and 32 rows take 24 vector instructions, against 16 FMAs in
-  float32. That leaves little to pay for reading the mask and ending each group, so from about 70%
-  the float layer is faster.
-- Convolutions with few outputs. Reading and quantising the input takes most of the time. Small
-  groups also waste most of a strip of 16 outputs, so leave them in float.
 """
 
 from __future__ import annotations

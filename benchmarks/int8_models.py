@@ -4,21 +4,6 @@ Speed does not depend on which weights are kept, so the models are pruned by mag
 
 It needs onnx, onnxruntime and gguf. Torch's dense int8 is `quantize_dynamic` on its `x86` engine.
 SmolLM2 generates 32 tokens greedily, after a prompt of 16 whose own pass is not counted.
-
-docs/performance.md has the main figures and the machine. Each is a median from one run. In that run
-DistilBERT took 226 ms in torch's dense int8, and 97 ms at 90% after `model.bfloat16()`.
-
-ONNX Runtime has its norms and GELU fused, but not its attention. At 90% the float parts of the
-model set the limit. With AVX-512 the int8 layers take 41 ms, while attention takes 31 ms, GELU 11
-ms, and the norms and residual sums 9 ms, none of which sparsity shortens.
-
-In SmolLM2 the kernels take about a quarter of a token's time, and transformers' own code more than
-half.
-
-A separate run with `--rounds 5` held both sides to AVX2, as benchmarks/int8.py describes. As
-multiples of torch's dense int8 (528 ms), DistilBERT ran at 0.66 in float32, 1.60 at 50%, 1.89 at
-70%, 2.57 at 90% and 3.09 in bfloat16. As multiples of 21.8 tokens a second, SmolLM2 ran at 0.45 in
-float32, 1.64 at 8:16 and 1.80 at 4:16.
 """
 
 from __future__ import annotations

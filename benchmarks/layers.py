@@ -1,40 +1,8 @@
 """SparseLinear beside the fastest dense code and the other sparse libraries: tables and a plot.
 
 `make benchmark` installs the rivals in an environment of their own, and writes to runs/benchmark.
-To hold both sides to AVX2, set SPARSELAYERS_ISA=avx2, ONEDNN_MAX_CPU_ISA=AVX2,
-ATEN_CPU_CAPABILITY=avx2 and FBGEMM_ENABLE_INSTRUCTIONS=AVX2, and pass `--sections headline`. ONNX
-Runtime cannot be held to AVX2, so it has no part then. --dlmc takes patterns of the Deep Learning
-Matrix Collection (Gale et al. 2020).
-
-docs/performance.md has the main figures and the machine, from `--rounds 3`, or 5 for AVX2, with
-ONNX Runtime 1.32. sparseprop was not installed. In the same run torch-sparse 0.6.18 stood at 0.21 /
-0.07 at 50%, 0.42 / 0.11 at 70%, 1.2 / 0.28 at 90% and 1.8 / 1.2 at 98%, and the dense rivals as
-follows:
-
-| dense code | forward | with backward |
-| oneDNN | 1.0 | 1.0 |
-| ONNX Runtime | 0.7 to 0.9 | |
-| `nn.Linear` | 0.7 to 0.8 | 0.7 to 0.9 |
-| `nn.Linear` with a mask | 0.6 to 0.7 | 0.7 to 0.8 |
-| torch's dynamic int8, on its default engine | 2.5 to 2.8 | |
-| ONNX Runtime's dynamic int8 | 1.8 to 3.2 | |
-
-On few rows, at 90%:
-
-| rows | `nn.Linear` | the fastest other sparse library |
-| 1 | 0.47 / 0.85 | 0.79 / 0.96 |
-| 4 | 0.17 / 0.47 | 0.70 / 0.50 |
-| 16 | 0.38 / 0.60 | 1.0 / 1.2 |
-| 64 | 0.57 / 0.69 | 1.2 / 1.2 |
-| 1, in bfloat16 | 0.33 / 1.0 | |
-
-What bounds it: a stored weight and 64 input rows take four 64-byte FMAs. Zen 4 does one of those in
-a cycle, and loads one such vector in a cycle, so four cycles are the floor. Each weight also needs
-its value and its column, and each row's sums are loaded and stored once for each tile. The loop
-therefore takes about 4.6 cycles for a weight and 13 for a row of a tile, and less where two rows
-share their loads. At 90%, that loop is three quarters of the forward pass. Transposing the input
-and the result takes 9%, waiting for the other thread 9 to 12%, and ordering the values or checking
-the indices the rest.
+--dlmc takes patterns of the Deep Learning Matrix Collection (Gale et al. 2020). For a run that is
+held to AVX2, as docs/performance.md describes, pass `--sections headline`.
 """
 
 from __future__ import annotations

@@ -1,17 +1,6 @@
 """SparseLSTM, SparseGRU and SparseMultiheadAttention beside torch's modules, in float32.
 
-nn.LSTM runs on oneDNN. To hold both sides to AVX2, set SPARSELAYERS_ISA=avx2,
-ONEDNN_MAX_CPU_ISA=AVX2 and ATEN_CPU_CAPABILITY=avx2.
-
-docs/performance.md has the main figures and the machine, for 64 steps of a batch of 32 and
-`--rounds 5`. On AVX2, with `--rounds 3`, the LSTM gained 1.8 / 1.5 at 70% and 3.5 / 2.3 at 90%.
-
-The threads meet several times in each step, so these figures move more than the others: on a shared
-machine, the same forward pass has taken twice as long in one run as in another. At 90%, about a
-third of it is the input's product, a third or more the recurrent product, and the rest the gates,
-which are torch's own elementwise ops and gain nothing from sparsity.
-
-A small layer is slower than the stock one, because each step costs several Python calls.
+nn.LSTM runs on oneDNN.
 """
 
 from __future__ import annotations

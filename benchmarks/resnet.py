@@ -1,13 +1,4 @@
-"""ResNet-50 with sparse convolutions beside the dense model: inference, and with backward.
-
-docs/performance.md has the main figures and the machine. These come from the same runs. With both
-sides on AVX2, channels-last gained 1.2 / 1.7 at 70% and 2.2 / 2.8 at 90%, and NCHW 1.2 / 1.6 and
-1.9 / 2.6.
-
-In the whole model at 90%, more than half of the forward pass is work that sparsity does not
-shorten: batch norm, ReLU, the dense stem, and page faults on their fresh results. Channels-last is
-the better format, since torch's max pooling is ten times faster in it.
-"""
+"""ResNet-50 with sparse convolutions beside the dense model: inference, and with backward."""
 
 from __future__ import annotations
 

@@ -1,26 +1,8 @@
 """What a pruning or regrowth update of one layer costs, in dense training steps.
 
-python -m benchmarks.updates [--only NAME ...]
-
 An update's cost is all the time that it adds to training: `Pruner.step()`, what RigL records in
-the step before, and the index rebuilding in the step after.
-
-These figures are for a 768→3072 layer on a Zen 5. The unit is a step on 512 rows, with both
-gradients and fused AdamW: about 44 ms. SET and RigL move 30% of the weights.
-
-| pruning | sparsity | dense steps |
-| `magnitude` | 0 to 10% | 0.9 |
-| `magnitude` | 0 to 90% | 0.4 |
-| `magnitude` | 50 to 60% | 0.4 |
-| `magnitude` | 85 to 90% | 0.14 |
-| `magnitude`, `global` | 0 to 10% | 1.8 |
-| `magnitude`, `2:4` | 0 to 50% | 0.7 |
-| `magnitude`, `4x4` | 0 to 10% | 1.2 |
-| `random` | 0 to 10% | 1.7 |
-
-| regrowth, in dense steps | 50% | 80% | 90% | 98% |
-| SET | 1.3 | 0.5 | 0.3 | 0.09 |
-| RigL | 1.6 | 0.9 | 0.7 | 0.5 |
+the step before, and the index rebuilding in the step after. The unit is a step of a 768→3072 layer
+on 512 rows, with both gradients and fused AdamW. SET and RigL move 30% of the weights.
 """
 
 from __future__ import annotations
