@@ -7,7 +7,7 @@ PIP := -m pip --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 KERNEL_SOURCES := CMakeLists.txt $(wildcard cmake/* csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 
-.PHONY: demo test lint test-torch-sparse test-sanitizers test-neon test-install test-gpu \
+.PHONY: demo test test-slow lint test-torch-sparse test-sanitizers test-neon test-install test-gpu \
 	test-windows build-macos test-triton rehearse-gpu gpu-build gpu-test-triton gpu-test-others \
 	gpu-sources benchmark
 
@@ -15,7 +15,11 @@ demo: $(VENV)/package.stamp
 	$(BIN)/python examples/prune_finetune.py configs/digits.yaml
 
 test: $(VENV)/dev.stamp
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# The rest of the suite: wide sweeps, and tests that start new processes.
+test-slow: $(VENV)/dev.stamp
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check
@@ -23,8 +27,11 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-torch-sparse: $(VENV)/dev.stamp
+$(VENV)/torch-sparse.stamp: $(VENV)/dev.stamp scripts/install_torch_sparse.py
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/install_torch_sparse.py $(FROM_SOURCES)
+	touch $@
+
+test-torch-sparse: $(VENV)/torch-sparse.stamp
 	$(PYTEST) tests/contract --backends torch_sparse --as-gpu
 	$(PYTEST) tests/contract/test_torch_sparse.py tests/contract/test_layer_kinds.py \
 		--backends torch_sparse
@@ -120,8 +127,8 @@ gpu-test-others: .venv-gpu/ready.stamp
 gpu-time-%: .venv-gpu/ready.stamp
 	$(GPU_BIN)/python -m benchmarks.gpu --device $(DEVICE) --suites $* $(ARGS)
 
-# Every step of test-gpu on the CPU, at toy size. test-torch-sparse has left it wheels to install.
-rehearse-gpu: $(VENV)/dev.stamp
+# Every step of test-gpu on the CPU, at toy size, with the wheels of torch-sparse that are cached.
+rehearse-gpu: $(VENV)/torch-sparse.stamp
 	PIP_NO_INDEX=1 TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(MAKE) test-gpu \
 		PYTHON=$(abspath $(BIN))/python DEVICE=cpu \
 		GPU_TESTS=tests/contract/test_layer_kinds.py::test_results_and_gradients \

@@ -53,9 +53,8 @@ def check_kernels_can_be_required(source: str | Path, folder: Path, broken: dict
         sys.exit(f"expected the build to fail for want of a compiler:\n{result.stderr}")
 
 
-def check(way: str, folder: Path) -> None:
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
-    python = folder / "env/bin/python"
+def check(way: str, environment: Path, folder: Path) -> None:
+    python = environment / "bin/python"
     compiler = {"CXX": str(folder / "no-such-compiler")} if way == "no-compiler" else {}
     pins = ("--constraint", ROOT / "requirements/demo.txt")
     source = source_of(way, folder)
@@ -64,19 +63,24 @@ def check(way: str, folder: Path) -> None:
     run(python, "-m", "pip", "install", "--no-compile", *pins, source, cwd=folder, **compiler)
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
     result = run(python, "-c", example + REPORT, cwd=folder)
-    run(folder / "env/bin/sparselayers", "--help" if compiler else "doctor", cwd=folder)
+    run(environment / "bin/sparselayers", "--help" if compiler else "doctor", cwd=folder)
     kernels, warnings = result.stdout.split()[-1], result.stderr.count("slow path")
     if (kernels == "None", warnings) != ((True, 1) if compiler else (False, 0)):
         sys.exit(f"{way}: kernels {kernels}, with {warnings} warnings:\n{result.stderr}")
+    run(python, "-m", "pip", "uninstall", "--yes", "sparselayers", cwd=folder)
     print(f"{way}: the example ran on {'the slow path' if compiler else kernels}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=["wheel", "no-compiler"])
-    for way in parser.parse_args().ways:
-        with tempfile.TemporaryDirectory() as folder:
-            check(way, Path(folder))
+    ways = parser.parse_args().ways
+    # The first way installs the dependencies, which take longest, and the others keep them.
+    with tempfile.TemporaryDirectory() as environment:
+        run(sys.executable, "-m", "venv", environment, cwd=ROOT)
+        for way in ways:
+            with tempfile.TemporaryDirectory() as folder:
+                check(way, Path(environment), Path(folder))
 
 
 if __name__ == "__main__":

@@ -47,11 +47,25 @@ def interprets_triton(config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: left out unless --device names a real GPU")
     config.addinivalue_line("markers", "only_on(backend): left out unless --backends names it")
+    config.addinivalue_line("markers", "slow: run by `make test-slow`, and not by `make test`")
+    config.addinivalue_line("markers", "sweep(*ids): slow but for these cases, or else the first")
     if interprets_triton(config):
         triton_interpreter.start()
 
 
+def mark_sweeps(items):
+    """Mark as slow all but the representative cases of each test that is marked `sweep`."""
+    first_cases = {}
+    for item in items:
+        if (sweep := item.get_closest_marker("sweep")) and hasattr(item, "callspec"):
+            first = first_cases.setdefault(item.function, item.callspec.id)
+            if item.callspec.id not in (sweep.args or [first]):
+                item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    mark_sweeps(items)
     if not config.getoption("device").startswith("cuda"):
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
     backends = config.getoption("backends").split(",")
@@ -73,7 +87,10 @@ def pytest_generate_tests(metafunc):
         # Without the compiled library this leaves a bare "native", which then fails.
         natives = [f"native-{name}" for name in native.instruction_sets()] or ["native"]
         variants = [each for name in names for each in (natives if name == "native" else [name])]
-        metafunc.parametrize("backend", variants, indirect=True)
+        # `make test` takes only the best instruction set.
+        marks = dict.fromkeys(natives[1:], pytest.mark.slow)
+        cases = [pytest.param(each, marks=marks.get(each, ())) for each in variants]
+        metafunc.parametrize("backend", cases, indirect=True)
     if "gpu_backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backends").split(",")
         metafunc.parametrize("gpu_backend", [n for n in names if n != "native"], indirect=True)
