@@ -22,3 +22,8 @@ def parse_arguments(
         if not path.exists():
             parser.error(f"{path} does not exist")
     return arguments
+
+
+def with_held_out(count: int) -> int:
+    """How many samples leave `count` to calibrate on, once `sl.sparsify` has held out a tenth."""
+    return count + (count - 1) // 9

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from pretrained_options import parse_arguments
+from pretrained_options import parse_arguments, with_held_out
 from torch import Tensor, nn
 from transformers import AutoModelForImageClassification
 
@@ -49,7 +49,8 @@ def main() -> None:
     recipe = sl.Recipe.load(arguments.config)
     settings = recipe.train
     model = AutoModelForImageClassification.from_pretrained(arguments.model).eval()
-    unlabelled = images_in(arguments.data / "calibration")[: settings["calibration_images"]]
+    count = with_held_out(settings["calibration_images"])
+    unlabelled = images_in(arguments.data / "calibration")[:count]
     scored = images_in(arguments.data / "test")[:: settings["test_every"]]
     calibration, test = read_images(unlabelled), read_images(scored)
     labels = torch.tensor([int(path.stem.partition("_")[0]) for path in scored])

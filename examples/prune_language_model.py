@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pretrained_options import parse_arguments
+from pretrained_options import parse_arguments, with_held_out
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -48,9 +48,13 @@ def main() -> None:
     settings = recipe.train
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).eval()
+    counts = {
+        "valid.txt": with_held_out(settings["calibration_windows"]),
+        "test.txt": settings["test_windows"],
+    }
     calibration, test = (
-        read_windows(arguments.data / name, tokenizer, settings[count], settings["window"])
-        for name, count in (("valid.txt", "calibration_windows"), ("test.txt", "test_windows"))
+        read_windows(arguments.data / name, tokenizer, count, settings["window"])
+        for name, count in counts.items()
     )
 
     dense = perplexity(model, test)

@@ -8,7 +8,7 @@ from torch import nn
 import sparselayers as sl
 from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration import prune_calibrated
+from sparselayers.pruning.calibration import sequential_pruning
 from sparselayers.pruning.methods import METHODS, Job
 
 
@@ -29,6 +29,11 @@ def halving_jobs(model, method, names=None):
         for name, layer in model.named_modules()
         if type(layer).__name__ in kinds and (names is None or names in name)
     ]
+
+
+def prune_calibrated(model, jobs, batches, apply):
+    with sequential_pruning(model, jobs, batches, {}) as blocks:
+        blocks.prune(apply)
 
 
 def run(model, jobs, batches):

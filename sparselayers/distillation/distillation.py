@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import numbers
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparselayers.distillation.blocks import named_blocks, repeated_blocks
-from sparselayers.distillation.lessons import LessonCache
 from sparselayers.distillation.recording import ModelOutputs, OutputCache, record
-from sparselayers.pruning.calibration.batches import Arguments, as_arguments
+from sparselayers.pruning.calibration.batches import (
+    Arguments,
+    as_arguments,
+    tensors_in,
+    without_fast_path,
+)
+from sparselayers.pruning.calibration.blocks import outermost_blocks
 from sparselayers.pruning.fidelity.losses import OUTPUT_LOSSES, relative_error
 from sparselayers.pruning.fidelity.outputs import OutputKind, check_kind
 from sparselayers.pruning.selection.targets import unwrapped
+from sparselayers.recipe.values import matches
 
 
 class Distillation:
@@ -42,8 +49,8 @@ class Distillation:
             from one. A call raises it if their outputs differ in shape.
 
     Example:
-        >>> import copy, torch, sparselayers as sl
-        >>> teacher = torch.nn.Sequential(torch.nn.Linear(64, 10))
+        >>> import copy
+        >>> teacher = nn.Sequential(nn.Linear(64, 10))
         >>> model = copy.deepcopy(teacher)
         >>> _ = sl.sparsify(model, 0.8)
         >>> loss = sl.Distillation(model, teacher)(torch.randn(16, 64))
@@ -107,20 +114,21 @@ class Distillation:
         return {**vars(self), "_cache": self._cache.capacity}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        cache = state["_cache"]
-        capacity = cache.capacity() if isinstance(cache, LessonCache) else cache
+        capacity = cache = state["_cache"]
+        if isinstance(cache, SimpleNamespace):  # version 0.1.0 pickled the cached outputs too
+            kept = [(each.outputs, each.blocks) for each in cache._lessons.values()]
+            capacity = cache._free + sum(tensor.nbytes for tensor in tensors_in(kept))
         vars(self).update(state, _cache=OutputCache(capacity))
 
     def __repr__(self) -> str:
         return f"Distillation(blocks={len(self._blocks)}, temperature={self._temperature:g})"
 
     def _find_blocks(self, patterns: str | Sequence[str] | None) -> list[str]:
-        if patterns is None:
-            names = list(repeated_blocks(self._teacher))
+        if patterns is None:  # not inner blocks: two models send different tokens to an expert
+            names = list(outermost_blocks(self._teacher))
         else:
-            names = named_blocks(
-                self._teacher, [patterns] if isinstance(patterns, str) else patterns
-            )
+            patterns = [patterns] if isinstance(patterns, str) else patterns
+            names = _named_blocks(self._teacher, patterns)
         present = dict(unwrapped(self._model).named_modules(remove_duplicate=False))
         if missing := [name for name in names if name not in present]:
             raise ValueError(
@@ -149,15 +157,9 @@ class Distillation:
         key = self._cache.key_of(arguments)
         if (outputs := self._cache.get(key)) is not None:
             return outputs
-        # On its fast path, torch's TransformerEncoder hands nested tensors from block to block.
-        was_fast = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with torch.no_grad():
-                teacher = self._teacher.eval()
-                outputs = record(teacher, arguments, self._blocks, self._outputs, cast=True)
-        finally:
-            torch.backends.mha.set_fastpath_enabled(was_fast)
+        with torch.no_grad(), without_fast_path():
+            teacher = self._teacher.eval()
+            outputs = record(teacher, arguments, self._blocks, self._outputs, cast=True)
         self._cache.put(key, outputs)
         return outputs
 
@@ -221,3 +223,20 @@ def _check_numbers(**values: float) -> None:
     for name, value in values.items():
         if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
             raise ValueError(f"expected {name} to be a finite number from 0, got {value!r}.")
+
+
+def _named_blocks(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """The outermost modules that each pattern matches."""
+    names = [name for name, _ in model.named_modules()][1:]
+    blocks: list[str] = []
+    for pattern in patterns:
+        found = [name for name in names if matches(pattern, name)]
+        if not found:
+            closest = difflib.get_close_matches(pattern, names, n=1, cutoff=0)
+            advice = f" Closest: {closest[0]!r}." if closest else ""
+            raise ValueError(f"the block {pattern!r} matches no module of the teacher.{advice}")
+        outer = None
+        for name in found:  # a parent comes just before its descendants
+            if outer is None or not name.startswith(f"{outer}."):
+                blocks.append(outer := name)
+    return list(dict.fromkeys(blocks))

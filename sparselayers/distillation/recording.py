@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import tree_flatten, tree_map_only
-from sparselayers.distillation.blocks import recording
 from sparselayers.pruning.calibration.batches import (
     Arguments,
     prepare_call,
     tensors_in,
     token_masks,
 )
-from sparselayers.pruning.fidelity.outputs import Output, read_outputs, real_rows
+from sparselayers.pruning.fidelity.outputs import Output, first_tensor, read_outputs, real_rows
 from sparselayers.pruning.selection.targets import unwrapped
+
+Lesson = LessonCache = SimpleNamespace  # what pickles of version 0.1.0 name as the cache
 
 
 class ModelOutputs(NamedTuple):
@@ -36,7 +40,17 @@ def record(
     if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
         raise TypeError("DataParallel splits the batch, and mixes up the blocks. Use torchrun.")
     masks = token_masks(model, arguments)
-    with recording(unwrapped(model), blocks) as states:
+    states: dict[str, list[Tensor]] = {}
+
+    def keep(name: str, block: nn.Module, inputs: Any, output: Any) -> None:
+        if (state := first_tensor(output)) is not None:
+            # The next layer may overwrite it, as ReLU(inplace=True) does.
+            states.setdefault(name, []).append(state.clone())
+
+    with ExitStack() as hooks:
+        for name in blocks:
+            block = unwrapped(model).get_submodule(name)
+            hooks.enter_context(block.register_forward_hook(functools.partial(keep, name)))
         output = prepare_call(model, arguments, cast=cast)()
     rows = {name: [real_rows(state, masks) for state in calls] for name, calls in states.items()}
     loss = output.get("loss") if isinstance(output, Mapping) else None

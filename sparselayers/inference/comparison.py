@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,8 +24,9 @@ from sparselayers.pruning.calibration.batches import (
 from sparselayers.pruning.fidelity.outputs import OutputKind, check_kind
 from sparselayers.pruning.fidelity.scores import Fidelity, Reference
 from sparselayers.pruning.report import markdown_table, summary
+from sparselayers.pruning.timing import time_call, time_in_turns
 
-_TIMED_BATCHES, _FEWEST_ROUNDS, _FEWEST_SECONDS = 4, 6, 0.1
+_TIMED_BATCHES, _ROUNDS, _FEWEST_SECONDS = 4, 5, 0.1
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,7 +84,7 @@ def compare(
         other: A pruned, quantised or otherwise changed model with the same inputs and outputs.
         batches: Model inputs, as for calibration: tensors, tuples of arguments or mappings of
             keyword arguments, in the dtype of `dense`. All are scored, and up to four are timed.
-            Data that `other` was fitted to flatters it.
+            Use data that `other` was not fitted to.
         outputs: What the models return: "softmax" or "sigmoid" for logits, "embedding" or
             "values". By default it is read from the model, and a plain tensor is scored by R².
 
@@ -95,8 +96,8 @@ def compare(
         ValueError: There is no batch, or a model fails on one.
 
     Example:
-        >>> import copy, torch, sparselayers as sl
-        >>> dense = torch.nn.Linear(64, 10)
+        >>> import copy
+        >>> dense = nn.Linear(64, 10)
         >>> result = sl.compare(dense, copy.deepcopy(dense), torch.randn(32, 64), outputs="softmax")
         >>> result.fidelity, result.metric, result.bytes
         (1.0, 'equal top answers', (2600, 2600))
@@ -118,34 +119,22 @@ def compare(
 
 
 def _seconds(dense: nn.Module, other: nn.Module, batches: Sequence[Any]) -> tuple[float, float]:
-    """The mean of the batches' medians. The models take turns, so other load slows them alike."""
-    models, cast = (dense, other), first_float(dense).dtype != first_float(other).dtype
-    times: list[list[list[float]]] = [[[] for _ in batches] for _ in models]
-    for number in track(range(_FEWEST_ROUNDS), "Timing"):
-        end = time.perf_counter() + _FEWEST_SECONDS / _FEWEST_ROUNDS
-        while True:
-            for index, batch in enumerate(batches):
-                for side in (number % 2, 1 - number % 2):
-                    times[side][index].append(_time(models[side], batch, cast and side == 1))
-            if time.perf_counter() > end:
-                break
-    # The first call of each is a warm-up.
-    old, new = (statistics.mean(statistics.median(each[1:]) for each in own) for own in times)
-    return old, new
+    """For each model, the mean of the batches' median times."""
+    cast = first_float(dense).dtype != first_float(other).dtype
 
+    def timer(number: int, side: int) -> float:
+        model = other if side else dense
+        call = prepare_call(model, batches[number], cast=cast and side == 1)
+        return time_call(call, [first_float(model).device])
 
-def _time(model: nn.Module, batch: Any, cast: bool) -> float:
-    call, device = prepare_call(model, batch, cast=cast), first_float(model).device
-    _wait_for(device)
-    start = time.perf_counter()
-    call()
-    _wait_for(device)
-    return time.perf_counter() - start
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    keys = [(number, side) for number in range(len(batches)) for side in (0, 1)]
+    times = time_in_turns(
+        {key: functools.partial(timer, *key) for key in keys},
+        track(range(_ROUNDS), "Timing"),
+        _FEWEST_SECONDS / _ROUNDS,
+    )
+    medians = [statistics.median(each) for each in times.values()]
+    return statistics.mean(medians[::2]), statistics.mean(medians[1::2])
 
 
 def _row(

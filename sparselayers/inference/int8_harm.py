@@ -13,9 +13,8 @@ from sparselayers.inference.input_factors import has_uneven_columns
 from sparselayers.nn.conversion.convert import adapt_parents
 from sparselayers.nn.formats.int8_change import Freezing, run_in_int8
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.pruning.calibration.batches import call_model, evaluating, token_masks
-from sparselayers.pruning.calibration.sampling import drawn
-from sparselayers.pruning.fidelity.outputs import read_outputs
+from sparselayers.pruning.calibration.batches import evaluating, random_subset
+from sparselayers.pruning.fidelity.outputs import outputs_of
 
 _LEAST_DENSITY = 0.02
 _PADDING_BYTES = 4096  # a small layer may grow by this much, since it is padded to whole chunks
@@ -75,12 +74,12 @@ class OutputError:
     """Measures how far int8 layers move a model's outputs, on some of the batches."""
 
     def __init__(self, model: nn.Module, batches: list[Any]) -> None:
-        self._model, self._batches, outputs = model, [], []
+        self._model, self._batches, self._numbers, outputs = model, batches, [], []
         for number in torch.randperm(
             len(batches), generator=torch.Generator(), device="cpu"
         ).tolist():
-            self._batches.append(batches[number])
-            outputs.append(self._outputs(batches[number]))
+            self._numbers.append(number)
+            outputs.append(self._outputs(number))
             if sum(min(map(len, each)) for each in outputs) >= _ROWS:
                 break
         self._expected = outputs
@@ -96,7 +95,7 @@ class OutputError:
     def _error(self, weights: Sequence[Freezing]) -> float:
         def run() -> list[list[Tensor]]:
             adapt_parents(self._model)
-            return [self._outputs(batch) for batch in self._batches]
+            return [self._outputs(number) for number in self._numbers]
 
         try:
             found = run_in_int8(weights, run)
@@ -110,13 +109,15 @@ class OutputError:
                 pairs.setdefault((place, pair[0].shape[1]), []).append(torch.stack(pair))
         return max(_relative_error(*torch.cat(each, 1)) for each in pairs.values())
 
-    def _outputs(self, batch: Any) -> list[Tensor]:
+    def _outputs(self, number: int) -> list[Tensor]:
         """Some rows of each float output, without padding."""
         with evaluating(self._model), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            result = call_model(self._model, batch)
-        outputs = read_outputs(self._model, result, token_masks(self._model, batch), None)
-        return [rows[drawn(range(len(rows)), _ROWS)].float().cpu() for rows, _ in outputs.values()]
+            outputs = outputs_of(self._model, number, self._batches[number])
+        return [
+            rows[random_subset(range(len(rows)), _ROWS)].float().cpu()
+            for rows, _ in outputs.values()
+        ]
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import math
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,32 +18,42 @@ from sparselayers.nn.conversion.change import install
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.ops.backends import forced_backend, use_backend, worth_timing
-from sparselayers.pruning.calibration.batches import call_model, evaluating
+from sparselayers.pruning.calibration.batches import call_model, check_batch, evaluating
 from sparselayers.pruning.selection.targets import unwrapped
+from sparselayers.pruning.timing import time_call, time_in_turns
 
 _Call = tuple[Tensor, torch.dtype, int | None]
 _ROUNDS = 5
-_STEPS_ON_A_DEVICE = (
-    4  # in a row, since in a model the launches of one overlap the work of the last
-)
+_STEPS_ON_A_DEVICE = 4  # in a row, since in a model one step's launches overlap the last one's work
 _HOPELESS = 4  # times the fastest backend's best, after which one is timed no further
 
 
 def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
-    """Give each sparse weight but tables the backend that is fastest on its share of the input.
+    """Time the backends on each sparse layer's own input, and keep the fastest for each layer.
 
-    `example_input` is a tensor, a tuple of arguments or a mapping of keyword arguments. A layer in
-    training mode is timed with its backward pass, unless gradients are off. Returns the backend
-    of each layer that the input reaches in eval mode, by name. A choice is not saved, and lasts
-    until the layer's nnz, dtype or device changes.
+    A layer in training mode is timed with its backward pass, unless gradients are off. Lookup
+    tables are left out. A choice is not saved, and lasts until the layer's nnz, dtype or device
+    changes.
+
+    Args:
+        model: A module with sparse layers.
+        example_input: A tensor, a tuple of arguments or a mapping of keyword arguments.
+
+    Returns:
+        By name, the backend of each layer that the input reaches in eval mode.
+
+    Raises:
+        ValueError: The input reaches no sparse layer, or the weights are on device meta.
+        RuntimeError: A layer is sharded, or `use_backend` is in force.
+
+    Example:
+        >>> model = nn.Sequential(sl.SparseLinear(64, 32, sparsity=0.9))
+        >>> list(sl.tune(model, torch.randn(8, 64)))
+        ['0']
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module to tune, got {type(model).__name__}.")
-    if not isinstance(example_input, Tensor | tuple | list | Mapping):
-        raise TypeError(
-            "expected the example input to be a tensor, a tuple of arguments or a mapping of "
-            f"keyword arguments, got {type(example_input).__name__}."
-        )
+    check_batch(example_input, "the example input")
     if forced := forced_backend():
         raise RuntimeError(f"use_backend({forced!r}) would override sl.tune: call it outside.")
     model = unwrapped(model)
@@ -87,39 +97,36 @@ def _record_calls(model: nn.Module, example_input: Any, slots: list[Slot]) -> di
 
 
 def _fastest(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> str:
-    step, names = (
-        _step_of(slot, input, dtype, part),
-        worth_timing(slot.pattern, dtype, slot.layout.parts),
-    )
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    for round in range(1 + _ROUNDS):
-        for name in list(seconds):
-            try:
-                seconds[name].append(_time(step, name, input.device))
-            except (torch.OutOfMemoryError, MemoryError):
-                del seconds[name]
-                if not seconds:
-                    raise
-        if round >= 2:
-            limit = _HOPELESS * min(map(min, seconds.values()))
-            seconds = {name: times for name, times in seconds.items() if min(times) <= limit}
-    # The first round also builds each backend's indices, and compiles its kernels.
-    return min(seconds, key=lambda name: statistics.median(seconds[name][1:]))
+    step = _step_of(slot, input, dtype, part)
+
+    def timer(backend: str) -> float:
+        try:
+            return _time(step, backend, input.device)
+        except (torch.OutOfMemoryError, MemoryError):
+            del timers[backend]
+            if not timers:
+                raise
+            return math.inf
+
+    names = worth_timing(slot.pattern, dtype, slot.layout.parts)
+    timers: dict[str, Callable[[], float]] = {n: functools.partial(timer, n) for n in names}
+    seconds = time_in_turns(timers, range(_ROUNDS), hopeless=_HOPELESS)
+    return min(seconds, key=lambda name: statistics.median(seconds[name]))
 
 
 def _step_of(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> Callable[[], None]:
-    """The weight's product, on a twin: its gradients, hooks and caches must not see the trials."""
+    """The weight's product, on a copy: the gradients, hooks and caches must not see the trials."""
     trains = slot.module.training and torch.is_grad_enabled()
     input = input.to(dtype, copy=True).requires_grad_(trains)
     values = slot.parameter.detach().to(dtype)
     values.requires_grad_(trains and slot.parameter.requires_grad)
     leaves = [tensor for tensor in (input, values) if tensor.requires_grad]
-    twin = copy.copy(slot.module)
-    twin._parameters = {**twin._parameters, slot.key: values}
-    install(Slot(twin, slot.name), copy.copy(slot.pattern))
+    layer = copy.copy(slot.module)
+    layer._parameters = {**layer._parameters, slot.key: values}
+    install(Slot(layer, slot.name), copy.copy(slot.pattern))
 
     def step() -> None:
-        output = twin._product(slot.name, input, None, part)
+        output = layer._product(slot.name, input, None, part)
         if trains:
             torch.autograd.grad(output, leaves, output.detach(), allow_unused=True)
 
@@ -127,13 +134,11 @@ def _step_of(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) ->
 
 
 def _time(step: Callable[[], None], backend: str, device: torch.device) -> float:
-    def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
+    steps = range(1 if device.type == "cpu" else _STEPS_ON_A_DEVICE)
+
+    def run() -> None:
+        for _ in steps:
+            step()
 
     with use_backend(backend):
-        start = now()
-        for _ in range(1 if device.type == "cpu" else _STEPS_ON_A_DEVICE):
-            step()
-        return now() - start
+        return time_call(run, [device])

@@ -13,7 +13,7 @@ from torch import nn
 import sparselayers as sl
 from sparselayers.distillation import distillation
 from sparselayers.inference import comparison
-from sparselayers.pruning import one_shot, report
+from sparselayers.pruning import one_shot, report, timing
 from sparselayers.pruning.calibration.batches import tensors_in
 from sparselayers.pruning.fidelity import scores as fidelity
 from sparselayers.pruning.fidelity.held_out import hold_out
@@ -160,6 +160,8 @@ def test_nan_is_no_match_and_only_a_perfect_one_reads_1():
         sl.compare(other, dense, x)
     with pytest.raises(TypeError, match=r"\(50, 3\), got \(50, 4\)"):
         sl.compare(dense, mlp(4), x)
+    with pytest.raises(ValueError, match=r"^batch 1 fails"):
+        sl.compare(dense, other, [x, x[:, :1]])
 
 
 def test_both_models_are_timed_warm_in_turns_and_left_as_they_were(monkeypatch):
@@ -172,7 +174,7 @@ def test_both_models_are_timed_warm_in_turns_and_left_as_they_were(monkeypatch):
 
     dense.register_forward_hook(lambda *_: tick(3))
     other.register_forward_hook(lambda *_: tick(2))
-    monkeypatch.setattr(comparison, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     result = sl.compare(dense, other, torch.randn(8, 6))
     assert calls[2:6] == [3, 2, 2, 3]
     assert (result.seconds, result.bytes) == ((3, 2), (44 * 4 + 8, 44 * 2 + 8))

@@ -103,7 +103,7 @@ def test_bad_calibration_is_refused_before_the_model_is_touched(schedule):
     model = mlp()
     before = snapshot(model)
     late = {"targets": "4", "sparsity": 0.5, "method": "sparsegpt", "schedule": schedule}
-    with pytest.raises(ValueError, match="calibration batch 0"):
+    with pytest.raises(ValueError, match="batch 0"):
         sl.Pruner(model, {"prune": [0.5, late]}, None, calibration=[torch.randn(3, 5)])
     assert_unchanged(model, before)
 

@@ -1,6 +1,7 @@
-"""Pruning that looks at what the layers receive from sample inputs."""
+"""Pruning that uses statistics of what each layer receives from sample inputs."""
 
+from sparselayers.pruning.calibration.analysis import check_calibration
 from sparselayers.pruning.calibration.batches import as_batches
-from sparselayers.pruning.calibration.walk import measure, prune_calibrated
+from sparselayers.pruning.calibration.sequential import fits_dense, sequential_pruning
 
-__all__ = ["as_batches", "measure", "prune_calibrated"]
+__all__ = ["as_batches", "check_calibration", "fits_dense", "sequential_pruning"]

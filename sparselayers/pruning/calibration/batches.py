@@ -1,4 +1,4 @@
-"""Feed calibration batches to a model, and tell their padding from their data."""
+"""Run a model on batches of inputs, and find their padding."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,23 +26,29 @@ def as_batches(calibration: Any) -> list[Any]:
         return [calibration]
     is_iterable = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
     if not is_iterable or isinstance(calibration, str | bytes | os.PathLike):
-        raise TypeError(
-            "expected calibration to be an iterable of model inputs, "
-            f"got {type(calibration).__name__}."
-        )
-    # What yields batches one by one may refill the same tensors each time.
+        raise TypeError(f"expected an iterable of model inputs, got {type(calibration).__name__}.")
+    # An iterator may refill the same tensors for each batch, so they are copied.
     batches = list(calibration if type(calibration) in (list, tuple) else map(_copy, calibration))
     if not batches:
         raise ValueError(
-            "expected at least one calibration batch, got none. An iterator can be read only once."
+            "expected at least one batch, got none. An iterator can be read only once."
         )
     for index, batch in enumerate(batches):
-        if not isinstance(batch, Tensor | tuple | list | Mapping):
-            raise TypeError(
-                f"expected calibration batch {index} to be a tensor, a tuple of arguments or a "
-                f"mapping of keyword arguments, got {type(batch).__name__}."
-            )
+        check_batch(batch, f"batch {index}")
     return batches
+
+
+def check_batch(batch: Any, name: str) -> None:
+    if not isinstance(batch, Tensor | tuple | list | Mapping):
+        raise TypeError(
+            f"expected {name} to be a tensor, a tuple of arguments or a mapping of keyword "
+            f"arguments, got {type(batch).__name__}."
+        )
+
+
+def random_subset(numbers: Iterable[int], count: int) -> list[int]:
+    """Random, since the data may alternate between sources. A larger subset holds a smaller one."""
+    return sorted(np.random.default_rng(0).permutation(sorted(numbers))[:count].tolist())
 
 
 def _copy(batch: Any) -> Any:
@@ -51,26 +58,33 @@ def _copy(batch: Any) -> Any:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients, in which a pass draws no random numbers and leaves no trace."""
+    """Eval mode without gradients: a forward pass draws no random numbers and changes no state."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             # The flags are set directly: an override of train() may do things that do not undo.
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-        if is_compiler_loaded():  # code that was compiled earlier would pass over the hooks
+        if is_compiler_loaded():  # code that was compiled earlier would skip the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         yield
 
 
+@contextlib.contextmanager
+def without_fast_path() -> Iterator[None]:
+    """On their fast path, torch's Transformer layers call no child, or pass on nested tensors."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
 def as_arguments(model: nn.Module, batch: Any) -> Arguments:
     """The keyword or positional arguments that the batch stands for."""
-    if not isinstance(batch, Tensor | tuple | list | Mapping):
-        raise TypeError(
-            "expected the batch to be a tensor, a tuple of arguments or a mapping of keyword "
-            f"arguments, got {type(batch).__name__}."
-        )
+    check_batch(batch, "the batch")
     if not isinstance(batch, Mapping):
         return (batch,) if isinstance(batch, Tensor) else tuple(batch)
     # A Sequential, such as a SentenceTransformer, may hand one mapping from module to module.
@@ -106,14 +120,14 @@ def first_float(model: nn.Module) -> Tensor:
 
 
 def try_batch(model: nn.Module, number: int, batch: Any, *, cast: bool = False) -> Any:
-    """`call_model`, with an error that says what the batch was taken for."""
+    """`call_model`, with an error that shows the call that the batch was turned into."""
     try:
         return prepare_call(model, batch, cast=cast)()
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
         raise ValueError(
-            f"calibration batch {number} fails as {_describe(batch)}: {error}\n"
+            f"batch {number} fails as {_describe(batch)}: {error}\n"
             "A batch holds the model's arguments only, so leave out targets."
         ) from error
 

@@ -1,7 +1,7 @@
-"""How much a block magnifies an error in each row of a weight.
+"""Row gains: how much a block magnifies an error in each row of a weight.
 
 Rows differ a hundredfold: a unit that seldom fires, a channel that its norm scales down, a query
-beside a value. Random directions, sent back from the block's output, measure all of that at once.
+beside a value. Backpropagating random directions from the block's output measures all of these.
 """
 
 from __future__ import annotations
@@ -15,69 +15,74 @@ import torch
 from torch import Tensor
 
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import is_out_of_memory, token_masks
-from sparselayers.pruning.calibration.block_error import collecting, random_signs, relative_errors
-from sparselayers.pruning.calibration.listening import Listener
-from sparselayers.pruning.calibration.norms import gains_of
+from sparselayers.pruning.calibration.analysis import Block
+from sparselayers.pruning.calibration.batches import is_out_of_memory
+from sparselayers.pruning.calibration.capture import ProductHook
 from sparselayers.pruning.calibration.products import Product
-from sparselayers.pruning.calibration.replay import Stream
-from sparselayers.pruning.calibration.survey import Block, Survey
+from sparselayers.pruning.calibration.reconstruct import relative_errors
+from sparselayers.pruning.calibration.replay import BlockRunner
 
 _MOST_BATCHES = 8
 _LEAST = 0.01  # of the median square: a row that these batches leave idle may matter on others
 _LEAST_OF_NORM, _MOST = 1e-4, 1e4  # within these, a row can be divided by its gain again
-# Slopes hold for small errors. A saturated softmax has none, yet breaks if its rows are emptied.
-_TRUST = 0.5  # so a measured gain counts to this power, and a norm's own in full
+# Gradients hold for small errors only: a saturated softmax has none, yet needs its rows.
+_MEASURED_POWER = 0.5  # so a measured gain counts to this power, and a norm's own in full
 
 
-def row_gains(survey: Survey, block: Block, dense: Stream) -> dict[Slot, Tensor]:
+def row_gains(block: Block, dense: BlockRunner) -> dict[Slot, Tensor]:
     """For the weights whose method aims at the dense outputs. `dense` must run on a snapshot."""
     # N:M gives every row the same number of weights, whatever it is worth.
     slots = [job.slot for job in block.jobs if job.method.fits_dense and job.structure != "n:m"]
     is_lone = len(block.jobs) == 1 and block.jobs[0].slot.module is block.unit
-    called = [slot for slot in slots if not (is_lone or survey.uses[slot].is_read)]
-    squares = _measured(survey, block, called, dense) if called else {}
+    called = [slot for slot in slots if not (is_lone or dense.analysis.uses[slot].is_read)]
+    squares = _measured(block, called, dense) if called else {}
     inside, gains = set(block.unit.modules()), {}
     for slot in slots:
-        norm, parts = survey.uses[slot].norm, slot.layout.parts
+        norm, parts = dense.analysis.uses[slot].norm, slot.layout.parts
         if norm is not None:
-            gains[slot] = _about_median(gains_of(norm), parts).clamp(min=_LEAST_OF_NORM)
+            gains[slot] = _over_median(_norm_gains(norm), parts).clamp(min=_LEAST_OF_NORM)
         if slot in squares:
             exact = gains.get(slot, 1)
             beyond = squares[slot] / exact**2 if norm in inside else squares[slot]
-            gains[slot] = exact * (_about_median(beyond, parts) + _LEAST) ** (_TRUST / 2)
+            gains[slot] = exact * (_over_median(beyond, parts) + _LEAST) ** (_MEASURED_POWER / 2)
     return gains
 
 
-def _about_median(sizes: Tensor, parts: int) -> Tensor:
+def random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return bits.to(like).mul_(2).sub_(1)
+
+
+def _norm_gains(norm: Any) -> Tensor:
+    gains: Tensor = (norm.running_var.float() + getattr(norm, "eps", 0)).rsqrt()
+    scale = getattr(norm, "weight", None)
+    return gains * scale.detach().abs() if isinstance(scale, Tensor) else gains
+
+
+def _over_median(sizes: Tensor, parts: int) -> Tensor:
     sizes = sizes.view(parts, -1)
     medians = sizes.masked_fill(sizes == 0, math.nan).nanmedian(1, keepdim=True).values
     return (sizes / medians).nan_to_num(1).clamp(max=_MOST).view(-1)
 
 
-def _measured(
-    survey: Survey, block: Block, slots: Sequence[Slot], dense: Stream
-) -> dict[Slot, Tensor]:
-    numbers, taps = sorted(block.spans), _Taps()
+def _measured(block: Block, slots: Sequence[Slot], dense: BlockRunner) -> dict[Slot, Tensor]:
+    numbers, hook = sorted(block.spans), _GradientHook()
     for number in numbers[:: math.ceil(len(numbers) / _MOST_BATCHES) or 1]:
-        outputs: list[Tensor] = []
-        masks = token_masks(survey.model, survey.batches[number])
-        generator = torch.Generator().manual_seed(number)
+        masks, generator = dense.analysis.masks(number), torch.Generator().manual_seed(number)
         try:
-            call = collecting(block, outputs, has_grad=True)
-            dense.run(number, block.spans[number], slots, lambda: taps, call)
+            outputs = dense.outputs(block, number, True, slots, lambda: hook)
             with torch.enable_grad():
                 errors = [relative_errors(block, each, each.detach(), masks) for each in outputs]
             directions = [random_signs(each, generator) for each in errors]
-            torch.autograd.grad(errors, taps.anchor, directions, allow_unused=True)
+            torch.autograd.grad(errors, hook.anchor, directions, allow_unused=True)
         except RuntimeError as error:
             # A block without a backward pass gets no gains. Its other faults show in the next pass.
             if is_out_of_memory(error):
                 raise
-    return {slot: each for slot, each in taps.squares.items() if each.isfinite().all()}
+    return {slot: each for slot, each in hook.squares.items() if each.isfinite().all()}
 
 
-class _Taps(Listener):
+class _GradientHook(ProductHook):
     """Sums the squared gradients of the products' outputs."""
 
     def __init__(self) -> None:
@@ -87,8 +92,8 @@ class _Taps(Listener):
 
     def after(self, product: Product, output: Any) -> None:
         if torch.is_grad_enabled() and isinstance(output, Tensor):
-            tapped = output if output.requires_grad else output.add_(self.anchor)
-            tapped.register_hook(functools.partial(self._add, product.slot, product.part))
+            tracked = output if output.requires_grad else output.add_(self.anchor)
+            tracked.register_hook(functools.partial(self._add, product.slot, product.part))
 
     def _add(self, slot: Slot, part: int | None, gradient: Tensor) -> None:
         rows = slot.kind.output_rows(slot.module, gradient).float()

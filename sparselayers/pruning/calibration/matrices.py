@@ -1,4 +1,4 @@
-"""Hand a weight of any layout to a calibrated method, as plain matrices with an input each."""
+"""Present a weight of any layout to a calibrated method as plain (out, in) matrices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparselayers.nn.entries import entries_of
 from sparselayers.pruning.allocation.structures import select
-from sparselayers.pruning.calibration.gather import Inputs
+from sparselayers.pruning.calibration.statistics import InputStats
 from sparselayers.pruning.methods import Job
 from sparselayers.pruning.methods.moments import Moments, full_precision
 
@@ -19,11 +19,11 @@ from sparselayers.pruning.methods.moments import Moments, full_precision
 class Pruned(NamedTuple):
     kept: Tensor
     weight: Tensor  # an (out, in) matrix in at least single precision, zero outside `kept`
-    blind: list[int]  # the parts that went by magnitude, for want of data
+    no_data: list[int]  # the parts that went by magnitude, since no data reached them
 
 
 def prune_matrix(
-    job: Job, inputs: Inputs, is_centred: bool = False, rows: Tensor | None = None
+    job: Job, inputs: InputStats, is_centred: bool = False, rows: Tensor | None = None
 ) -> Pruned:
     """With `is_centred`, the caller makes up for any shift of the outputs' mean.
 
@@ -46,7 +46,7 @@ def prune_matrix(
         gains = gains.to(weight)[slice(None) if rows is None else rows, None]
         weight = weight * gains
         views = [
-            _view(inputs, part, None if is_transposed else order, is_centred, own)
+            _moments_of(inputs, part, None if is_transposed else order, is_centred, own)
             for part, own in enumerate(gains.chunk(layout.parts))
         ]
         if is_transposed:
@@ -56,21 +56,23 @@ def prune_matrix(
         weight = weight / gains
     if order is not None:
         kept, weight = kept[:, order.argsort()], weight[:, order.argsort()]
-    blind = [part for part, view in enumerate(views) if view is None]
-    return Pruned(kept.contiguous(), weight.masked_fill(~kept, 0).contiguous(), blind)
+    no_data = [part for part, view in enumerate(views) if view is None]
+    return Pruned(kept.contiguous(), weight.masked_fill(~kept, 0).contiguous(), no_data)
 
 
-def _view(
-    inputs: Inputs, part: int, order: Tensor | None, is_centred: bool, gains: Tensor
+def _moments_of(
+    inputs: InputStats, part: int, order: Tensor | None, is_centred: bool, gains: Tensor
 ) -> Moments | None:
-    moments, shortfall = inputs.moments[part], inputs.shortfalls[part]
+    moments, errors = inputs.moments[part], inputs.error_sums[part]
     if moments is None:
         return None
-    pull = None if shortfall is None else shortfall.pull
-    if shortfall is not None and is_centred:
-        pull = shortfall.pull.addr(shortfall.total, moments.mean, alpha=-1)
+    cross_term = None if errors is None else errors.cross_term
+    if errors is not None and is_centred:
+        cross_term = errors.cross_term.addr(errors.total, moments.mean, alpha=-1)
     return moments.arranged(
-        order, is_centred, pull if inputs.gains is None or pull is None else pull * gains
+        order,
+        is_centred,
+        cross_term if inputs.gains is None or cross_term is None else cross_term * gains,
     )
 
 
@@ -119,14 +121,14 @@ def _unstructured(job: Job) -> Job:
 
 
 def _shares(presences: tuple[Tensor, ...], job: Job) -> list[int]:
-    """As even as the structure and the entries that each part still has allow."""
+    """Each part's nnz: as even as the structure and the parts' present entries allow."""
     limits = [int(present.count_nonzero()) for present in presences]
     shares = [0] * len(limits)
     if job.structure == "n:m":
         safe = [int(each.reshape(-1, job.m).sum(1).clamp(max=job.n).sum()) for each in presences]
         shares = safe if sum(safe) <= job.nnz else shares
     left = job.nnz - sum(shares)
-    for unit in (job.n * job.m if job.structure == "block" else 1, 1):
+    for unit in (job.unit, 1):
         by_room = sorted(range(len(limits)), key=lambda part: limits[part] - shares[part])
         for served, part in enumerate(by_room):
             extra = min(limits[part] - shares[part], left // (len(limits) - served)) // unit * unit

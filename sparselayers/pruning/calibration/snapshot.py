@@ -1,6 +1,6 @@
-"""Let modules be, for a while, what they were earlier.
+"""Temporarily restore the unpruned weights.
 
-A deep copy would double the weights, and many a model cannot be copied at all.
+A deep copy would double the memory, and many models cannot be copied at all.
 """
 
 from __future__ import annotations
@@ -18,14 +18,18 @@ from sparselayers.nn.formats.weight import SparseWeight
 
 
 class Snapshot:
-    """Shares the matrices' memory, which pruning lets go of but never writes to."""
+    """The modules' state, with frozen aliases of their parameters.
+
+    It shares the matrices' memory, which pruning releases but never writes to. No optimizer, hook
+    or DDP wrapper sees the aliases' gradients.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         frozen = functools.cache(_frozen)  # what is tied stays tied
         self._states = {each: (type(each), _attributes_of(each, frozen)) for each in root.modules()}
 
     def parameters_of(self, module: nn.Module) -> dict[str, Any]:
-        """What is put in here takes the place of the module's parameters."""
+        """The parameters that the module gets while this is swapped in. They may be replaced."""
         parameters: dict[str, Any] = self._states[module][1]["_parameters"]
         return parameters
 
@@ -47,18 +51,23 @@ def _attributes_of(module: nn.Module, frozen: Callable[..., Any]) -> dict[str, A
     for store in ("_parameters", "_buffers"):
         attributes[store] = {key: frozen(each) for key, each in attributes[store].items()}
     if weights := attributes.get("_sparse_weights"):
-        attributes["_sparse_weights"] = {name: _twin(weight) for name, weight in weights.items()}
+        attributes["_sparse_weights"] = {
+            name: _shallow_copy(weight) for name, weight in weights.items()
+        }
     return attributes
 
 
 def _frozen(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or nn.parameter.is_lazy(tensor) or not tensor.is_floating_point():
+    if tensor is None or nn.parameter.is_lazy(tensor):
+        return tensor
+    # What was made in inference mode is cloned, since it cannot be saved for a backward pass.
+    if not (tensor.is_floating_point() or tensor.is_inference()):
         return tensor
     data = tensor.detach().clone() if tensor.dim() < 2 or tensor.is_inference() else tensor.detach()
     return nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
 
 
-def _twin(weight: SparseWeight) -> SparseWeight:
-    twin = object.__new__(SparseWeight)
-    vars(twin).update(vars(weight))
-    return twin
+def _shallow_copy(weight: SparseWeight) -> SparseWeight:
+    result = object.__new__(SparseWeight)
+    vars(result).update(vars(weight))
+    return result

@@ -15,10 +15,9 @@ from sparselayers.pruning.calibration.batches import (
     as_batches,
     evaluating,
     tensors_in,
-    token_masks,
     try_batch,
 )
-from sparselayers.pruning.fidelity.outputs import UnreadableOutput, read_outputs
+from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 from sparselayers.pruning.fidelity.scores import Reference, samples_in
 from sparselayers.pruning.report import Report, summary
 
@@ -105,12 +104,10 @@ def _is_stack(model: nn.Module, batch: Any) -> bool:
 
 
 def _are_independent(model: nn.Module, number: int, batch: Any, samples: list[int]) -> bool:
-    """Whether a sample gives the same alone as after another. A time step or a node does not."""
+    """Whether a sample's output is the same without its neighbour, unlike a time step's."""
 
     def rows_for(positions: list[int]) -> Tensor:
-        part = _take(model, batch, positions)
-        output, masks = try_batch(model, number, part), token_masks(model, part)
-        rows = read_outputs(model, output, masks, None)["main"].rows
+        rows = outputs_of(model, number, _take(model, batch, positions))["main"].rows
         return rows.float().nan_to_num(0, 0, 0)
 
     try:

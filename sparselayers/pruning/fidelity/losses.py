@@ -37,7 +37,7 @@ def relative_error(own: Tensor, wanted: Tensor, temperature: float = 1.0) -> Ten
 def logits_or_values(own: Tensor, wanted: Tensor, temperature: float) -> Tensor:
     """Both losses, for outputs that may be either: the divergence is blind to a row's shift."""
     values, targets = (side.masked_fill(wanted.isneginf(), 0) for side in (own, wanted))
-    # The divergence grows with the outputs, and would drown the other term. So it fades where
+    # The divergence grows with the outputs, and would swamp the other term. So it fades where
     # they are too large to be logits.
     scale = (targets.square().sum() / max(wanted.numel(), 1) / _LARGE_LOGIT**2).clamp_min(1)
     divergence = class_divergence(own / scale, wanted / scale, temperature)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-from sparselayers.pruning.calibration.batches import real_tokens
+from sparselayers.pruning.calibration.batches import real_tokens, token_masks, try_batch
 from sparselayers.pruning.selection.targets import unwrapped
 
 OutputKind = Literal["softmax", "sigmoid", "embedding", "values"]
@@ -38,7 +38,7 @@ def check_kind(kind: str | None) -> None:
 
 
 def read_outputs(
-    model: nn.Module, output: Any, masks: list[Tensor], kind: str | None, *, pool: bool = False
+    model: nn.Module, output: Any, masks: list[Tensor], kind: str | None = None, pool: bool = False
 ) -> dict[str, Output]:
     """Each result by its name. The first is called "main", and `kind` overrides its kind.
 
@@ -58,6 +58,14 @@ def read_outputs(
         rows = real_rows(tensor, masks)
         outputs[name if outputs else "main"] = Output(rows, kind if kind and is_stated else found)
     return outputs
+
+
+def outputs_of(
+    model: nn.Module, number: int, batch: Any, *, cast: bool = False, **options: Any
+) -> dict[str, Output]:
+    """Run the model on a batch and read its outputs. An error names the batch by `number`."""
+    output = try_batch(model, number, batch, cast=cast)
+    return read_outputs(model, output, token_masks(model, batch), **options)
 
 
 def real_rows(tensor: Tensor, masks: list[Tensor]) -> Tensor:

@@ -18,9 +18,8 @@ from sparselayers.pruning.calibration.batches import (
     first_float,
     tensors_in,
     token_masks,
-    try_batch,
 )
-from sparselayers.pruning.fidelity.outputs import Output, UnreadableOutput, read_outputs
+from sparselayers.pruning.fidelity.outputs import Output, UnreadableOutput, outputs_of
 
 _RECORDED_VALUES = 2**23  # for each output; a language model's logits would take gigabytes
 _FEW_ROWS = 100
@@ -108,10 +107,8 @@ class Reference:
     def _run(self, model: nn.Module, description: str) -> Iterator[tuple[int, str, Output]]:
         cast = first_float(model).dtype != self._dtype
         for number, batch in track(self._batches.items(), description):
-            masks = token_masks(model, batch)
             with evaluating(model):
-                output = try_batch(model, number, batch, cast=cast)
-                outputs = read_outputs(model, output, masks, self._kind, pool=True)
+                outputs = outputs_of(model, number, batch, cast=cast, kind=self._kind, pool=True)
             yield from ((number, *item) for item in outputs.items() if item[1].rows.numel())
 
     def _record(self, output: Output) -> _Record:

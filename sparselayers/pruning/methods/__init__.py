@@ -3,9 +3,9 @@
 from sparselayers.pruning.methods import (  # noqa: F401
     admm,
     auto,
+    custom,
     magnitude,
     movement,
-    own,
     random,
     rigl,
     set,

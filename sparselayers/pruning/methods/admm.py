@@ -16,10 +16,10 @@ from sparselayers.pruning.methods.base import Job, Method, register
 from sparselayers.pruning.methods.moments import Moments
 
 _ITERATIONS, _RAMP, _REFINEMENTS = 25, 18, 6
-_DAMPINGS = (0.03, 0.3)  # of inputs with unit norm; the second is tried if rounding beats the first
+_DAMPINGS = (0.03, 0.3)  # of inputs with unit norm; the second serves if Cholesky fails
 _PENALTY = 1.0
-# The fewer rows for each input, the less they say about other data. With that ratio, the damping
-# grows, and so does the share of the median that an input's squared norm is given on top.
+# Few rows overfit. So the damping grows with the ratio of inputs to rows, and so does the share
+# of the median squared norm that is added to each input's.
 _EXTRA_DAMPING, _EXTRA_NORM = 0.2, 2.5
 _DEAD = 1e-6  # an input's squared norm counts as at least this share of the mean
 
@@ -31,25 +31,27 @@ class Admm(Method):
     def prune(
         self, weight: Tensor, present: Tensor, moments: Moments, job: Job
     ) -> tuple[Tensor, Tensor]:
-        scarcity = min(weight.shape[1] / moments.count, 1)
-        prepared = moments.of_hessian(_prepare, scarcity)
+        inputs_per_row = min(weight.shape[1] / moments.count, 1)
+        prepared = moments.of_hessian(_prepare, inputs_per_row)
         norms, hessian, inverse = (each.to(weight) for each in prepared)
         top = norms.max()  # taken out, so that no square overflows
         start = weight * (norms / top)
-        pull = torch.zeros_like(start) if moments.pull is None else moments.pull / norms / top
-        kept, values = _alternate(start, pull, present, inverse, job)
-        residual = torch.addmm(pull, start - values, hessian)
-        return kept, _refine(values, residual, kept, hessian) / (norms / top)
+        cross = moments.cross_term
+        cross_term = torch.zeros_like(start) if cross is None else cross / norms / top
+        kept, values = _admm(start, cross_term, present, inverse, job)
+        residual = torch.addmm(cross_term, start - values, hessian)
+        return kept, _conjugate_gradients(values, residual, kept, hessian) / (norms / top)
 
 
-def _prepare(hessian: Tensor, scarcity: float) -> tuple[Tensor, Tensor, Tensor]:
+def _prepare(hessian: Tensor, inputs_per_row: float) -> tuple[Tensor, Tensor, Tensor]:
     """The inputs' norms, their damped Hessian at unit norm, and its inverse with the penalty."""
-    squares = hessian.diagonal() + min(_EXTRA_NORM * scarcity, 1) * hessian.diagonal().median()
+    squares = hessian.diagonal()
+    squares = squares + min(_EXTRA_NORM * inputs_per_row, 1) * squares.median()
     floor = (squares / len(squares)).sum() * _DEAD
     norms = squares.clamp(min=floor).sqrt() if floor > 0 else torch.ones_like(squares)
     hessian = hessian.div_(norms).div_(norms[:, None])
     for damping in _DAMPINGS:
-        hessian.diagonal().add_(damping + _EXTRA_DAMPING * scarcity + _PENALTY)
+        hessian.diagonal().add_(damping + _EXTRA_DAMPING * inputs_per_row + _PENALTY)
         lower, failure = torch.linalg.cholesky_ex(hessian)
         hessian.diagonal().sub_(_PENALTY)
         if not failure:
@@ -57,33 +59,32 @@ def _prepare(hessian: Tensor, scarcity: float) -> tuple[Tensor, Tensor, Tensor]:
     raise RuntimeError("the Hessian of the calibration inputs cannot be factorised.")
 
 
-def _alternate(
-    start: Tensor, pull: Tensor, present: Tensor, inverse: Tensor, job: Job
+def _admm(
+    start: Tensor, cross_term: Tensor, present: Tensor, inverse: Tensor, job: Job
 ) -> tuple[Tensor, Tensor]:
     absent, surplus = ~present, int(present.count_nonzero()) - job.nnz
-    unit = job.n * job.m if job.structure == "block" else 1
     kept, sparse, dual = present, start, torch.zeros_like(start)
     for iteration in range(1, _ITERATIONS + 1):
-        force = (sparse - dual).sub_(start).mul_(_PENALTY).add_(pull)
-        wish = torch.addmm(start, force, inverse).add_(dual)
-        left = int(surplus * max(1 - iteration / _RAMP, 0) ** 3) // unit * unit
-        scores = wish.square().masked_fill_(absent, -math.inf)
+        right_side = (sparse - dual).sub_(start).mul_(_PENALTY).add_(cross_term)
+        w_plus_dual = torch.addmm(start, right_side, inverse).add_(dual)
+        left = int(surplus * max(1 - iteration / _RAMP, 0) ** 3) // job.unit * job.unit
+        scores = w_plus_dual.square().masked_fill_(absent, -math.inf)
         kept = select(scores, job.nnz + left, job.structure, job.n, job.m)
-        sparse = wish * kept
-        dual = wish.sub_(sparse)
+        sparse = w_plus_dual * kept
+        dual = w_plus_dual.sub_(sparse)
     return kept, sparse
 
 
-def _refine(values: Tensor, residual: Tensor, kept: Tensor, hessian: Tensor) -> Tensor:
-    """Conjugate gradients for each row's least squares, on the entries `kept`."""
+def _conjugate_gradients(values: Tensor, residual: Tensor, kept: Tensor, hessian: Tensor) -> Tensor:
+    """Solve each row's least squares, on the entries `kept`."""
     residual = residual.mul_(kept)
     direction, size = residual.clone(), residual.square().sum(1, keepdim=True)
     for _ in range(_REFINEMENTS):
-        bent = (direction @ hessian).mul_(kept)
-        curvature = (direction * bent).sum(1, keepdim=True)
-        length = torch.where(curvature > 0, size / curvature, 0)
-        values.addcmul_(direction, length)
-        residual.addcmul_(bent, length, value=-1)
+        hessian_direction = (direction @ hessian).mul_(kept)
+        curvature = (direction * hessian_direction).sum(1, keepdim=True)
+        step = torch.where(curvature > 0, size / curvature, 0)
+        values.addcmul_(direction, step)
+        residual.addcmul_(hessian_direction, step, value=-1)
         before, size = size, residual.square().sum(1, keepdim=True)
         direction.mul_(torch.where(before > 0, size / before, 0)).add_(residual)
     return values

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _TILE = 384
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Result")
 _ROUNDING = 1e-5  # the share of a sum of squares below which its centred form is noise
 
 
@@ -25,22 +25,21 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[An
 class Moments:
     """XᵀX over all rows X that were added, or without `full` only its diagonal.
 
-    The full sums are taken about the first rows' mean. Otherwise rounding would drown the
+    The full sums are taken about the first rows' mean. Otherwise rounding would swamp the
     variance of an input that is nearly constant, and the centred Hessian would not be definite.
     """
 
-    # EᵀX, where E is what the unpruned weight's outputs lack of those in the unpruned model.
-    pull: Tensor | None = None
+    # EᵀX, where E is the output error that the layers pruned earlier cause.
+    cross_term: Tensor | None = None
     _order: Tensor | None = None
     _is_centred = False
 
     def __init__(self, features: int, full: bool, like: Tensor) -> None:
         dtype = torch.promote_types(like.dtype, torch.float32)
         self._sums = like.new_zeros((features, features) if full else features, dtype=dtype)
-        self._made: dict[object, Any] = {}
-        self._origin, self._offset = like.new_zeros(
-            2, features, dtype=dtype
-        )  # the rows' sum about it
+        self._cache: dict[object, Any] = {}
+        # The offset is the sum of the rows less the origin.
+        self._origin, self._offset = like.new_zeros(2, features, dtype=dtype)
         self.count = 0
 
     @property
@@ -64,12 +63,17 @@ class Moments:
                 self._sums[strip, start:].addmm_(rows[:, strip].t(), rows[:, start:])
 
     def arranged(
-        self, order: Tensor | None = None, is_centred: bool = False, pull: Tensor | None = None
+        self,
+        order: Tensor | None = None,
+        is_centred: bool = False,
+        cross_term: Tensor | None = None,
     ) -> Moments:
         """The same sums, seen with the features in `order`, or about their mean."""
         view = copy.copy(self)
         view._order, view._is_centred = order, is_centred
-        view.pull = pull if pull is None or order is None else pull[:, order]
+        view.cross_term = (
+            cross_term if cross_term is None or order is None else cross_term[:, order]
+        )
         return view
 
     def squared_norms(self) -> Tensor:
@@ -90,10 +94,10 @@ class Moments:
         hessian.diagonal().copy_(self.squared_norms())
         return hessian
 
-    def of_hessian(self, make: Callable[..., _Made], *options: Any) -> _Made:
+    def of_hessian(self, make: Callable[..., _Result], *options: Any) -> _Result:
         """`make(hessian, *options)`, computed once for all the layers that have this input."""
         key = (make, options, self._is_centred, self._order is None)
-        if key not in self._made:
-            self._made[key] = make(self.hessian(), *options)
-        made: _Made = self._made[key]
-        return made
+        if key not in self._cache:
+            self._cache[key] = make(self.hessian(), *options)
+        result: _Result = self._cache[key]
+        return result

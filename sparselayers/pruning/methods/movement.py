@@ -34,7 +34,7 @@ class Movement(Method):
     def scores(
         self, slot: Slot, entries: Entries, generator: np.random.Generator, name: str
     ) -> Tensor:
-        """Until a weight has been trained, magnitude is all there is to go by."""
+        """Until a weight has been trained, magnitude decides."""
         if not (slot.is_sparse and (state := slot.sparse.state)):
             return super().scores(slot, entries, generator, name)
         scores = state["movement"] + _STANDARD_ERRORS * state.get("variance", 0) ** 0.5

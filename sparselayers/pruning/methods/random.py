@@ -1,4 +1,4 @@
-"""Any weight may go."""
+"""Random pruning, as a baseline."""
 
 import numpy as np
 import torch

@@ -1,7 +1,7 @@
 """SparseGPT: Frantar and Alistarh 2023, "Massive Language Models Can Be Accurately Pruned in
 One-Shot".
 
-Columns are settled from left to right, and the columns still open make up for each error. The
+Columns are pruned from left to right, and the remaining columns make up for each error. The
 paper works with the Cholesky factor U of the inverse Hessian. Here R = U⁻¹ serves, which comes
 straight from H = R Rᵀ, so only small diagonal blocks are ever inverted.
 """
@@ -35,7 +35,7 @@ class SparseGPT(Method):
 def factorise(hessian: Tensor) -> Tensor:
     """The upper triangular R whose R Rᵀ is the damped and rescaled Hessian.
 
-    Damping makes singular Hessians and dead inputs harmless. More is tried if rounding beats it.
+    Damping makes singular Hessians and dead inputs harmless. More is tried if Cholesky fails.
     """
     reverse = hessian.flip(0, 1)
     if (largest := reverse.diagonal().max()) > 0:
@@ -66,9 +66,9 @@ def _sweep(weight: Tensor, present: Tensor, factor: Tensor, job: Job) -> tuple[T
         block = factor[strip, strip]
         identity = torch.eye(len(block), dtype=block.dtype, device=block.device)
         inverse = torch.linalg.solve_triangular(block, identity, upper=True)
-        owed = factor[:start, strip].t() @ change[:start]
-        columns = original[strip] - inverse.t() @ owed
-        _settle(columns, present[strip], kept[strip], inverse, job, group, counts)
+        earlier_errors = factor[:start, strip].t() @ change[:start]
+        columns = original[strip] - inverse.t() @ earlier_errors
+        _prune_columns(columns, present[strip], kept[strip], inverse, job, group, counts)
         change[strip] = columns - original[strip]
     return kept.t(), change.add_(original).t()
 
@@ -79,7 +79,7 @@ def _counts_by_group(kept: Tensor, width: int) -> Iterator[int]:
     return iter(by_column.view(-1, width).sum(1).tolist())
 
 
-def _settle(
+def _prune_columns(
     columns: Tensor,
     present: Tensor,
     kept: Tensor,

@@ -14,6 +14,8 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sparselayers as sl
+from sparselayers.pruning.calibration.batches import tensors_in
+from sparselayers.pruning.fidelity.held_out import hold_out
 
 ROOT = Path(__file__).parents[3]
 WORDS = [f"w{number}" for number in range(40)]
@@ -103,6 +105,13 @@ def test_the_image_example_reports_the_saved_models_accuracy(run):
     right = sparse(images).logits.argmax(1) == torch.tensor([0, 0, 1, 1, 2, 2])
     assert f"sparse {right.float().mean():.1%}" in printed
     assert sl.summary(sparse).sparsity == pytest.approx(0.7, abs=0.01)
+
+
+@pytest.mark.parametrize("count", [4, 9, 10, 32, 128])
+def test_the_examples_calibrate_on_as_many_samples_as_their_recipe_says(count):
+    samples = torch.randn(load("pretrained_options")["with_held_out"](count), 3)
+    kept = hold_out(torch.nn.Linear(3, 2), samples.split(2)).batches
+    assert len(torch.cat(tensors_in(kept))) == count
 
 
 def test_text_that_is_too_short(tmp_path):

@@ -4,13 +4,12 @@ from collections import UserDict
 
 import pytest
 import torch
-from calibration_oracle import halving_jobs, run
+from calibration_oracle import halving_jobs, prune_calibrated, run
 from torch import nn
 from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.progress import track
-from sparselayers.pruning.calibration import prune_calibrated
 
 
 def make_model():

@@ -115,6 +115,16 @@ def test_every_kind_is_reconstructed(name):
     assert errors[1] < errors[0]
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_reconstruction_after_admm_lowers_the_error_relative_to_each_token(depth):
+    """Not the plain squared error, of which ADMM's result is already close to the minimum."""
+    dense = nn.Sequential(*(nn.Linear(16, 16) for _ in range(depth)))
+    x = correlated(128, 16) * torch.logspace(-1, 1, 128)[torch.randperm(128), None]
+    models = (pruned(dense, x.split(16), method="admm", reconstruct=r) for r in (None, {}))
+    plain, trained = ((m(x) - dense(x)).square().sum(1) / dense(x).square().sum(1) for m in models)
+    assert trained.mean() < 0.95 * plain.mean()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_frozen_model_is_reconstructed_in_any_mode(mode, dtype):
@@ -158,12 +168,12 @@ def test_a_pruner_reconstructs_and_leaves_the_training_state_alone():
 
 
 def test_an_interrupt_leaves_the_models_own_parameters(monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     model, batches = gpt2()
     parameters = list(model.parameters())
-    monkeypatch.setattr(reconstruct._Adam, "step", interrupt)
+    monkeypatch.setattr(reconstruct, "adam", interrupt)
     with pytest.raises(KeyboardInterrupt):
         sl.sparsify(model, {"sparsity": 0.5, "reconstruct": {}}, calibration=batches)
     assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.nn.slot import Slot, sparse_slots
-from sparselayers.pruning.calibration import measure
+from sparselayers.pruning.calibration.sequential import measure
 from sparselayers.pruning.methods import METHODS, Job
 
 pytestmark = pytest.mark.filterwarnings("ignore:reading the .weight")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.pruning.calibration import units, walk
+from sparselayers.pruning.calibration import blocks, sequential
 from sparselayers.pruning.methods.moments import Moments
 
 
@@ -136,13 +136,13 @@ def test_skipping_changes_no_result(name, monkeypatch):
     slow = copy.deepcopy(model)
     rule = {"sparsity": 0.5, "types": "all", "method": "admm", "reconstruct": {"epochs": 1}}
     sl.sparsify(model, rule, calibration=batches)
-    monkeypatch.setattr(walk, "can_skip", lambda survey: False)
+    monkeypatch.setattr(sequential, "can_skip", lambda survey: False)
     sl.sparsify(slow, rule, calibration=batches)
     assert_close(model.state_dict(), slow.state_dict(), rtol=0, atol=0)
 
 
-def test_blocks_that_talk_behind_the_datas_back(monkeypatch):
-    class Gossip(nn.Module):
+def test_blocks_that_share_state(monkeypatch):
+    class Sharing(nn.Module):
         def __init__(self):
             super().__init__()
             self.layer = nn.Linear(8, 8)
@@ -156,22 +156,22 @@ def test_blocks_that_talk_behind_the_datas_back(monkeypatch):
             notes = []
             return [x := block(x, notes) for block in self][-1]
 
-    model, batches = Model(Gossip() for _ in range(4)), [vectors()]
+    model, batches = Model(Sharing() for _ in range(4)), [vectors()]
     slow, rule = copy.deepcopy(model), {"sparsity": 0.5, "method": "sparsegpt"}
     sl.sparsify(model, rule, calibration=batches)
-    monkeypatch.setattr(walk, "can_skip", lambda survey: False)
+    monkeypatch.setattr(sequential, "can_skip", lambda survey: False)
     sl.sparsify(slow, rule, calibration=batches)
     assert_close(model.state_dict(), slow.state_dict(), rtol=0, atol=0)
 
 
 def test_even_the_skipped_calls_grow_with_the_depth_alone(monkeypatch):
-    counts, call = Counter(), units.Switchboard._call
+    counts, call = Counter(), blocks.BlockRouter._call
     for depth in (6, 60):
 
         def counting(*args, depth=depth):
             counts[depth] += 1
             return call(*args)
 
-        monkeypatch.setattr(units.Switchboard, "_call", counting)
+        monkeypatch.setattr(blocks.BlockRouter, "_call", counting)
         passes(flat(depth), "wanda", [vectors()])
     assert counts[60] < 13 * counts[6]

@@ -71,11 +71,28 @@ def plan(
     sparsity: float | None = None,
     speedup: float | None = None,
 ) -> Recipe:
-    """A recipe that reaches a total `sparsity`, or a `speedup` here, with the least error.
+    """Choose a sparsity for each layer, to reach a goal with the least error in the outputs.
 
-    It has a rule for each layer that `sl.sparsify` takes, unless the layer is better left dense.
-    `calibration` holds model inputs, and the speed-up is that of inference on one of them. The
-    model stays as it is: apply the recipe with `sl.sparsify(model, recipe, calibration=...)`.
+    The model stays as it is: apply the result with `sl.sparsify(model, recipe, calibration=...)`.
+
+    Args:
+        model: Any module.
+        calibration: Batches of model inputs, as for `sl.sparsify`.
+        sparsity: The goal, as the share of weights to remove from all prunable layers together.
+        speedup: Or the goal as a speed-up of inference on this machine, on one of the batches.
+
+    Returns:
+        A `Recipe` with a rule for each layer, unless the layer is better left dense.
+
+    Raises:
+        ValueError: There is not exactly one goal, it is out of reach, or a batch fails.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))
+        >>> batches = torch.randn(4, 32, 16).unbind()
+        >>> recipe = sl.plan(model, batches, sparsity=0.7)
+        >>> round(sl.sparsify(model, recipe, calibration=batches).sparsity, 2)
+        0.7
     """
     return make_plan(model, calibration, sparsity=sparsity, speedup=speedup).recipe
 
@@ -148,7 +165,7 @@ def _for_sparsity(
     chosen = {
         each: float(grid[at]) for each, at in zip(layers, cheapest(options, budget), strict=True)
     }
-    # The options are steps, so a few weights are over. The largest pruned layer gets them back.
+    # The options are steps, so a few weights are left over. The largest layer gets them back.
     over = budget - sum(layer.nnz_at(each) for layer, each in chosen.items())
     largest = max(layers, key=lambda each: each.nnz_at(0) - each.nnz_at(chosen[each]))
     exact = 1 - min(largest.nnz_at(chosen[largest]) + over, largest.nnz_at(0)) / largest.numel

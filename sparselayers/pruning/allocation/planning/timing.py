@@ -5,25 +5,24 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import tree_leaves, tree_map_only
 from sparselayers.pruning.allocation.planning.layers import Layer
-from sparselayers.pruning.calibration.batches import call_model, evaluating
+from sparselayers.pruning.calibration.batches import call_model, evaluating, without_fast_path
 from sparselayers.pruning.one_shot import sparsify
+from sparselayers.pruning.timing import time_call, time_in_turns
 from sparselayers.recipe import Recipe, Rule
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# For each sort of module one of them, and its arguments for each form of call.
+# For each sort of module one of them, and its arguments for each signature of call.
 _Samples = dict[Hashable, tuple[nn.Module, dict[Hashable, _Arguments]]]
 _TIMED_SPARSITIES = (0.2, 0.5, 0.7, 0.85, 0.94, 0.98)
 _LAYER_ROUNDS, _MODEL_ROUNDS = 3, 7
@@ -44,21 +43,23 @@ class Timer:
         """Of the whole model. A layer with 0 stays as it is."""
         if not (rules := [layer.rule(each, _METHOD) for layer, each in sparsities.items() if each]):
             return 1.0
-        twin = _pruned(self._model, rules)
+        pruned = _pruned(self._model, rules)
         run = functools.partial(call_model, batch=self._batch)
-        before, after = seconds_of([self._model, twin], run, _MODEL_ROUNDS)
+        before, after = seconds_of([self._model, pruned], run, _MODEL_ROUNDS)
         return before / after
 
     def savings(self, sparsities: np.ndarray) -> dict[Layer, np.ndarray]:
-        """The seconds that each layer saves at each sparsity. Like layers share a trial."""
+        """The seconds that each layer saves at each sparsity. Equal layers are timed once."""
         calls, samples = self._calls()
         saved: dict[Hashable, np.ndarray] = {}
         for key, (module, inputs) in track(samples.items(), "Timing layers"):
-            twins = [module, *(_pruned(module, [_for_root(each)]) for each in _TIMED_SPARSITIES)]
-            for form, arguments in inputs.items():
+            versions = [module, *(_pruned(module, [_for_root(each)]) for each in _TIMED_SPARSITIES)]
+            for signature, arguments in inputs.items():
                 run = functools.partial(_call, arguments=arguments)
-                dense, *sparse = seconds_of(twins, run, _LAYER_ROUNDS)
-                saved[key, form] = dense - np.interp(sparsities, _TIMED_SPARSITIES, falling(sparse))
+                dense, *sparse = seconds_of(versions, run, _LAYER_ROUNDS)
+                saved[key, signature] = dense - np.interp(
+                    sparsities, _TIMED_SPARSITIES, falling(sparse)
+                )
         nothing = np.zeros_like(sparsities)
         return {
             layer: sum((count * saved[call] for call, count in calls[layer].items()), nothing)
@@ -71,24 +72,16 @@ class Timer:
         samples: _Samples = {}
 
         def record(layer: Layer, key: Hashable, module: nn.Module, *arguments: Any) -> None:
-            form = tuple(map(_form_of, tree_leaves(arguments)))
+            signature = tuple(map(_signature, tree_leaves(arguments)))
             inputs = samples.setdefault(key, (module, {}))[1]
-            if form not in inputs:
-                inputs[form] = tree_map_only(Tensor, Tensor.clone, arguments)
-            calls[layer][key, form] += 1
+            if signature not in inputs:
+                inputs[signature] = tree_map_only(Tensor, Tensor.clone, arguments)
+            calls[layer][key, signature] += 1
 
-        with evaluating(self._model), contextlib.ExitStack() as stack:
-            # torch's fused Transformer layers call no child, or hand it nested tensors.
-            attention = torch.backends.mha
-            stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-            attention.set_fastpath_enabled(False)
+        with evaluating(self._model), without_fast_path(), contextlib.ExitStack() as stack:
             for layer in self._layers:
                 for module in layer.modules.values():
-                    key: tuple[Any, ...] = (
-                        type(module),
-                        repr(module),
-                        *map(_form_of, module.parameters()),
-                    )
+                    key = (type(module), repr(module), *map(_signature, module.parameters()))
                     hook = functools.partial(record, layer, key)
                     stack.enter_context(
                         module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
@@ -98,30 +91,15 @@ class Timer:
 
 
 def seconds_of(
-    rivals: Sequence[nn.Module], run: Callable[[nn.Module], object], rounds: int
+    modules: Sequence[nn.Module], run: Callable[[nn.Module], object], rounds: int
 ) -> list[float]:
-    """Each one's least time, since other work on the machine only adds to it. They take turns."""
-    devices = {each.device for each in rivals[0].parameters() if each.device.type != "cpu"}
-
-    def now() -> float:
-        for device in devices:
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    def turn(rival: nn.Module) -> float:
-        start, count = now(), 0
-        while (elapsed := now() - start) < _SHORTEST_TURN or not count:
-            run(rival)
-            count += 1
-        return elapsed / count
-
-    with evaluating(nn.ModuleList(rivals)):
-        for rival in rivals:  # this builds the backends' indices
-            run(rival)
-        start, samples = now(), list[list[float]]()
-        while len(samples) < rounds or now() - start < _SHORTEST_TRIAL:
-            samples.append([turn(rival) for rival in rivals])
-    return [min(own) for own in zip(*samples, strict=True)]
+    """Each one's least time, since other work on the machine only adds to it."""
+    devices = {each.device for each in modules[0].parameters()}
+    calls = [functools.partial(run, each) for each in modules]
+    timers = [functools.partial(time_call, call, devices, _SHORTEST_TURN) for call in calls]
+    with evaluating(nn.ModuleList(modules)):
+        times = time_in_turns(dict(enumerate(timers)), range(rounds), _SHORTEST_TRIAL / rounds)
+    return [min(each) for each in times.values()]
 
 
 def _pruned(module: nn.Module, rules: Sequence[Rule]) -> nn.Module:
@@ -132,11 +110,11 @@ def _pruned(module: nn.Module, rules: Sequence[Rule]) -> nn.Module:
     # torch.nn.utils.prune leaves computed weights in attributes, which cannot be copied.
     attributes = (value for each in module.modules() for value in vars(each).values())
     shared |= {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    twin = copy.deepcopy(module, shared)
+    pruned = copy.deepcopy(module, shared)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they come again when the recipe is applied
-        sparsify(twin, Recipe(prune=tuple(rules)))
-    return twin
+        sparsify(pruned, Recipe(prune=tuple(rules)))
+    return pruned
 
 
 def _for_root(sparsity: float) -> Rule:
@@ -154,7 +132,7 @@ def falling(seconds: Sequence[float]) -> np.ndarray:
     return mean
 
 
-def _form_of(value: Any) -> object:
+def _signature(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.is_contiguous(), value.dtype, value.device
     return value if isinstance(value, bool | int | str) else type(value)

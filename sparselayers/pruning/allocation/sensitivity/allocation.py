@@ -19,11 +19,11 @@ def cheapest(layers: Sequence[Options], budget: float) -> list[int]:
     Every layer starts at its least error, and the steps that save most for their error are taken
     first. Up to the last step that is the best choice for what it costs, and it takes one sort.
     """
-    hulls = [_worthwhile(layer) for layer in layers]
+    hulls = [_lower_hull(layer) for layer in layers]
     chosen = [hull[0] for hull in hulls]
     excess = sum(layer.costs[at] for layer, at in zip(layers, chosen, strict=True)) - budget
     steps = [
-        (_price(layer, hull[place - 1], hull[place]), place, number)
+        (_slope(layer, hull[place - 1], hull[place]), place, number)
         for number, (layer, hull) in enumerate(zip(layers, hulls, strict=True))
         for place in range(1, len(hull))
     ]
@@ -38,18 +38,18 @@ def cheapest(layers: Sequence[Options], budget: float) -> list[int]:
     return chosen
 
 
-def _worthwhile(layer: Options) -> list[int]:
+def _lower_hull(layer: Options) -> list[int]:
     """The lower convex hull, from the least error to the least cost."""
     hull: list[int] = []
     for option in np.lexsort((layer.costs, layer.errors)).tolist():
         if hull and layer.costs[option] >= layer.costs[hull[-1]]:
             continue
-        while len(hull) > 1 and _price(layer, *hull[-2:]) > _price(layer, hull[-1], option):
+        while len(hull) > 1 and _slope(layer, *hull[-2:]) > _slope(layer, hull[-1], option):
             hull.pop()
         hull.append(option)
     return hull
 
 
-def _price(layer: Options, start: int, end: int) -> float:
+def _slope(layer: Options, start: int, end: int) -> float:
     added, saved = layer.errors[end] - layer.errors[start], layer.costs[start] - layer.costs[end]
     return float(added / saved)

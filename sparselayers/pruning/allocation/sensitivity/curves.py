@@ -1,6 +1,6 @@
-"""Each weight's error against its sparsity: a few trial prunings, weighed by the output's slopes.
+"""Each weight's error against its sparsity, from trial prunings and the output's gradients.
 
-SPDY (Frantar and Alistarh 2022) searches for each layer's weight in the total error, with many
+SPDY (Frantar and Alistarh 2022) searches for each layer's coefficient in the total error, with many
 runs of the whole model. Here a backward pass gives them all.
 """
 
@@ -21,14 +21,10 @@ from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.entries import Entries, count_of
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.allocation.sensitivity.probing import check_batches, probe
-from sparselayers.pruning.allocation.sensitivity.trials import (
-    FittedTrials,
-    ScoredTrials,
-    Trials,
-    unit_of,
-)
-from sparselayers.pruning.calibration import measure
-from sparselayers.pruning.calibration.sampling import drawn
+from sparselayers.pruning.allocation.sensitivity.trials import FittedTrials, ScoredTrials, Trials
+from sparselayers.pruning.calibration.analysis import check_finite
+from sparselayers.pruning.calibration.batches import random_subset
+from sparselayers.pruning.calibration.sequential import measure
 from sparselayers.pruning.methods import Job
 
 Scorer = Callable[[Job], Entries]
@@ -62,21 +58,19 @@ def measure_curves(
     """
     if not jobs:
         return {}
-    for job in jobs:
-        if not job.slot.parameter.detach().isfinite().all():
-            raise ValueError(f"expected finite weights, but {job.name!r} holds NaN or infinity.")
+    check_finite(jobs)
     counts = {job.slot: _counts_to_try(job) for job in jobs}
     numbered = dict(enumerate(batches))
-    chosen = {number: numbered[number] for number in drawn(numbered, MOST_BATCHES)}
+    chosen = {number: numbered[number] for number in random_subset(numbered, MOST_BATCHES)}
     with lasting_tensors(), torch.no_grad():
-        trials, judges = _fitted(model, jobs, counts, chosen)
+        trials, validation = _fitted(model, jobs, counts, chosen)
         for job in track([job for job in jobs if job.slot not in trials], "Trying sparsities"):
             trials[job.slot] = ScoredTrials(job, counts[job.slot], scores(job))
 
     def receive(slot: Slot, gradient: Tensor, factor: float) -> None:
         trials[slot].add(gradient, factor)
 
-    for numbers in (judges, sorted(numbered.keys() - judges)):
+    for numbers in (validation, sorted(numbered.keys() - validation)):
         waiting = [slot for slot, own in trials.items() if not own.is_reached]
         if waiting and numbers:
             probe(model, waiting, {number: numbered[number] for number in numbers}, receive)
@@ -108,13 +102,13 @@ def measure_curves(
 def _fitted(
     model: nn.Module, jobs: Sequence[Job], counts: dict[Slot, list[int]], batches: dict[int, Any]
 ) -> tuple[dict[Slot, Trials], list[int]]:
-    """The calibrated methods' trials, and the numbers of the batches that are to judge them."""
+    """The calibrated methods' trials, and the numbers of the batches to evaluate them on."""
     jobs = [job for job in jobs if job.method.is_calibrated]
     if not jobs:
         return {}, list(batches)
     check_batches(model, batches)
-    # Other batches judge than fit: a head gets one row from each example, and would seem to need
-    # hardly any weights for those that it was fitted to.
+    # Fit and evaluate on different batches: a head gets one row from each example, and would seem
+    # to need hardly any weights for the examples that it was fitted to.
     with contextlib.closing(measure(model, jobs, list(batches.values())[::2])) as pairs:
         trials: dict[Slot, Trials] = {
             job.slot: FittedTrials(job, counts[job.slot], inputs) for job, inputs in pairs
@@ -123,7 +117,7 @@ def _fitted(
 
 
 def _counts_to_try(job: Job) -> list[int]:
-    present, unit = count_of(job.slot), unit_of(job)
+    present, unit = count_of(job.slot), job.unit
     most = 1 - job.nnz / present
     odds = np.exp(np.linspace(_log_odds(min(_FIRST_TRIAL, most / 2)), _log_odds(most), _TRIALS))
     counts = {max(round(present / (1 + each) / unit) * unit, job.nnz) for each in odds}

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,22 +19,22 @@ from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import evaluating, token_masks, try_batch
-from sparselayers.pruning.calibration.block_error import random_signs
+from sparselayers.pruning.calibration.batches import evaluating
+from sparselayers.pruning.calibration.gains import random_signs
 from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.fidelity.losses import class_divergence, relative_error
-from sparselayers.pruning.fidelity.outputs import UnreadableOutput, read_outputs
+from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 
 # Gets a gradient like the slot's Parameter, and the factor that its squares are to be taken with.
 Receiver = Callable[[Slot, Tensor, float], None]
 _FEWEST_DIRECTIONS = 4
-_BARRED = 6e4  # stands for the infinite logit of a class that is ruled out, and fits float16
+_MASKED_LOGIT = 6e4  # stands for the infinite logit of a class that is ruled out, and fits float16
 
 
 def probe(
     model: nn.Module, slots: Sequence[Slot], batches: Mapping[int, Any], receive: Receiver
 ) -> None:
-    """Hand over each slot's gradients for the numbered batches. The model stays as it is."""
+    """Call `receive` with each slot's gradients for the batches. The model stays as it is."""
     repeats = math.ceil(_FEWEST_DIRECTIONS / len(batches))
     factor = 0.0
 
@@ -43,7 +43,13 @@ def probe(
         if gradient is not None:
             receive(slot, gradient.to_dense(), factor)
 
-    with evaluating(model), _detached(model), torch.enable_grad():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        stack.enter_context(Snapshot(model).swapped_in([model]))
+        stack.enter_context(torch.enable_grad())
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
         leaves = [slot.parameter.requires_grad_() for slot in slots]
         for slot, leaf in zip(slots, leaves, strict=True):
             leaf.register_post_accumulate_grad_hook(functools.partial(take, slot))
@@ -76,56 +82,25 @@ def output_error(model: nn.Module, unpruned: Snapshot, number: int, batch: Any) 
     return sum(float(loss(a.float(), b.float(), 1)) for a, b in pairs if a.shape == b.shape)
 
 
-@contextlib.contextmanager
-def _detached(model: nn.Module) -> Iterator[None]:
-    """Swap the parameters for aliases, whose gradients no optimizer, hook or DDP sees."""
-    aliases: dict[int, nn.Parameter] = {}
-    with contextlib.ExitStack() as stack:
-        # cuDNN has no backward pass for a recurrent layer in eval mode.
-        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-        torch.backends.cudnn.enabled = False
-        for module in model.modules():
-            own = {key: each for key, each in module._parameters.items() if each is not None}
-            stack.callback(module._parameters.update, own)
-            for key, parameter in own.items():
-                if id(parameter) not in aliases:
-                    data = parameter.clone() if parameter.is_inference() else parameter.detach()
-                    aliases[id(parameter)] = nn.Parameter(data, requires_grad=False)
-                module._parameters[key] = aliases[id(parameter)]
-            # What was made in inference mode cannot be saved for a backward pass.
-            fixed = {k: b for k, b in module._buffers.items() if b is not None and b.is_inference()}
-            stack.callback(module._buffers.update, fixed)
-            module._buffers.update({key: each.clone() for key, each in fixed.items()})
-            if observers := vars(module).get("_observers"):  # RigL's must see training alone
-                stack.callback(vars(module).update, _observers=observers)
-                del vars(module)["_observers"]
-        yield
-
-
 def _outputs(model: nn.Module, number: int, batch: Any) -> tuple[list[Tensor], bool]:
     """The output as matrices with a row for each prediction, and whether they are logits."""
-    output, masks = try_batch(model, number, batch), token_masks(model, batch)
     try:
-        outputs = list(read_outputs(model, output, masks, None).values())
-    except UnreadableOutput:
-        raise ValueError(
-            "expected the model to return floating-point tensors, whose error can be measured, got "
-            f"a {type(output).__name__} without any. Pass the part that computes its scores."
-        ) from None
-    logits = [rows.clamp_min(-_BARRED) for rows, kind in outputs if kind == "softmax"]
+        outputs = outputs_of(model, number, batch).values()
+    except UnreadableOutput as error:
+        advice = "Pass the part of the model that computes its scores, as floating-point tensors."
+        raise ValueError(f"{error} {advice}") from None
+    logits = [rows.clamp_min(-_MASKED_LOGIT) for rows, kind in outputs if kind == "softmax"]
     matrices = logits or [rows for rows, _ in outputs]
     if not all(each.isfinite().all() for each in matrices):
-        raise ValueError(
-            f"expected a finite output, but calibration batch {number} gives NaN or infinity."
-        )
+        raise ValueError(f"expected a finite output, but batch {number} gives NaN or infinity.")
     return matrices, bool(logits)
 
 
 def _along_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
     """Its covariance is half the softmax's Fisher information."""
-    chances = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    scaled = random_signs(chances, generator).mul_((chances / 2).sqrt_())
-    return scaled.addcmul_(chances, scaled.sum(1, keepdim=True), value=-1)
+    probabilities = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    scaled = random_signs(probabilities, generator).mul_((probabilities / 2).sqrt_())
+    return scaled.addcmul_(probabilities, scaled.sum(1, keepdim=True), value=-1)
 
 
 def _along_features(output: Tensor, generator: torch.Generator) -> Tensor:

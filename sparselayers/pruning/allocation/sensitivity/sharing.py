@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
+from sparselayers.core.indexing import indices_of
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.positions import positions_of
 from sparselayers.core.validation import nnz_for
-from sparselayers.nn.entries import count_of
+from sparselayers.nn.entries import count_of, entries_of
 from sparselayers.nn.slot import Slot
+from sparselayers.pruning.allocation import structures
 from sparselayers.pruning.allocation.sensitivity.allocation import Options, cheapest
-from sparselayers.pruning.allocation.sensitivity.curves import Curve, Scorer, measure_curves
-from sparselayers.pruning.allocation.sensitivity.trials import unit_of
-from sparselayers.pruning.allocation.sensitivity.verification import error_after
+from sparselayers.pruning.allocation.sensitivity.curves import (
+    MOST_BATCHES,
+    Curve,
+    Scorer,
+    measure_curves,
+)
+from sparselayers.pruning.allocation.sensitivity.probing import output_error
+from sparselayers.pruning.calibration import fits_dense, sequential_pruning
+from sparselayers.pruning.calibration.batches import evaluating, random_subset
+from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.methods import Job
 
 # A layer keeps at least this much of its uniform share, since the estimates are for small errors.
 LEAST_SHARE = 0.1
-_OPTIONS = 200
+_OPTIONS, _VALIDATION_BATCHES = 200, 8
 
 
 def share_by_error(
@@ -53,7 +66,7 @@ def share_by_error(
     def error_with(shares: dict[Slot, int]) -> float:
         pruned = [job for job in everyone if shares[job.slot] < count_of(job.slot)]
         jobs = [replace(job, nnz=shares[job.slot]) for job in pruned]
-        return error_after(model, jobs, batches, scores)
+        return _error_after(model, jobs, batches, scores)
 
     # A curve holds for small errors of one layer, and knows nothing of what the next one repairs.
     return counts if counts == even else min(counts, even, key=error_with)
@@ -62,12 +75,12 @@ def share_by_error(
 def _shares(jobs: Sequence[Job], curves: Sequence[Curve], total: int) -> list[int]:
     options = []
     for job, curve in zip(jobs, curves, strict=True):
-        spread = np.geomspace(job.nnz, curve.present, _OPTIONS) / unit_of(job)
-        nnz = np.union1d(spread.round() * unit_of(job), [curve.present])
+        spread = np.geomspace(job.nnz, curve.present, _OPTIONS) / job.unit
+        nnz = np.union1d(spread.round() * job.unit, [curve.present])
         nnz = nnz[nnz <= curve.present]
         options.append(Options(nnz, curve.error_at(nnz)))
     shares = [int(own.costs[at]) for own, at in zip(options, cheapest(options, total), strict=True)]
-    # The options are steps, so a little of the total is over. It goes where it helps most.
+    # The options are steps, so a few weights are left over. They go where they help most.
     gains = [c.error_at(nnz + 1) - c.error_at(nnz) for c, nnz in zip(curves, shares, strict=True)]
     over = max(total - sum(shares), 0)
     for number in np.argsort(gains, kind="stable"):
@@ -81,16 +94,55 @@ def _even_shares(jobs: Sequence[Job], total: int) -> dict[Slot, int]:
     sizes = {job.slot: math.prod(job.slot.layout.shape) for job in jobs}
     shares, left = {}, sum(sizes.values())
     for job in sorted(jobs, key=lambda each: count_of(each.slot) / sizes[each.slot]):
-        share = round(total * sizes[job.slot] / left / unit_of(job)) * unit_of(job)
+        share = round(total * sizes[job.slot] / left / job.unit) * job.unit
         shares[job.slot] = min(max(share, 0), count_of(job.slot))
         total, left = total - shares[job.slot], left - sizes[job.slot]
     return shares
 
 
 def _budget(jobs: Sequence[Job], sparsity: float) -> int:
-    unit, numel = unit_of(jobs[0]), sum(math.prod(job.slot.layout.shape) for job in jobs)
+    unit, numel = jobs[0].unit, sum(math.prod(job.slot.layout.shape) for job in jobs)
     return nnz_for(numel // unit, sparsity) * unit
 
 
 def _least(job: Job, sparsity: float) -> int:
-    return unit_of(job) * max(1, int(LEAST_SHARE * _budget([job], sparsity) / unit_of(job)))
+    return job.unit * max(1, int(LEAST_SHARE * _budget([job], sparsity) / job.unit))
+
+
+def _error_after(
+    model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any], scores: Scorer
+) -> float:
+    """The true output error of all the jobs: prune a snapshot on some batches, and run others."""
+    numbers = random_subset(range(len(batches)), MOST_BATCHES)
+    fitting = [batches[number] for number in numbers[::2]]
+    validation = numbers[1::2][:_VALIDATION_BATCHES] or numbers
+    calibrated = [job for job in jobs if job.method.is_calibrated]
+    others = [job for job in jobs if not job.method.is_calibrated]
+    early, late = (others, []) if fits_dense(calibrated, {}) else ([], others)
+    with evaluating(model), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they come again when the model itself is pruned
+        unpruned = Snapshot(model)
+        with Snapshot(model).swapped_in([model]):
+            if calibrated:
+                with sequential_pruning(model, calibrated, fitting, {}) as blocks:
+                    _prune_by_scores(early, scores)
+                    blocks.prune(_zero_the_rest)
+            _prune_by_scores(late, scores)
+            return sum(output_error(model, unpruned, n, batches[n]) for n in validation)
+
+
+def _prune_by_scores(jobs: Sequence[Job], scores: Scorer) -> None:
+    for job in jobs:
+        entries = entries_of(job.slot)
+        structure = (job.structure, job.n, job.m, job.slot.layout.positions)
+        kept = indices_of(structures.keep(scores(job), job.nnz, *structure))
+        _zero_the_rest(job, entries.pattern_of(kept), entries.values[kept])
+
+
+def _zero_the_rest(job: Job, pattern: SparsityPattern, values: Tensor) -> None:
+    """A snapshot's Parameter is its own, but its memory and the layer's pattern are the model's."""
+    slot, matrix = job.slot, SparseMatrix(pattern, values).to_dense()
+    if slot.is_sparse:
+        slot.parameter.data = matrix.take(positions_of(slot.pattern))
+    else:
+        slot.parameter.data = slot.layout.as_stock(matrix).contiguous()

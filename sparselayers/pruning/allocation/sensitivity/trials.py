@@ -18,17 +18,12 @@ from sparselayers.core.positions import positions_of, row_indices
 from sparselayers.nn.entries import Entries, count_of
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.allocation import structures
-from sparselayers.pruning.calibration.gather import Inputs
 from sparselayers.pruning.calibration.matrices import prune_matrix
+from sparselayers.pruning.calibration.statistics import InputStats
 from sparselayers.pruning.methods import Job
 
 _SAMPLED_ROWS, _FEWEST_OF_A_PART = 32, 4
 _SAMPLED_WEIGHTS = 2**16  # so short rows, which cost little, are more
-
-
-def unit_of(job: Job) -> int:
-    """How many weights go or stay together."""
-    return job.n * job.m if job.structure == "block" else 1
 
 
 class Trials:
@@ -78,9 +73,9 @@ class ScoredTrials(Trials):
 class FittedTrials(Trials):
     """For a calibrated method, which runs on a sample of the rows: each is fitted by itself."""
 
-    def __init__(self, job: Job, counts: Sequence[int], inputs: Inputs) -> None:
+    def __init__(self, job: Job, counts: Sequence[int], inputs: InputStats) -> None:
         super().__init__(job, counts)
-        slot, unit = job.slot, unit_of(job)
+        slot, unit = job.slot, job.unit
         # Where the weight is applied transposed, its rows are inputs and must be fitted together.
         self._rows = _sample(job, is_whole=inputs.use.is_transposed).to(slot.parameter.device)
         weight = _as_matrix(slot, _stored(slot))[self._rows].to(self._dtype)
@@ -90,28 +85,30 @@ class FittedTrials(Trials):
         shares = [min(round(count * sampled / present / unit) * unit, sampled) for count in counts]
         results = (prune_matrix(replace(job, nnz=nnz), inputs, rows=self._rows) for nnz in shares)
         self._changes = torch.stack([result.weight - weight for result in results])
-        # What a row is expected to have at stake, up to a factor.
+        # Each row's expected saliency, up to a factor.
         gains = 1 if inputs.gains is None else inputs.gains[self._rows].to(weight)
         self._expected = (gains * torch.linalg.vector_norm(weight, dim=1)).cpu().double()
-        self._all_stakes = self._sampled_stakes = 0.0
+        self._total_saliency = self._sampled_saliency = 0.0
 
     def add(self, gradient: Tensor, factor: float) -> None:
-        """The sample gives the error as a share of the stakes, which all the rows measure."""
+        """The sample gives the error per saliency (the norm of G × W), which all rows measure."""
         slot, gradient = self._slot, gradient.to(self._dtype)
-        stakes = torch.linalg.vector_norm(_as_matrix(slot, gradient * _stored(slot)), dim=1)
+        saliency = torch.linalg.vector_norm(_as_matrix(slot, gradient * _stored(slot)), dim=1)
         effects = (self._changes * _as_matrix(slot, gradient)[self._rows]).sum(2)
-        stakes, effects = (each.cpu().double() * math.sqrt(factor) for each in (stakes, effects))
-        own = stakes[self._rows.cpu()]
+        saliency, effects = (
+            each.cpu().double() * math.sqrt(factor) for each in (saliency, effects)
+        )
+        own = saliency[self._rows.cpu()]
         # Else one rare unit, in one batch that the model is unsure of, would outweigh the sample.
         weights = (self._expected / own).masked_fill_(own == 0, 0)
         self._sums += effects.square() @ weights
-        self._sampled_stakes += float(own.square() @ weights)
-        self._all_stakes += float(stakes.square().sum())
+        self._sampled_saliency += float(own.square() @ weights)
+        self._total_saliency += float(saliency.square().sum())
 
     def errors(self) -> Tensor:
-        if self._sampled_stakes == 0:  # then each trial loses at most what all the weights do
-            return torch.full_like(self._sums, self._all_stakes)
-        return self._sums * (self._all_stakes / self._sampled_stakes)
+        if self._sampled_saliency == 0:  # then each trial loses at most what all the weights do
+            return torch.full_like(self._sums, self._total_saliency)
+        return self._sums * (self._total_saliency / self._sampled_saliency)
 
 
 def _sample(job: Job, *, is_whole: bool) -> Tensor:

@@ -1,7 +1,7 @@
-"""Follow a weight through the hands of a parent that reads it and never calls its layer.
+"""Track views and copies of a weight, for a parent that uses it without calling its layer.
 
-Whatever only moves a weight's entries about is noted. When the result is multiplied, the same
-moves are made on the entries' numbers, which shows where each entry meets the input.
+Each operation that only rearranges the weight is recorded. When the result is multiplied, the
+operations are replayed on the entries' indices, which shows the input feature that each one meets.
 """
 
 from __future__ import annotations
@@ -29,17 +29,17 @@ _MOVES = (
 CASTS, MOVES = frozenset(_CASTS.split()), frozenset(_MOVES.split())
 
 
-class _Origin(NamedTuple):
+class _View(NamedTuple):
     slots: frozenset[Slot]
-    numbers: Callable[[], Tensor]  # in the tensor's shape; -1 where an entry is of no weight
+    indices: Callable[[], Tensor]  # in the tensor's shape; -1 where an entry is of no weight
 
 
-class Origins:
+class WeightViews:
     """Knows which tensors are made of the weights of `slots`."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._known: Any = WeakIdKeyDictionary()
-        self._first: dict[Slot, int] = {}  # the number of each weight's first entry
+        self._first: dict[Slot, int] = {}  # the index of each weight's first entry
         count = 0
         for slot in slots:
             self._first[slot], count = count, count + math.prod(slot.layout.shape)
@@ -47,89 +47,89 @@ class Origins:
                 self._known[getattr(slot.module, slot.name)] = self._of_weight(slot)
 
     def slots_in(self, tensor: Any) -> frozenset[Slot]:
-        origin = self._of(tensor)
-        return frozenset() if origin is None else origin.slots
+        view = self._of(tensor)
+        return frozenset() if view is None else view.slots
 
     def note(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Remember a call of one of CASTS or MOVES."""
         moved = tensors_in(args[0] if args else list(kwargs.values())[:1])
-        origins = {id(each): origin for each in moved if (origin := self._of(each))}
-        if not origins or (name == "view" and result.dtype != moved[0].dtype):
+        views = {id(each): view for each in moved if (view := self._of(each))}
+        if not views or (name == "view" and result.dtype != moved[0].dtype):
             return
         if name in CASTS:
             if isinstance(result, Tensor):
-                self._known[result] = origins[id(moved[0])]
+                self._known[result] = views[id(moved[0])]
             return
 
-        def numbered(tensor: Tensor) -> Tensor:
-            if id(tensor) in origins:
-                return origins[id(tensor)].numbers()
+        def as_indices(tensor: Tensor) -> Tensor:
+            if id(tensor) in views:
+                return views[id(tensor)].indices()
             is_moved = any(tensor is each for each in moved)
             return torch.full(tensor.shape, -1, device=tensor.device) if is_moved else tensor
 
         def replay(index: int) -> Tensor:
-            same_args, same_kwargs = tree_map_only(Tensor, numbered, (args, kwargs))
-            if name == "view":  # the numbers need not lie in memory as the weight does
+            same_args, same_kwargs = tree_map_only(Tensor, as_indices, (args, kwargs))
+            if name == "view":  # the indices need not lie in memory as the weight does
                 return same_args[0].reshape(shapes[index])
             return tensors_in(func(*same_args, **same_kwargs))[index]
 
-        slots = frozenset().union(*(origin.slots for origin in origins.values()))
+        slots = frozenset().union(*(view.slots for view in views.values()))
         shapes = [each.shape for each in tensors_in(result)]
         for index, each in enumerate(tensors_in(result)):
             if not any(each is one for one in moved):
-                self._known[each] = _Origin(slots, lambda index=index: replay(index))  # type: ignore[misc]
+                self._known[each] = _View(slots, lambda index=index: replay(index))  # type: ignore[misc]
 
     def products(self, factors: Factors) -> Iterator[Product]:
-        origin = self._of(factors.weight)
-        if origin is None or self._of(factors.input) is not None:
+        view = self._of(factors.weight)
+        if view is None or self._of(factors.input) is not None:
             return
-        input, numbers = factors.arrange(factors.input, origin.numbers())
-        if numbers.dim() < 2 or not numbers.numel():
+        input, indices = factors.arrange(factors.input, view.indices())
+        if indices.dim() < 2 or not indices.numel():
             return
-        matrices = numbers.reshape(-1, *numbers.shape[-2:])
-        for slot in sorted(origin.slots, key=self._first.__getitem__):
+        matrices = indices.reshape(-1, *indices.shape[-2:])
+        for slot in sorted(view.slots, key=self._first.__getitem__):
             own = matrices - self._first[slot]
             if len(own) == 1 or bool((own == own[:1]).all()):
                 yield from _products_of(slot, input, own[0])
-            elif input.dim() == numbers.dim() == 3 and len(input) == len(own):
+            elif input.dim() == indices.dim() == 3 and len(input) == len(own):
                 yield from _grouped_products_of(slot, input, own)
 
-    def _of(self, tensor: Any) -> _Origin | None:
+    def _of(self, tensor: Any) -> _View | None:
         if not isinstance(tensor, Tensor):
             return None
         if isinstance(tensor, LazyWeight) and tensor._dense is None:
             return self._of_weight(tensor._slot) if tensor._slot in self._first else None
-        origin: _Origin | None = self._known.get(tensor)
-        return origin
+        view: _View | None = self._known.get(tensor)
+        return view
 
-    def _of_weight(self, slot: Slot) -> _Origin:
+    def _of_weight(self, slot: Slot) -> _View:
         first, layout, device = self._first[slot], slot.layout, slot.parameter.device
         end = first + math.prod(layout.shape)
-        return _Origin(
+        return _View(
             frozenset([slot]), lambda: layout.as_stock(torch.arange(first, end, device=device))
         )
 
 
-def _grouped_products_of(slot: Slot, inputs: Tensor, numbers: Tensor) -> Iterator[Product]:
-    layout, in_order = slot.layout, torch.arange(numbers.numel(), device=numbers.device)
-    is_whole = numbers.numel() == math.prod(layout.shape) and len(numbers) == layout.parts
-    is_whole = is_whole and numbers.shape[2] == layout.matrix_shape[1]
-    if is_whole and torch.equal(numbers.reshape(-1), in_order):
+def _grouped_products_of(slot: Slot, inputs: Tensor, indices: Tensor) -> Iterator[Product]:
+    layout, in_order = slot.layout, torch.arange(indices.numel(), device=indices.device)
+    is_whole = indices.numel() == math.prod(layout.shape) and len(indices) == layout.parts
+    is_whole = is_whole and indices.shape[2] == layout.matrix_shape[1]
+    if is_whole and torch.equal(indices.reshape(-1), in_order):
         yield Product(slot, inputs, is_read=True, is_grouped=True)
         return
-    for input, matrix in zip(inputs, numbers, strict=True):
+    for input, matrix in zip(inputs, indices, strict=True):
         yield from _products_of(slot, input, matrix)
 
 
-def _products_of(slot: Slot, input: Tensor, numbers: Tensor) -> Iterator[Product]:
-    """What `input` times an (out, in) matrix of these entries is to the slot's own matrix."""
+def _products_of(slot: Slot, input: Tensor, indices: Tensor) -> Iterator[Product]:
+    """Express `input` times this (out, in) matrix of entries as products of the slot's own."""
     (rows, cols), parts = slot.layout.matrix_shape, slot.layout.parts
-    is_own = (numbers >= 0) & (numbers < rows * cols)
+    is_own = (indices >= 0) & (indices < rows * cols)
     outputs, features = is_own.any(1).nonzero()[:, 0], is_own.any(0).nonzero()[:, 0]
     if not len(outputs) or int(is_own.count_nonzero()) != len(outputs) * len(features):
         return
     # The entries that the first and the last output take from each feature.
-    edges = numbers[outputs[[0, -1]]][:, features]
+    edges = indices[outputs[[0, -1]]][:, features]
     row, col = edges // cols, edges % cols
     is_plain = torch.equal(col[0], col[1]) and bool((row == row[:, :1]).all())
     if not is_plain and not (parts == 1 and torch.equal(row[0], row[1])):
@@ -138,6 +138,6 @@ def _products_of(slot: Slot, input: Tensor, numbers: Tensor) -> Iterator[Product
     if not (input.shape[-1] == width and torch.equal(places, features) and len(places) == width):
         blank = input.new_zeros(*input.shape[:-1], width)
         input = blank.index_add_(-1, places, input.index_select(-1, features))
-    reached = (numbers[outputs, features[0]] // (rows // parts * cols)).unique().tolist()
+    reached = (indices[outputs, features[0]] // (rows // parts * cols)).unique().tolist()
     for part in [None] if len(reached) == parts else reached:
         yield Product(slot, input, part, is_read=True, is_transposed=not is_plain)

@@ -1,4 +1,4 @@
-"""The user's own scores: a function as a rule's `method`."""
+"""A user's scoring function as a rule's `method`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class ScoredWeight:
         return self._slot.layout.as_matrix(gradient.to_dense()).take(self._entries.positions())
 
 
-class OwnScores(Method):
+class CustomScores(Method):
     """A function that a rule has in place of a method's name."""
 
     name, goes_by_values = "the scoring function", False
@@ -65,4 +65,4 @@ class OwnScores(Method):
         return scores.detach().to(entries.values.device, dtype)
 
 
-METHODS.for_function = OwnScores
+METHODS.for_function = CustomScores

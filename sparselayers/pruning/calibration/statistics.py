@@ -1,4 +1,4 @@
-"""Run the batches through one block, and sum up what its layers receive."""
+"""Run the batches through one block, and accumulate statistics of its layers' inputs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,10 @@ from torch import Tensor
 
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import token_masks
-from sparselayers.pruning.calibration.listening import Listener
+from sparselayers.pruning.calibration.analysis import Analysis, Block, Usage
+from sparselayers.pruning.calibration.capture import ProductHook
 from sparselayers.pruning.calibration.products import Product
-from sparselayers.pruning.calibration.replay import SeenEnough, Stream
-from sparselayers.pruning.calibration.sampling import needed_batches
-from sparselayers.pruning.calibration.survey import Block, Survey, Use
+from sparselayers.pruning.calibration.replay import BlockRunner, StopForward
 from sparselayers.pruning.methods import Job
 from sparselayers.pruning.methods.moments import Moments, full_precision
 
@@ -26,39 +24,40 @@ from sparselayers.pruning.methods.moments import Moments, full_precision
 _ROWS_PER_SAMPLE, _ROWS_PER_COLUMN = 256, 16
 
 
-class Shortfall:
-    """Sums of E: what a weight's outputs lack, through the pruning before it, of the dense ones."""
+class ErrorSums:
+    """Sums of E = (X_dense − X) Wᵀ, the output error that the layers pruned earlier cause."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.weight, self.pull = weight, torch.zeros_like(weight)
+        self.weight, self.cross_term = weight, torch.zeros_like(weight)
         self.total, self.squares = weight.new_zeros(2, len(weight))
 
     def add(self, rows: Tensor, dense_rows: Tensor) -> None:
         with full_precision(rows.device):
             rows = rows.to(self.weight)
-            lack = (dense_rows.to(self.weight) - rows) @ self.weight.t()
-            self.pull.addmm_(lack.t(), rows)
-        self.total += lack.sum(0)
-        self.squares += lack.square_().sum(0)
+            error = (dense_rows.to(self.weight) - rows) @ self.weight.t()
+            self.cross_term.addmm_(error.t(), rows)
+        self.total += error.sum(0)
+        self.squares += error.square_().sum(0)
 
 
 @dataclass
-class Inputs:
+class InputStats:
     """What one weight received. The lists have an item for each part, None if it got nothing."""
 
-    use: Use
+    use: Usage
     moments: list[Moments | None]  # shared by the layers that have the same input
-    shortfalls: list[Shortfall | None]
-    gains: Tensor | None = None  # by which each row's error counts
+    error_sums: list[ErrorSums | None]
+    gains: Tensor | None = None  # the factor of each row's error
 
 
-def gather(
-    survey: Survey, block: Block, jobs: Sequence[Job], stream: Stream, dense: Stream | None = None
-) -> dict[Slot, Inputs]:
+def collect_stats(
+    block: Block, jobs: Sequence[Job], runner: BlockRunner, dense: BlockRunner | None = None
+) -> dict[Slot, InputStats]:
     """`dense` runs the unpruned model, for the methods that aim at its outputs."""
-    numbers, slots = needed_batches(survey, block, jobs), [job.slot for job in jobs]
-    sums = _Sums(survey, jobs, surplus=len(block.spans) / max(len(numbers), 1))
-    uses = {slot: survey.uses[slot] for slot in slots}
+    analysis = runner.analysis
+    numbers, slots = analysis.needed_batches(block, jobs), [job.slot for job in jobs]
+    sums = _Accumulator(analysis, jobs, surplus=len(block.spans) / max(len(numbers), 1))
+    uses = {slot: analysis.uses[slot] for slot in slots}
     # Rows that a router has chosen are not those of the same tokens in the two models.
     paired = [job.slot for job in jobs if job.method.fits_dense and not uses[job.slot].is_routed]
     for number in numbers if any(use.calls for use in uses.values()) else ():
@@ -67,10 +66,9 @@ def gather(
         if dense is not None and paired:
             keep = functools.partial(_keep, originals)
             own = {slot: uses[slot] for slot in paired}
-            dense.run(number, span, paired, functools.partial(_Counting, own, number, keep))
-        masks = token_masks(survey.model, survey.batches[number])
-        add = functools.partial(sums.add, number, masks, originals)
-        stream.run(number, span, slots, functools.partial(_Counting, uses, number, add))
+            dense.run(number, span, paired, functools.partial(_CountingHook, own, number, keep))
+        add = functools.partial(sums.add, number, analysis.masks(number), originals)
+        runner.run(number, span, slots, functools.partial(_CountingHook, uses, number, add))
     return sums.inputs
 
 
@@ -78,47 +76,48 @@ def _keep(originals: dict[Slot, list[Product]], product: Product, call: int) -> 
     originals[product.slot][call:] = [product._replace(input=product.input.clone())]
 
 
-class _Counting(Listener):
-    """Numbers each weight's products, and ends the pass once none is to be expected."""
+class _CountingHook(ProductHook):
+    """Numbers each weight's products, and ends the pass after the last one."""
 
     def __init__(
-        self, uses: dict[Slot, Use], number: int, receive: Callable[[Product, int], None]
+        self, uses: dict[Slot, Usage], number: int, receive: Callable[[Product, int], None]
     ) -> None:
-        self._receive, self._heard = receive, Counter[Slot]()
+        self._receive, self._counts = receive, Counter[Slot]()
         self._awaited: dict[tuple[Slot, int | None], int] = {}
         for slot, use in uses.items():
             calls = use.calls.get(number, Counter())
-            # An expert that had no token in the survey may get one now.
+            # An expert that had no token in the analysis may get one now.
             for part in calls if None in calls else range(slot.layout.parts):
                 self._awaited[slot, part] = calls[part] or 1
 
     def before(self, product: Product) -> None:
-        self._receive(product, self._heard[product.slot])
-        self._heard[product.slot] += 1
+        self._receive(product, self._counts[product.slot])
+        self._counts[product.slot] += 1
         key = (product.slot, product.part)
         if (left := self._awaited.pop(key, 0) - 1) > 0:
             self._awaited[key] = left
         if not self._awaited:
-            raise SeenEnough
+            raise StopForward
 
 
-class _Sums:
-    def __init__(self, survey: Survey, jobs: Sequence[Job], surplus: float) -> None:
+class _Accumulator:
+    """Weights that get the same input share one Moments."""
+
+    def __init__(self, analysis: Analysis, jobs: Sequence[Job], surplus: float) -> None:
         self._surplus = surplus
         groups: dict[object, list[Job]] = {}
         for job in jobs:
-            use, layout = survey.uses[job.slot], job.slot.layout
+            use, layout = analysis.uses[job.slot], job.slot.layout
             is_plain = len(layout.shape) == 2 and layout.parts == 1 and not use.is_transposed
             groups.setdefault(tuple(use.inputs) if is_plain else job.slot, []).append(job)
-        self.inputs: dict[Slot, Inputs] = {}
-        self._is_full: dict[Slot, bool] = {}  # of the first of each group, which adds for all
+        self.inputs: dict[Slot, InputStats] = {}
+        self._needs_hessian: dict[Slot, bool] = {}  # for the first weight of each input, which sums
         for group in groups.values():
-            self._is_full[group[0].slot] = any(job.method.needs_hessian for job in group)
+            self._needs_hessian[group[0].slot] = any(job.method.needs_hessian for job in group)
             moments: list[Moments | None] = [None] * group[0].slot.layout.parts
             for job in group:
-                self.inputs[job.slot] = Inputs(
-                    survey.uses[job.slot], moments, [None] * len(moments)
-                )
+                use = analysis.uses[job.slot]
+                self.inputs[job.slot] = InputStats(use, moments, [None] * len(moments))
 
     def add(
         self,
@@ -138,17 +137,17 @@ class _Sums:
             if original.part == product.part and _differ(original.input, product.input)
         ]
         for (part, rows), *dense in zip(rows_of(product), *same, strict=True):
-            if slot in self._is_full:
+            if slot in self._needs_hessian:
                 self._moments(slot, part, rows.shape[1]).add(rows)
             if dense:
-                self._shortfall(slot, part).add(rows, dense[0][1])
+                self._error_sums(slot, part).add(rows, dense[0][1])
 
     def _rows_by_part(
         self, masks: list[Tensor], seed: tuple[int, int], product: Product
     ) -> Iterator[tuple[int, Tensor]]:
         slot, use = product.slot, self.inputs[product.slot].use
         layout, share = slot.layout, 1.0
-        if layout.positions > 1 and self._is_full[slot] and use.rows:
+        if layout.positions > 1 and self._needs_hessian[slot] and use.rows:
             least = _ROWS_PER_COLUMN * layout.matrix_shape[1] * self._surplus
             share = max(_ROWS_PER_SAMPLE * use.samples, least) / use.rows
         parts = range(layout.parts) if product.part is None else [product.part]
@@ -161,21 +160,19 @@ class _Sums:
                 yield from zip(parts, chunk.expand(len(parts), -1, -1), strict=True)
 
     def _moments(self, slot: Slot, part: int, features: int) -> Moments:
-        each = self.inputs[slot].moments
+        moments, is_full = self.inputs[slot].moments, self._needs_hessian[slot]
         with lasting_tensors():
-            each[part] = found = each[part] or Moments(
-                features, self._is_full[slot], slot.parameter
-            )
+            moments[part] = found = moments[part] or Moments(features, is_full, slot.parameter)
         return found
 
-    def _shortfall(self, slot: Slot, part: int) -> Shortfall:
+    def _error_sums(self, slot: Slot, part: int) -> ErrorSums:
         inputs = self.inputs[slot]
-        if not any(inputs.shortfalls):
+        if not any(inputs.error_sums):
             matrix = slot.layout.as_matrix(slot.stock_tensor().detach())
             matrix = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
             matrix = matrix.t() if inputs.use.is_transposed else matrix
-            inputs.shortfalls = [Shortfall(rows) for rows in matrix.chunk(slot.layout.parts)]
-        return inputs.shortfalls[part]  # type: ignore[return-value]
+            inputs.error_sums = [ErrorSums(rows) for rows in matrix.chunk(slot.layout.parts)]
+        return inputs.error_sums[part]  # type: ignore[return-value]
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:

@@ -1,12 +1,14 @@
-"""Watch where the data flows in one forward pass.
+"""Trace the data flow of a forward pass.
 
-A step is a call of a unit. The code between steps is glue, which every later pass runs again.
+A step is one call of a unit (see blocks.py). The code between steps is never skipped, so the trace
+records which step's outputs that code reads, and until when.
 """
 
 from __future__ import annotations
 
 import contextlib
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,16 +21,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparselayers.core.torch_compat import base_of, call_with_hooks, tree_leaves, version_of
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import tensors_in
+from sparselayers.pruning.calibration.products import Product
 
 Source = tuple[int, int]  # a step, and a leaf of its output
-_EXITS = frozenset(
+_STATISTICS = ("running_mean", "running_var")
+# These turn a tensor into Python values, on which control flow may depend.
+_TO_PYTHON = frozenset(
     ["item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"]
 )
 
 
 class Tag(NamedTuple):
-    sources: frozenset[Source] = frozenset()  # what glue made the tensor from
-    depth: int = 0  # how many products with a weight lie behind it, one after another
+    sources: frozenset[Source] = frozenset()  # the outputs of steps that it was computed from
+    depth: int = 0  # the longest chain of products with a weight that led to it
     is_routed: bool = False  # whether the data decided which rows it has
 
 
@@ -36,17 +41,17 @@ class Tag(NamedTuple):
 class Trace:
     steps: list[nn.Module] = field(default_factory=list)
     last_use: dict[Source, int] = field(default_factory=dict)  # the last step that needs it
-    prints: list[Tensor] = field(default_factory=list)  # of each step's output, if asked for
+    fingerprints: list[Tensor] = field(default_factory=list)  # of each step's output, if asked for
     inputs: dict[int, list[tuple[Slot, Tensor]]] = field(default_factory=dict)  # likewise, by step
 
 
-class Flow(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     """Tags each tensor that comes from the data. `on_use` gets the operands of every operation."""
 
-    def __init__(self, keeps_prints: bool, on_use: Callable[[list[Tensor]], None]) -> None:
+    def __init__(self, fingerprints: bool, on_use: Callable[[list[Tensor]], None]) -> None:
         super().__init__()
         self.trace, self.is_in_step = Trace(), False
-        self._keeps_prints, self._on_use = keeps_prints, on_use
+        self._fingerprints, self._on_use = fingerprints, on_use
         self._tags: Any = WeakIdKeyDictionary()
         self._is_paused = False
 
@@ -62,8 +67,8 @@ class Flow(TorchFunctionMode):
         tag: Tag = self._tags.get(tensor, Tag())
         return tag
 
-    def deepen(self, output: Any, input: Tensor) -> None:
-        """Note that `output` is the product of a weight and `input`."""
+    def note_product(self, output: Any, input: Tensor) -> None:
+        """Record that `output` is the product of a weight and `input`."""
         depth = self.tag_of(input).depth + 1
         for tensor in tensors_in(output):
             tag = self.tag_of(tensor)
@@ -77,12 +82,12 @@ class Flow(TorchFunctionMode):
 
     def note_input(self, slot: Slot, input: Tensor) -> None:
         self.use([input])
-        if self._keeps_prints and self.is_in_step:
+        if self._fingerprints and self.is_in_step:
             with self.paused():
-                heard = self.trace.inputs.setdefault(len(self.trace.steps), [])
-                heard.append((slot, print_of(input)))
+                inputs = self.trace.inputs.setdefault(len(self.trace.steps), [])
+                inputs.append((slot, fingerprint(input)))
 
-    def pass_over(self, count: int) -> int:
+    def skip(self, count: int) -> int:
         return 0
 
     def step(self, unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -91,18 +96,18 @@ class Flow(TorchFunctionMode):
         for tensor in given:
             self._tags[tensor] = self.tag_of(tensor)
         is_routed = any(self.tag_of(tensor).is_routed for tensor in given)
-        handed_on, self.is_in_step = watch_arguments(given), True
+        index_of, self.is_in_step = watch_arguments(given), True
         output = call_with_hooks(unit, *args, **kwargs)
         self.is_in_step = False
         for index, leaf in enumerate(tree_leaves(output)):
-            if isinstance(leaf, Tensor) and handed_on(leaf) is None:
+            if isinstance(leaf, Tensor) and index_of(leaf) is None:
                 source = frozenset([(len(self.trace.steps), index)])
                 is_choice = self.tag_of(leaf).is_routed and not leaf.is_floating_point()
                 self._tags[leaf] = Tag(source, 0, is_routed or is_choice)
         self.trace.steps.append(unit)
-        if self._keeps_prints:
+        if self._fingerprints:
             with self.paused():
-                self.trace.prints.append(print_of(output))
+                self.trace.fingerprints.append(fingerprint(output))
         return output
 
     def __torch_function__(
@@ -111,7 +116,7 @@ class Flow(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         made = tensors_in(args[0] if name == "__setitem__" else result)
-        if self._is_paused or not (made or name in _EXITS):
+        if self._is_paused or not (made or name in _TO_PYTHON):
             return result
         given = tensors_in((args, kwargs))
         self._on_use(given)
@@ -125,7 +130,7 @@ class Flow(TorchFunctionMode):
         has_choice = has_floats and not all(tensor.is_floating_point() for tensor in made)
         if self.is_in_step:
             self.use(tagged)
-        elif name in _EXITS or has_choice:  # glue may decide by it, so it needs the true values
+        elif name in _TO_PYTHON or has_choice:  # control flow may depend on the true values
             self.use(tagged, sys.maxsize)
         written = [base_of(tensor) for tensor in made if given and tensor is given[0]]
         for tensor in (*made, *(base for base in written if base is not None)):
@@ -136,7 +141,7 @@ class Flow(TorchFunctionMode):
 
 
 def watch_arguments(given: list[Tensor]) -> Callable[[Tensor], int | None]:
-    """A function that tells which of the tensors a call has returned as it was, if any."""
+    """A function that gives an output's index in `given`, if the call returned it unchanged."""
     versions = [_version(tensor) for tensor in given]
 
     def place_of(leaf: Tensor) -> int | None:
@@ -150,11 +155,64 @@ def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else version_of(tensor)
 
 
-def print_of(output: Any) -> Tensor:
-    """A few sums by which to recognise an output."""
+def fingerprint(output: Any) -> Tensor:
+    """A few sums that tell whether two outputs are equal."""
     sums = [torch.zeros(2)]
     for tensor in tensors_in(output):
         if tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested:
             sizes = tensor.float().abs().nan_to_num_(0, 0, 0).clamp_(max=1e20).reshape(-1)
             sums.append(torch.stack([sizes.sum(), sizes[::3].sum()]).cpu())
     return torch.cat(sums)
+
+
+class NormFinder:
+    """Finds the BatchNorm that alone reads a layer's output, and reads nothing else."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._norms = [
+            module
+            for module in model.modules()
+            if all(isinstance(module._buffers.get(name), Tensor) for name in _STATISTICS)
+        ]
+        self._producers: Any = WeakIdKeyDictionary()  # of the layers' outputs
+        self._consumers: dict[Slot, set[nn.Module | None]] = defaultdict(set)
+        self._sources: dict[nn.Module, set[Slot | None]] = defaultdict(set)
+        self._unclaimed: Counter[Slot] = Counter()
+        self._is_in_norm = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for norm in self._norms:
+                hooks.enter_context(norm.register_forward_pre_hook(self._enter))
+                hooks.enter_context(norm.register_forward_hook(self._leave))
+            yield
+
+    def note_output(self, product: Product, output: Any) -> None:
+        slot = product.slot
+        self._unclaimed[slot] += 1
+        # Only with its weight's rank does an output have the layer's outputs second, as channels.
+        if not product.is_read and slot.name == "weight" and output.dim() == len(slot.layout.shape):
+            self._producers[output] = slot
+
+    def note_use(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self._norms and not self._is_in_norm else ():
+            if tensor in self._producers:
+                self._consumers[self._producers[tensor]].add(None)
+
+    def norm_after(self, slot: Slot) -> nn.Module | None:
+        if self._unclaimed[slot] or len(self._consumers[slot]) != 1:
+            return None
+        (norm,) = self._consumers[slot]
+        return norm if norm is not None and self._sources[norm] == {slot} else None
+
+    def _enter(self, norm: nn.Module, args: tuple[Any, ...]) -> None:
+        self._is_in_norm = True
+        slot = self._producers.get(args[0]) if args and isinstance(args[0], Tensor) else None
+        self._sources[norm].add(slot)
+        if slot is not None:
+            self._consumers[slot].add(norm)
+            self._unclaimed[slot] -= 1
+
+    def _leave(self, norm: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        self._is_in_norm = False

@@ -3,14 +3,13 @@ import gc
 
 import pytest
 import torch
-from calibration_oracle import halving_jobs, run, surgeon, wanda_half, weight_of
+from calibration_oracle import halving_jobs, prune_calibrated, run, surgeon, wanda_half, weight_of
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration import prune_calibrated
 from sparselayers.pruning.methods import METHODS, Job
 from sparselayers.pruning.methods.moments import Moments
 

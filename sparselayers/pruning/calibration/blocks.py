@@ -1,7 +1,8 @@
-"""Cut a model into units: the modules that are run, skipped and pruned as a whole.
+"""Find a model's blocks, and route their calls.
 
-A unit is a repeated block, such as a Transformer layer with its experts or a ResNet's bottleneck.
-Outside such blocks it is a layer, or a module that holds nothing to prune.
+Calibration runs, skips and prunes a model in units. A unit is a repeated block, such as a
+Transformer layer with its experts or a ResNet's bottleneck. Outside such blocks it is a layer, or a
+module that holds nothing to prune.
 """
 
 from __future__ import annotations
@@ -45,9 +46,23 @@ def find_units(
     return list(dict.fromkeys(units_in(model, False)))
 
 
+def outermost_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The names of the outermost blocks that a ModuleList holds or a Sequential repeats."""
+    blocks = _repeated_in(module) if isinstance(module, nn.Sequential) else []
+    blocks = _containers_in(module) if isinstance(module, nn.ModuleList) else blocks
+    for name, child in module.named_children():
+        if child in blocks and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield prefix + name
+        else:
+            yield from outermost_blocks(child, f"{prefix}{name}.")
+
+
+def _containers_in(parent: nn.Module) -> list[nn.Module]:
+    return [child for child in parent.children() if any(True for _ in child.children())]
+
+
 def _repeated_in(parent: nn.Module) -> list[nn.Module]:
-    containers = [child for child in parent.children() if any(True for _ in child.children())]
-    counts = Counter(map(type, containers))
+    counts = Counter(map(type, containers := _containers_in(parent)))
     return [child for child in containers if counts[type(child)] > 1]
 
 
@@ -79,14 +94,14 @@ def _chained(blocks: set[nn.Module], run: Callable[[], object]) -> set[nn.Module
 
 class Handler(Protocol):
     def step(self, unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Stand in for a call of a unit, other than from within a unit."""
+        """Replace a call of a unit. Calls from within a unit are not routed."""
 
-    def pass_over(self, count: int) -> int:
-        """How many of the next `count` steps, which form a chain, are not even to be called."""
+    def skip(self, count: int) -> int:
+        """How many of the next `count` steps, which form a Sequential, to leave out altogether."""
 
 
-class Switchboard:
-    """Hands the units' calls to a handler, ahead of their hooks."""
+class BlockRouter:
+    """Routes the units' calls to a handler, before their own hooks run."""
 
     _handler: Handler | None = None
 
@@ -119,7 +134,7 @@ class Switchboard:
         if len(args) != 1 or kwargs:  # torch's own error, or its own reading of a keyword
             return nn.Sequential.forward(module, *args, **kwargs)
         (input,), chain = args, list(module)
-        first = 0 if self._handler is None else self._handler.pass_over(len(chain))
+        first = 0 if self._handler is None else self._handler.skip(len(chain))
         for index in range(first, len(chain)):
             input = chain[index](input)
         return input

@@ -1,4 +1,4 @@
-"""Hear the input of every product with a layer's weight, whoever computes it."""
+"""Capture the input of each product with a weight, whether its layer or a parent computes it."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from sparselayers.nn.conversion.change import opened
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.products import FACTORS, Factors, Product
-from sparselayers.pruning.calibration.reading import CASTS, MOVES, Origins
+from sparselayers.pruning.calibration.weight_views import CASTS, MOVES, WeightViews
 
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 
 
-class Listener:
+class ProductHook:
     def before(self, product: Product) -> None:
         """Called before the product is computed, where that is possible."""
 
@@ -31,33 +31,33 @@ class Listener:
 
 
 @contextlib.contextmanager
-def listening(slots: Sequence[Slot], listener: Listener) -> Iterator[None]:
-    """Report the products of `slots`. torch's Transformer modules keep off their fused paths."""
+def capture_products(slots: Sequence[Slot], hook: ProductHook) -> Iterator[None]:
+    """Call the hook for each product of `slots`. torch's Transformer fast path is off meanwhile."""
     with contextlib.ExitStack() as stack:
-        ear = _Ear(slots, listener)
+        mode = InputCaptureMode(slots, hook)
         for module in dict.fromkeys(slot.module for slot in slots):
-            stack.enter_context(module.register_forward_pre_hook(ear.enter, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(ear.leave))
-        for slot in slots:  # a dense weight's other holders are heard by the mode
+            stack.enter_context(module.register_forward_pre_hook(mode.enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(mode.leave))
+        for slot in slots:  # a dense weight's other holders are captured by the mode
             for other in slot.holders()[1:]:
                 if other.name == "weight" and other.kind is slot.kind:
-                    hook = functools.partial(ear.enter_tied, slot)
-                    stack.enter_context(other.module.register_forward_pre_hook(hook))
+                    enter = functools.partial(mode.enter_tied, slot)
+                    stack.enter_context(other.module.register_forward_pre_hook(enter))
         # A module's one `weight` gets the module's input. Only the layer knows what others get.
         for slot in slots:
             if slot.name != "weight":
                 stack.enter_context(opened(slot.module))
-                stack.callback(observe(slot, functools.partial(ear.observe, slot)))
-        stack.enter_context(ear)
+                stack.callback(observe(slot, functools.partial(mode.observe, slot)))
+        stack.enter_context(mode)
         yield
 
 
-class _Ear(TorchFunctionMode):
-    """Hears the layers' own calls by hooks, and their parents' products as a mode."""
+class InputCaptureMode(TorchFunctionMode):
+    """Records a layer's own calls by module hooks, and a parent's products as a torch mode."""
 
-    def __init__(self, slots: Sequence[Slot], listener: Listener) -> None:
+    def __init__(self, slots: Sequence[Slot], hook: ProductHook) -> None:
         super().__init__()
-        self._slots, self._listener, self._origins = set(slots), listener, Origins(slots)
+        self._slots, self._hook, self._views = set(slots), hook, WeightViews(slots)
         self._running: dict[nn.Module, Product | None] = {}
         self._is_reading = False
 
@@ -65,20 +65,20 @@ class _Ear(TorchFunctionMode):
         self._running[layer] = None
         if Slot(layer) in self._slots:
             self._running[layer] = product = Product(Slot(layer), (*args, *kwargs.values())[0])
-            self._listener.before(product)
+            self._hook.before(product)
 
     def enter_tied(self, slot: Slot, layer: nn.Module, args: tuple[Any, ...]) -> None:
         if args and len(slot.layout.shape) == 2:
-            self._listener.before(Product(slot, args[0], is_read=True))
+            self._hook.before(Product(slot, args[0], is_read=True))
 
     def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if (product := self._running.pop(layer, None)) is not None:
-            self._listener.after(product, output)
+            self._hook.after(product, output)
 
     def observe(self, slot: Slot, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
         if input is not None and not self._is_reading:
-            self._listener.before(product := Product(slot, input, part))
-            self._listener.after(product, output)
+            self._hook.before(product := Product(slot, input, part))
+            self._hook.after(product, output)
         return output
 
     def __torch_function__(
@@ -96,24 +96,24 @@ class _Ear(TorchFunctionMode):
             )
         result = func(*args, **kwargs)
         if name in MOVES or name in CASTS:
-            self._origins.note(name, func, args, kwargs, result)
+            self._views.note(name, func, args, kwargs, result)
         return result
 
     def _is_read(self, weight: Any) -> bool:
-        return any(slot.module not in self._running for slot in self._origins.slots_in(weight))
+        return any(slot.module not in self._running for slot in self._views.slots_in(weight))
 
     def _compute(self, factors: Sequence[Factors], compute: Callable[[], Any]) -> Any:
         read = (each for each in factors if self._is_read(each.weight))
-        products = [product for each in read for product in self._origins.products(each)]
+        products = [product for each in read for product in self._views.products(each)]
         for product in products:
-            self._listener.before(product)
+            self._hook.before(product)
         self._is_reading = bool(products)
         try:
             output = compute()
         finally:
             self._is_reading = False
         for product in products:
-            self._listener.after(product, output)
+            self._hook.after(product, output)
         return output
 
     def _attend(self, given: dict[str, Any]) -> Any:
@@ -123,7 +123,7 @@ class _Ear(TorchFunctionMode):
         else:
             joined = given["in_proj_weight"]
             weights = joined.chunk(3) if self._is_read(joined) else [None] * 3
-            self._origins.note("chunk", torch.chunk, (joined, 3), {}, weights)
+            self._views.note("chunk", torch.chunk, (joined, 3), {}, weights)
         inputs = [given[name] for name in ("query", "key", "value")]
         factors = [Factors(*pair, _batch_first) for pair in zip(inputs, weights, strict=True)]
         weight, bias = given["out_proj_weight"], given["out_proj_bias"]
