@@ -22,7 +22,6 @@ from torch import nn
 
 import sparselayers as sl
 from benchmarks.timing import interleaved, processor
-from sparselayers.core.process import live_instances
 from sparselayers.ops.backends import BACKENDS
 from sparselayers.ops.backends.native.handle import Handle
 
@@ -44,6 +43,11 @@ def stepper(layer: nn.Module, rows: int) -> Callable[[], None]:
         layer(x).backward(upstream)
 
     return step
+
+
+def live_instances(cls: type) -> list:
+    # isinstance would ask each object for its __class__, which lazy modules answer by importing.
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
 
 
 def live_bytes() -> tuple[int, int]:

@@ -38,7 +38,7 @@ class Case:
             plan = {"fraction": MOVED_SHARE, "every": UPDATE_STEP, "end": UPDATE_STEP}
             return {"sparsity": self.after, "regrow": {"method": self.name.lower(), **plan}}
         plan = {"start": 0, "end": UPDATE_STEP, "every": UPDATE_STEP, "initial": self.before}
-        return {"sparsity": self.after, "schedule": plan, **self.options}
+        return {"sparsity": self.after, "method": "magnitude", "schedule": plan, **self.options}
 
 
 CASES = (

@@ -1,6 +1,4 @@
-import atexit
 import contextlib
-import gc
 import sys
 
 import pytest
@@ -72,13 +70,6 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [
         item for item in items if all(m.args[0] in backends for m in item.iter_markers("only_on"))
     ]
-
-
-def pytest_collection_finish():
-    """Looking for a weight's other holders reads the heap, and need not read what was imported."""
-    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports the compiler
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # or Triton's bindings report what is frozen as leaked
 
 
 def pytest_generate_tests(metafunc):
