@@ -11,6 +11,7 @@ import random
 
 import pytest
 import torch
+from common import containers
 from int8_oracle import assert_near
 from safetensors.torch import load_file, save
 from torch import nn
@@ -42,13 +43,6 @@ def build():
     )
     model.head.weight = model.table.weight
     return model
-
-
-def containers(node):
-    if isinstance(node, dict | list):
-        yield node
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from containers(child)
 
 
 def damage_json(rng, data, names):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
+from common import assert_identical, pruned, tied
 from kind_samples import EVERYTHING, SAMPLES, batch, masked, masks_of, sample
 from safetensors.torch import load_file, load_model, save_model
 from torch import nn
@@ -23,24 +24,8 @@ def stored(model):
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
 
 
-def assert_identical(actual, expected):
-    assert list(map(type, actual.modules())) == list(map(type, expected.modules()))
-    assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
-
-
 def mlp(inputs=16):
     return nn.Sequential(nn.Linear(inputs, 16), nn.BatchNorm1d(16), nn.Linear(16, 8))
-
-
-def pruned(model, recipe=0.75):
-    sl.sparsify(model, recipe)
-    return model
-
-
-def tied():
-    model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 16), nn.Linear(16, 32, bias=False))
-    model[2].weight = model[0].weight
-    return model
 
 
 @pytest.mark.parametrize("name", SAMPLES)

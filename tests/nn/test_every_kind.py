@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from common import step
 from kind_samples import EVERYTHING, SAMPLES, batch, masked, masks_of, sample
 from torch.testing import assert_close
 
@@ -24,12 +25,6 @@ def pruned(name, dtype=torch.float64, **rule):
     return model, masked(sample(name, dtype=dtype), model)
 
 
-def step(model, optimizer, seed):
-    optimizer.zero_grad()
-    model(batch(seed)).sin().sum().backward()
-    optimizer.step()
-
-
 def test_every_kind_has_a_sample():
     multiplying = {kind for kind in KINDS if kind.rule_type and not kind.is_table}
     assert {kind_of(sample(name).layer) for name in SAMPLES} == multiplying
@@ -43,7 +38,7 @@ def test_gradual_pruning_is_masked_training(name):
     pruner = sl.Pruner(model, {**EVERYTHING, "sparsity": 0.75, "schedule": schedule}, own)
     masks = {key: torch.ones_like(twin.get_parameter(key)) for key in masks_of(model)}
     for number in range(1, 6):
-        step(model, own, number), step(twin, theirs, number)
+        step(model, own, batch(number)), step(twin, theirs, batch(number))
         pruner.step()
         for key, mask in masks.items():
             weight = twin.get_parameter(key).data.mul_(mask)
@@ -101,11 +96,11 @@ def test_set_resumes_from_state_dicts(name):
         )
 
     whole, resumed = begin(), begin()
-    step(*whole[:2], 0), whole[2].step()
+    step(*whole[:2], batch(0)), whole[2].step()
     for source, target in zip(whole, resumed, strict=True):
         target.load_state_dict(copy.deepcopy(source.state_dict()))
     for run in (whole, resumed):
-        step(*run[:2], 1), run[2].step()
+        step(*run[:2], batch(1)), run[2].step()
     assert_close(resumed[0].state_dict(), whole[0].state_dict(), rtol=0, atol=0)
 
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from common import step
 from oracle import assert_same_gradients, mask_of, masked_twin, pattern_of, scatter, small_model
 from torch import nn, optim
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -27,12 +28,6 @@ OPTIMIZERS = {
         for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop")
     },
 }
-
-
-def step(model, optimizer, input):
-    optimizer.zero_grad()
-    model(input).sin().sum().backward()
-    optimizer.step()
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from common import pruned, tied
 from int8_oracle import assert_near, quantized_with_twin
 from pruning.test_interrupts import interrupted
 from torch import nn
@@ -152,23 +153,22 @@ def test_other_parameters_train_beside_frozen_layers():
     assert not torch.equal(model[0].weight, before)
 
 
-def tied(sparse):
-    model = nn.Sequential(nn.Embedding(24, 16), nn.Linear(16, 16), nn.Linear(16, 24, False))
-    model[2].weight = model[0].weight
-    sl.sparsify(model, {"sparsity": 0.75, "types": ["all", "Embedding"] if sparse else "Linear"})
-    return model
+def tied_pruned(sparse):
+    return pruned(
+        tied(24), {"sparsity": 0.75, "types": ["all", "Embedding"] if sparse else "Linear"}
+    )
 
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_tied_head_gets_a_copy_and_is_tied_again(sparse, tmp_path):
-    model, ids = tied(sparse), torch.arange(24)
+    model, ids = tied_pruned(sparse), torch.arange(24)
     rows, expected, before = model[0](ids), model(ids), sl.summary(model)
     assert classes(sl.quantize(model))[2] != "Int8Linear"
     assert classes(sl.quantize(model, dense=True))[2] == "Int8Linear"
     assert torch.equal(model[0](ids), rows)
     assert_near(model(ids), expected)
     sl.save(model, tmp_path / "model")
-    fresh = (sl.densify(tied(sparse)), tied(sparse))
+    fresh = (sl.densify(tied_pruned(sparse)), tied_pruned(sparse))
     for each in (model, copy.deepcopy(model), *(sl.load(m, tmp_path / "model") for m in fresh)):
         each[2].weight = each[0].weight
         assert torch.equal(each(ids), model(ids))
@@ -179,7 +179,7 @@ def test_a_tied_head_gets_a_copy_and_is_tied_again(sparse, tmp_path):
 
 @pytest.mark.parametrize("change", ["none", "cast", "one row", "all", "replaced", "head"])
 def test_densify_ties_a_head_again_only_if_its_table_still_matches(change):
-    model, ids = sl.quantize(tied(False), dense=True), torch.arange(24)
+    model, ids = sl.quantize(tied_pruned(False), dense=True), torch.arange(24)
     table = model[0].weight.data
     {
         "none": lambda: None,
@@ -197,7 +197,7 @@ def test_densify_ties_a_head_again_only_if_its_table_still_matches(change):
 
 
 def test_a_holder_outside_the_model_keeps_its_weight():
-    model = tied(False)
+    model = tied_pruned(False)
     table = model[0].weight.clone()
     sl.quantize(model[2], dense=True)
     assert torch.equal(model[0].weight, table)

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from common import step
 from kind_samples import masked
 from torch import nn
 from torch.testing import assert_close
@@ -23,12 +24,6 @@ def tied(seed=0):
     return model
 
 
-def step(model, optimizer):
-    optimizer.zero_grad()
-    model(IDS).sin().sum().backward()
-    optimizer.step()
-
-
 def assert_one_weight(model):
     assert model[0].values is model[2].values
     assert model[0].pattern is model[2].pattern
@@ -43,7 +38,7 @@ def test_a_rule_that_takes_the_table_prunes_both_and_they_train_as_one(rule):
     twin = masked(tied(), model)
     for each in (model, twin):
         optimizer = torch.optim.Adam(each.parameters(), 0.1)
-        step(each, optimizer), step(each, optimizer)
+        step(each, optimizer, IDS), step(each, optimizer, IDS)
     assert_one_weight(model)
     sl.densify(model)
     assert model[0].weight is model[2].weight
@@ -73,7 +68,7 @@ def test_they_stay_tied_through_updates_copies_and_files(rule, tmp_path):
     optimizer = torch.optim.Adam(model.parameters())
     pruner = sl.Pruner(model, {**TABLES, **rule}, optimizer, calibration=[IDS])
     for _ in range(3):
-        step(model, optimizer), pruner.step()
+        step(model, optimizer, IDS), pruner.step()
     sl.save(model, tmp_path / "model")
     other = tied(1)
     sl.sparsify(other, {**TABLES, "sparsity": 0.3})

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from common import assert_identical
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import (
@@ -41,10 +42,6 @@ def trainer_for(model, folder, recipe, model_init=None, **options):
         callbacks=callbacks,
         model_init=model_init,
     )
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

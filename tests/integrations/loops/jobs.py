@@ -64,10 +64,6 @@ def twin(batches, *, method="magnitude", clip=None):
     return model.state_dict()
 
 
-def assert_identical(actual, expected):
-    assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
-
-
 def assert_like_twin(sparse, expected):
     for name in ("0", "2"):
         layer = sparse.get_submodule(name)

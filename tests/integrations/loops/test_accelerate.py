@@ -1,8 +1,9 @@
 import pytest
 import torch
+from common import assert_identical
 from integrations.loops import jobs
 from integrations.loops.accelerate_jobs import reset, run
-from integrations.loops.jobs import GRADUAL, RECIPES, assert_identical
+from integrations.loops.jobs import GRADUAL, RECIPES
 from kind_samples import EVERYTHING, SAMPLES, batch, sample
 from torch import nn
 from torch.utils.data import DataLoader

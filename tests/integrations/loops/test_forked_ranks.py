@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from accelerate import debug_launcher
+from common import assert_identical
 from integrations.loops import accelerate_jobs, jobs, lightning_jobs
 from torch.utils.data import DataLoader
 
@@ -26,7 +27,7 @@ def with_lightning(name):
     lightning_jobs.trainer_for(name, jobs.RECIPES[name], **options).fit(whole)
     trainer = lightning_jobs.trainer_for("resumed", jobs.RECIPES[name], **options)
     trainer.fit(resumed, ckpt_path=f"{name}/epoch=0.ckpt")
-    jobs.assert_identical(resumed, whole)
+    assert_identical(resumed, whole)
     assert isinstance(whole.net[0], sl.SparseLinear)
     return whole.net
 
@@ -38,7 +39,7 @@ def with_accelerate():
 
     whole = run()
     jobs.assert_like_twin(whole.module, jobs.twin(ROWS.split(16) * 3))
-    jobs.assert_identical(run(resume=True), whole)
+    assert_identical(run(resume=True), whole)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks its ranks")

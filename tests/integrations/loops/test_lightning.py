@@ -2,8 +2,9 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from common import assert_identical
 from integrations.loops import jobs
-from integrations.loops.jobs import GRADUAL, RECIPES, assert_identical
+from integrations.loops.jobs import GRADUAL, RECIPES
 from integrations.loops.lightning_jobs import Job, Module, loader, trainer_for
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from common import assert_identical
 from integrations.loops import jobs
 from integrations.loops.jobs import GRADUAL, RECIPES
 from torch import nn
@@ -74,7 +75,7 @@ def test_loading_before_there_is_a_pruner_raises_before_any_step(has_pruner, out
     loaded = copy.deepcopy(model)
     with pytest.raises(sl.CheckpointError, match=f"step 10, and the schedule would {outcome}"):
         train(model, optimizer, pruner, BATCHES)
-    jobs.assert_identical(model, loaded)
+    assert_identical(model, loaded)
     del optimizer.param_groups[0]["sparselayers_pruning"]  # as the message says
     train(model, optimizer, pruner, BATCHES)
 
@@ -138,7 +139,7 @@ def test_choosing_by_dimensions_after_conversion_is_refused(bias):
     before = copy.deepcopy(model)
     with pytest.raises(ValueError, match="leaves out 2 of the sparse weights"):
         decayed(model, optimizer)
-    jobs.assert_identical(model, before)
+    assert_identical(model, before)
 
 
 def test_a_run_that_began_with_such_groups_resumes():

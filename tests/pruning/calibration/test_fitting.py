@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from calibration_oracle import correlated, mask_of, output_error, run_layer, weight_of
+from common import pruned_copy
 from kind_samples import EVERYTHING, SAMPLES, batch, sample
 from torch import nn
 from torch.testing import assert_close
@@ -15,9 +16,7 @@ from sparselayers.pruning.calibration import reconstruct
 
 
 def pruned(dense, batches, **rule):
-    model = copy.deepcopy(dense)
-    sl.sparsify(model, {"sparsity": 0.7, "method": "magnitude", **rule}, calibration=batches)
-    return model
+    return pruned_copy(dense, {"sparsity": 0.7, "method": "magnitude", **rule}, calibration=batches)
 
 
 @pytest.mark.parametrize("structure", [(), ("n:m", 1, 4), ("block", 2, 2)])

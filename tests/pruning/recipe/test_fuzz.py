@@ -13,6 +13,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
+from common import containers
 
 from sparselayers.core.errors import RecipeError
 from sparselayers.recipe import Recipe, as_recipe
@@ -79,13 +80,6 @@ def damage_text(rng):
     if raw and rng.random() < 0.15:
         raw[rng.randrange(len(raw))] = rng.randrange(256)
     return bytes(raw)
-
-
-def containers(node):
-    if isinstance(node, dict | list):
-        yield node
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from containers(child)
 
 
 def damage_mapping(rng, clean):

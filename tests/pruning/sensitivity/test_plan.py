@@ -9,6 +9,7 @@ import kind_samples
 import pytest
 import torch
 import yaml
+from common import pruned_copy
 from torch import nn
 from torch.nn.utils import prune
 
@@ -69,8 +70,7 @@ def trials(monkeypatch):
 
 
 def pruned(dense, recipe, batches=None):
-    sl.sparsify(model := copy.deepcopy(dense), recipe, calibration=batches or inputs())
-    return model
+    return pruned_copy(dense, recipe, calibration=batches or inputs())
 
 
 def speedup_of(model, dense):
