@@ -30,16 +30,21 @@ check_cxx_symbol_exists(__aarch64__ "" FOR_ARM64)
 add_library(drivers OBJECT
   csrc/api.cpp csrc/convolution.cpp csrc/lookup.cpp csrc/machine.cpp csrc/pattern.cpp csrc/plan.cpp
   csrc/bfloat16.cpp csrc/pairing.cpp csrc/rowwise.cpp csrc/stencil.cpp csrc/tiled.cpp
-  csrc/caches.cpp csrc/features.cpp)
+  csrc/caches.cpp csrc/features.cpp
+  csrc/int8/api.cpp csrc/int8/product.cpp csrc/int8/quantize.cpp)
 target_compile_definitions(drivers PRIVATE SL_EXPORTS)
 set(parts drivers)
 
-# One source, built for each instruction set. csrc/machine.cpp picks among them at run time.
-function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/simd/table.cpp)
-  target_compile_definitions(${name} PRIVATE SL_ISA=${name})
-  target_compile_options(${name} PRIVATE ${ARGN})
-  set(parts ${parts} ${name} PARENT_SCOPE)
+# A family of kernels is one source, which is built into a table for each instruction set. The
+# remaining arguments are compiler flags. csrc/machine.cpp picks among the tables at run time.
+set(floats_source csrc/simd/table.cpp)
+set(int8_source csrc/int8/simd/table.cpp)
+function(add_kernel_table family instruction_set)
+  set(table ${family}_${instruction_set})
+  add_library(${table} OBJECT ${${family}_source})
+  target_compile_definitions(${table} PRIVATE SL_ISA=${instruction_set})
+  target_compile_options(${table} PRIVATE ${ARGN})
+  set(parts ${parts} ${table} PARENT_SCOPE)
 endfunction()
 
 if(FOR_X86_64)
@@ -55,16 +60,24 @@ if(FOR_X86_64)
   if(SL_ZIG_TARGET)
     list(APPEND with_avx512 -mevex512)  # zig turns off whatever is not named
   endif()
-  add_instruction_set(avx512 ${with_avx512} -mfma)
-  add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(baseline)
+  set(with_avx2 -mavx2 -mfma -mbmi -mpopcnt)
+  set(with_vnni ${with_avx2} ${with_avx512} -mavx512vnni)
+  add_kernel_table(floats avx512 ${with_avx512} -mfma)
+  add_kernel_table(floats avx2 -mavx2 -mfma)
+  add_kernel_table(floats baseline)
+  add_kernel_table(int8 avx512vbmi2 ${with_vnni} -mavx512vbmi2)
+  add_kernel_table(int8 avx512vnni ${with_vnni})
+  add_kernel_table(int8 avx2 ${with_avx2})
 elseif(FOR_ARM64)
-  add_instruction_set(neon)
+  if(NOT APPLE)  # every Mac has the dot product, and its compiler knows
+    set(with_dot_product -march=armv8.2-a+dotprod)
+  endif()
+  add_kernel_table(floats neon)
+  add_kernel_table(int8 neondot ${with_dot_product})
 else()
-  add_instruction_set(baseline)
+  add_kernel_table(floats baseline)
 endif()
-
-include(csrc/int8/build.cmake)
+add_kernel_table(int8 baseline)
 
 add_library(sparselayers_kernels SHARED)
 target_link_libraries(sparselayers_kernels PRIVATE ${parts})

@@ -20,7 +20,7 @@ import sparselayers as sl
 from benchmarks.convolution import FORMATS, Shape
 from benchmarks.rivals import onnx_session
 from benchmarks.timing import interleaved, processor
-from sparselayers.ops.backends.native.int8 import instruction_set
+from sparselayers.ops.backends.native import instruction_set
 
 Forward = Callable[[Tensor], Tensor]
 _LARGEST_ERROR = 0.05  # of the result's norm; rounding to int8 gives about 0.01

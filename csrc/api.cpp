@@ -8,40 +8,41 @@ using namespace sl;
 
 namespace {
 
-template <class Body>
-int32_t guarded(const Body& body) {
-  try {
-    body();
-    return SL_OK;
-  } catch (const Failure& failure) {
-    return failure.status;
-  } catch (const std::bad_alloc&) {
-    return SL_OUT_OF_MEMORY;
-  }
+Request as_request(const sl_product* given) {
+  require(given && given->pattern && given->crow && given->col && is_size(given->threads));
+  require(given->values && given->output.data);
+  return {*given->pattern, given->pattern->view(given->crow, given->col), int(given->threads),
+          as_dtype(given->dtype), *active_instruction_set().floats};
 }
 
-void require(bool condition) {
-  if (!condition) throw Failure{SL_BAD_ARGUMENT};
+const Dense& readable(const Dense& dense) {
+  require(dense.data && dense.feature_stride >= 0 && dense.width_stride >= 0);
+  return dense;
 }
 
-sl_dtype as_dtype(int32_t dtype) {
-  require(dtype >= 0 && dtype < SL_DTYPE_COUNT);
-  return static_cast<sl_dtype>(dtype);
+const Dense& writable(const Dense& dense) {
+  require(dense.feature_stride == 1 || dense.width_stride == 1);
+  return readable(dense);
 }
 
-Request as_request(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                   int32_t dtype) {
-  require(pattern && crow && col && threads > 0);
-  return {*pattern, pattern->view(crow, col), threads, as_dtype(dtype), active_kernels()};
-}
-
-Dense as_dense(const void* data, int64_t feature_stride, int64_t width_stride) {
-  require(data && feature_stride >= 0 && width_stride >= 0);
-  return {const_cast<void*>(data), feature_stride, width_stride};
+int32_t multiply(const sl_product* product, bool transpose) {
+  return guarded([&] {
+    const Request request = as_request(product);
+    const sl_product& p = *product;
+    const Dense &from = transpose ? p.output : p.input, &to = transpose ? p.input : p.output;
+    require(p.input.data && (p.convolution || p.width > 0) && !(transpose && p.bias));
+    if (p.convolution) {
+      convolve(request, *p.convolution, transpose, p.values, p.bias, from.data, to.data);
+    } else if (p.width == 1 && !transpose) {
+      matvec(request, p.values, p.bias, readable(from), writable(to));
+    } else {
+      spmm(request, transpose, p.width, p.values, p.bias, readable(from), writable(to));
+    }
+  });
 }
 
 Matrix as_matrix(const void* data, int64_t rows, int64_t cols, int32_t dtype) {
-  require(data && rows > 0 && rows <= INT32_MAX && cols > 0 && cols <= INT32_MAX);
+  require(data && is_size(rows) && is_size(cols));
   return {data, rows, cols, as_dtype(dtype)};
 }
 
@@ -52,14 +53,13 @@ int32_t sl_abi_version() { return SL_ABI_VERSION; }
 void sl_use_parallel_for(sl_parallel_for pool) { parallel_for = pool; }
 
 const char* sl_instruction_set(int32_t index) {
-  const auto& supported = supported_kernels();
-  return size_t(index) < supported.size() ? supported[index]->name : nullptr;
+  return size_t(index) < instruction_sets().size() ? instruction_sets()[index].name : nullptr;
 }
 
 int32_t sl_use_instruction_set(int32_t index) {
   return guarded([&] {
     require(sl_instruction_set(index));
-    activate(*supported_kernels()[index]);
+    activate(instruction_sets()[index]);
   });
 }
 
@@ -89,82 +89,45 @@ void sl_pattern_destroy(sl_pattern* pattern) { delete pattern; }
 
 int64_t sl_pattern_bytes(sl_pattern* pattern) { return pattern ? pattern->bytes() : 0; }
 
-int32_t sl_spmm(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                int32_t dtype, int32_t transpose, int64_t width, const void* values,
-                const void* bias, const void* in, int64_t in_feature_stride,
-                int64_t in_width_stride, void* out, int64_t out_feature_stride,
-                int64_t out_width_stride) {
+int32_t sl_multiply(const sl_product* product) { return multiply(product, false); }
+
+int32_t sl_multiply_transposed(const sl_product* product) { return multiply(product, true); }
+
+int32_t sl_sample(const sl_product* product) {
   return guarded([&] {
-    require(width > 0 && values && (out_feature_stride == 1 || out_width_stride == 1));
-    const Request request = as_request(pattern, crow, col, threads, dtype);
-    const Dense operand = as_dense(in, in_feature_stride, in_width_stride);
-    const Dense result = as_dense(out, out_feature_stride, out_width_stride);
-    if (width == 1 && !transpose) return matvec(request, values, bias, operand, result);
-    spmm(request, transpose, width, values, bias, operand, result);
+    const Request request = as_request(product);
+    const sl_product& p = *product;
+    require(p.input.data && (p.convolution || p.width > 0));
+    if (p.convolution) {
+      sample_convolution(request, *p.convolution, p.output.data, p.input.data, p.values);
+    } else {
+      sddmm(request, p.width, readable(p.output), readable(p.input), p.values);
+    }
   });
 }
 
-int32_t sl_sddmm(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                 int32_t dtype, int64_t width, const void* left, int64_t left_feature_stride,
-                 int64_t left_width_stride, const void* right, int64_t right_feature_stride,
-                 int64_t right_width_stride, void* values) {
+int32_t sl_gradients(const sl_product* product, void* value_gradient,
+                     const sl_dense* input_gradient) {
   return guarded([&] {
-    require(width > 0 && values);
-    sddmm(as_request(pattern, crow, col, threads, dtype), width,
-          as_dense(left, left_feature_stride, left_width_stride),
-          as_dense(right, right_feature_stride, right_width_stride), values);
+    const Request request = as_request(product);
+    const sl_product& p = *product;
+    require(!p.convolution && p.width > 0 && value_gradient && input_gradient);
+    spmm_gradients(request, p.width, p.values, readable(p.input), readable(p.output),
+                   writable(*input_gradient), value_gradient);
   });
 }
 
-int32_t sl_spmm_gradients(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                          int32_t threads, int32_t dtype, int64_t width, const void* values,
-                          const void* in, int64_t in_feature_stride, int64_t in_width_stride,
-                          const void* upstream, int64_t upstream_feature_stride,
-                          int64_t upstream_width_stride, void* out, int64_t out_feature_stride,
-                          int64_t out_width_stride, void* value_gradient) {
+int32_t sl_scatter(const sl_product* product, int64_t places) {
   return guarded([&] {
-    require(width > 0 && values && value_gradient);
-    require(out_feature_stride == 1 || out_width_stride == 1);
-    spmm_gradients(as_request(pattern, crow, col, threads, dtype), width, values,
-                   as_dense(in, in_feature_stride, in_width_stride),
-                   as_dense(upstream, upstream_feature_stride, upstream_width_stride),
-                   as_dense(out, out_feature_stride, out_width_stride), value_gradient);
+    const Request request = as_request(product);
+    scatter(request, places, product->values, product->output.data);
   });
 }
 
-int32_t sl_convolve(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                    int32_t dtype, const sl_convolution* convolution, int32_t transpose,
-                    const void* values, const void* bias, const void* in, void* out) {
+int32_t sl_gather(const sl_product* product, int64_t places) {
   return guarded([&] {
-    require(convolution && values && in && out && !(transpose && bias));
-    convolve(as_request(pattern, crow, col, threads, dtype), *convolution, transpose, values, bias,
-             in, out);
-  });
-}
-
-int32_t sl_sample_convolution(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                              int32_t threads, int32_t dtype, const sl_convolution* convolution,
-                              const void* output, const void* input, void* values) {
-  return guarded([&] {
-    require(convolution && output && input && values);
-    sample_convolution(as_request(pattern, crow, col, threads, dtype), *convolution, output, input,
-                       values);
-  });
-}
-
-int32_t sl_scatter(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                   int32_t dtype, int64_t places, const void* values, void* matrix) {
-  return guarded([&] {
-    require(values && matrix);
-    scatter(as_request(pattern, crow, col, threads, dtype), places, values, matrix);
-  });
-}
-
-int32_t sl_gather(sl_pattern* pattern, const int32_t* crow, const int32_t* col, int32_t threads,
-                  int32_t dtype, int64_t places, const void* matrix, void* values) {
-  return guarded([&] {
-    require(values && matrix);
-    gather(as_request(pattern, crow, col, threads, dtype), places, matrix, values);
+    const Request request = as_request(product);
+    gather(request, places, product->output.data, product->values);
   });
 }
 

@@ -11,7 +11,7 @@
 #define SL_API extern "C" __declspec(dllimport)
 #endif
 
-enum { SL_ABI_VERSION = 3 };
+enum { SL_ABI_VERSION = 4 };
 enum sl_status { SL_OK, SL_BAD_ARGUMENT, SL_BAD_INDICES, SL_OUT_OF_MEMORY, SL_THREADS_FAILED };
 enum sl_dtype { SL_FLOAT32, SL_FLOAT64, SL_BFLOAT16, SL_FLOAT16, SL_DTYPE_COUNT };
 
@@ -43,30 +43,6 @@ SL_API void sl_pattern_plan_cheaply(sl_pattern* pattern);
 SL_API void sl_pattern_destroy(sl_pattern* pattern);
 SL_API int64_t sl_pattern_bytes(sl_pattern* pattern);
 
-// A dense operand is features × width, with a stride in elements for each.
-
-// out = W × in + bias, or Wᵀ × in. One of out's strides must be 1. bias may be null.
-SL_API int32_t sl_spmm(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                       int32_t threads, int32_t dtype, int32_t transpose, int64_t width,
-                       const void* values, const void* bias, const void* in,
-                       int64_t in_feature_stride, int64_t in_width_stride, void* out,
-                       int64_t out_feature_stride, int64_t out_width_stride);
-
-// values = left × rightᵀ at the pattern's entries.
-SL_API int32_t sl_sddmm(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                        int32_t threads, int32_t dtype, int64_t width, const void* left,
-                        int64_t left_feature_stride, int64_t left_width_stride, const void* right,
-                        int64_t right_feature_stride, int64_t right_width_stride, void* values);
-
-// Both gradients of W × in, given that of the result: as sl_spmm of the transpose and sl_sddmm.
-SL_API int32_t sl_spmm_gradients(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                                 int32_t threads, int32_t dtype, int64_t width, const void* values,
-                                 const void* in, int64_t in_feature_stride, int64_t in_width_stride,
-                                 const void* upstream, int64_t upstream_feature_stride,
-                                 int64_t upstream_width_stride, void* out,
-                                 int64_t out_feature_stride, int64_t out_width_stride,
-                                 void* value_gradient);
-
 // A batch of images has three axes, of which the first ones may have a size of 1.
 struct sl_images {
   int64_t sizes[3];
@@ -82,27 +58,43 @@ struct sl_convolution {
   sl_images input, output;
 };
 
-// From the input `in` to the output `out`, plus a bias that may be null. If `transpose`, from the
-// output's gradient to the input's, with no bias. The elements of `out` must leave no gaps.
-SL_API int32_t sl_convolve(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                           int32_t threads, int32_t dtype, const sl_convolution* convolution,
-                           int32_t transpose, const void* values, const void* bias, const void* in,
-                           void* out);
+// A dense operand of features × width, with a stride in elements for each.
+struct sl_dense {
+  void* data;
+  int64_t feature_stride, width_stride;
+};
 
-// The values' gradient, from the output's gradient and the input.
-SL_API int32_t sl_sample_convolution(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                                     int32_t threads, int32_t dtype,
-                                     const sl_convolution* convolution, const void* output,
-                                     const void* input, void* values);
+// The operands of output = W × input + bias. Each function below writes one and reads the others.
+// They are one struct, since ctypes takes time for each argument.
+struct sl_product {
+  sl_pattern* pattern;
+  const int32_t* crow;
+  const int32_t* col;
+  int64_t threads, dtype;
+  void* values;
+  const void* bias;  // may be null
+  int64_t width;
+  // A matrix that is written has a stride of 1, and images that are written leave no gaps.
+  sl_dense input, output;
+  // Null for matrices. Otherwise it describes the operands, in place of the width and the strides.
+  const sl_convolution* convolution;
+};
 
-// Between the values and a contiguous rows × cols matrix, which sl_scatter fills whole. Column
-// channel × places + place lies at place × channels + channel, as in a channels-last weight.
-SL_API int32_t sl_scatter(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                          int32_t threads, int32_t dtype, int64_t places, const void* values,
-                          void* matrix);
-SL_API int32_t sl_gather(sl_pattern* pattern, const int32_t* crow, const int32_t* col,
-                         int32_t threads, int32_t dtype, int64_t places, const void* matrix,
-                         void* values);
+// output = W × input + bias.
+SL_API int32_t sl_multiply(const sl_product* product);
+// input = Wᵀ × output, with no bias.
+SL_API int32_t sl_multiply_transposed(const sl_product* product);
+// values = output × inputᵀ at the pattern's entries.
+SL_API int32_t sl_sample(const sl_product* product);
+// The last two in one pass, for matrices: `output` is the output's gradient, and no operand is
+// written.
+SL_API int32_t sl_gradients(const sl_product* product, void* value_gradient,
+                            const sl_dense* input_gradient);
+
+// Between the values and `output`, a contiguous rows × cols matrix that sl_scatter fills whole.
+// Column channel × places + place lies at place × channels + channel, as in a channels-last weight.
+SL_API int32_t sl_scatter(const sl_product* product, int64_t places);
+SL_API int32_t sl_gather(const sl_product* product, int64_t places);
 
 // The CSR form of a contiguous matrix's non-zeros, in two steps. The first fills crow and sets
 // *nnz, or sets it to -1 as soon as there are more than `limit`.

@@ -180,7 +180,7 @@ int64_t result_bytes(const Request& request, int64_t batch, const Side& side) {
     count *= sizes[at];
     last += (sizes[at] - 1) * images.strides[at];
   }
-  if (last + 1 != count) throw Failure{SL_BAD_ARGUMENT};
+  require(last + 1 == count);
   return count * stored_bytes(request.dtype);
 }
 

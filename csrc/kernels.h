@@ -15,11 +15,7 @@ namespace sl {
 constexpr int kLineBytes = 64;
 constexpr int kMaxLines = 4;
 
-struct Dense {
-  void* data;
-  int64_t feature_stride;
-  int64_t width_stride;
-};
+using Dense = sl_dense;
 
 // The features [first_feature, +features) and the width [first, +count), padded to `lines`.
 struct Slice {
@@ -142,7 +138,6 @@ struct DtypeKernels {
 };
 
 struct Kernels {
-  const char* name;
   int panel_lines;  // the widest panel
   // Σ indices[i] × (2i + 1) over [begin, end), so that any split adds up to the same.
   uint32_t (*fingerprint)(const int32_t* indices, int64_t begin, int64_t end);

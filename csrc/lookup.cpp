@@ -12,10 +12,6 @@ namespace {
 
 bool is_below(int64_t index, int64_t limit) { return uint64_t(index) < uint64_t(limit); }
 
-void require_sound(bool condition) {
-  if (!condition) throw Failure{SL_BAD_INDICES};
-}
-
 // One id, checked: its place among the ids, its target and its entries.
 struct Visit {
   int64_t place, target, start, end;
@@ -46,10 +42,10 @@ void for_own_ids(const sl_lookup& lookup, const Owns& owns, const Foresee& fores
     int64_t count = 0;
     for (; place < lookup.id_count && count < kBatch; ++place) {
       const int64_t id = lookup.ids[place], target = lookup.targets[place];
-      require_sound(is_below(id, lookup.rows) && is_below(target, lookup.target_count));
+      require(is_below(id, lookup.rows) && is_below(target, lookup.target_count), SL_BAD_INDICES);
       if (id == lookup.skipped_id || !owns(id, target)) continue;
       const int64_t start = lookup.crow[id], end = lookup.crow[id + 1];
-      require_sound(0 <= start && start <= end && end <= lookup.nnz);
+      require(0 <= start && start <= end && end <= lookup.nnz, SL_BAD_INDICES);
       visits[count++] = {place, target, start, end};
     }
     for (int64_t at = -kAhead; at < count; ++at) {
@@ -68,7 +64,7 @@ void for_each_entry(const int32_t* col, int64_t count, int64_t cols, const Work&
 #pragma GCC unroll 4
   for (int64_t k = 0; k < count; ++k) {
     const int64_t column = col[k];
-    require_sound(is_below(column, cols));
+    require(is_below(column, cols), SL_BAD_INDICES);
     work(k, column);
   }
 }
@@ -83,7 +79,7 @@ template <class T>
 void sum_targets(const sl_lookup& lookup, sl_dtype dtype, const char* values, T* sums,
                  int64_t first, int64_t end) {
   constexpr int64_t kRun = 256;
-  const auto widen = active_kernels().dtypes[dtype].widen;
+  const auto widen = active_instruction_set().floats->dtypes[dtype].widen;
   const int bytes = stored_bytes(dtype);
   const int64_t cols = lookup.cols;
   int64_t cleared = first;
@@ -136,7 +132,7 @@ void sample_rows_as(const sl_lookup& lookup, int threads, const void* dense, con
   const uint64_t workers = workers_of(lookup, 0, threads);
   const auto sample = [&](const Visit& visit) {
     const int64_t slot = slots ? slots[visit.place] : visit.start, count = visit.end - visit.start;
-    require_sound(0 <= slot && slot <= room - count);
+    require(0 <= slot && slot <= room - count, SL_BAD_INDICES);
     const T weight = weight_of<T>(lookup, visit);
     const T* const row = static_cast<const T*>(dense) + visit.target * lookup.cols;
     T* const sums = static_cast<T*>(all_sums) + slot;

@@ -7,47 +7,55 @@
 #endif
 
 namespace sl {
+
+// CMakeLists.txt builds those that suit the target.
 namespace tables {
-#if defined(__x86_64__)
-extern const Kernels avx512, avx2, baseline;
-#elif defined(__aarch64__)
-extern const Kernels neon;
-#else
-extern const Kernels baseline;
-#endif
-}  // namespace tables
+extern const Kernels avx512, avx2, neon, baseline;
+}
+namespace int8::tables {
+extern const Kernels avx512vbmi2, avx512vnni, avx2, neondot, baseline;
+}
 
 namespace {
 
-std::atomic<const Kernels*> active{nullptr};
+std::atomic<const InstructionSet*> active{nullptr};
 
-std::vector<const Kernels*> detect_kernels() {
+std::vector<InstructionSet> detect_instruction_sets() {
+  std::vector<InstructionSet> found;
+  const auto add = [&](bool runs, const InstructionSet& set) {
+    if (runs) found.push_back(set);
+  };
+  [[maybe_unused]] const Features& has = features();
 #if defined(__x86_64__)
-  std::vector<const Kernels*> found;
-  if (features().avx512) found.push_back(&tables::avx512);
-  if (features().avx2) found.push_back(&tables::avx2);
-  found.push_back(&tables::baseline);
-  return found;
+  const bool has_vnni = has.bmi && has.avx512_vnni;
+  const int8::Kernels* int8_avx2 = has.bmi ? &int8::tables::avx2 : &int8::tables::baseline;
+  add(has_vnni && has.avx512_vbmi2, {"avx512vbmi2", &tables::avx512, &int8::tables::avx512vbmi2});
+  add(has_vnni, {"avx512vnni", &tables::avx512, &int8::tables::avx512vnni});
+  add(has.avx512, {"avx512", &tables::avx512, int8_avx2});
+  add(has.avx2, {"avx2", &tables::avx2, int8_avx2});
+  add(true, {"baseline", &tables::baseline, &int8::tables::baseline});
 #elif defined(__aarch64__)
-  return {&tables::neon};
+  add(has.neon_dot_product, {"neondot", &tables::neon, &int8::tables::neondot});
+  add(true, {"neon", &tables::neon, &int8::tables::baseline});
 #else
-  return {&tables::baseline};
+  add(true, {"baseline", &tables::baseline, &int8::tables::baseline});
 #endif
+  return found;
 }
 
 }  // namespace
 
-const std::vector<const Kernels*>& supported_kernels() {
-  static const std::vector<const Kernels*> supported = detect_kernels();
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> supported = detect_instruction_sets();
   return supported;
 }
 
-const Kernels& active_kernels() {
-  const Kernels* chosen = active.load();
-  return chosen ? *chosen : *supported_kernels().front();
+const InstructionSet& active_instruction_set() {
+  const InstructionSet* chosen = active.load();
+  return chosen ? *chosen : instruction_sets().front();
 }
 
-void activate(const Kernels& kernels) { active.store(&kernels); }
+void activate(const InstructionSet& set) { active.store(&set); }
 
 // The loops need the dot product to run as often as an FMA, which is known only of AMD's.
 bool has_fast_bfloat16() { return features().is_amd && features().avx512_bfloat16; }

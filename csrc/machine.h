@@ -8,10 +8,21 @@
 
 namespace sl {
 
-// Best first.
-const std::vector<const Kernels*>& supported_kernels();
-const Kernels& active_kernels();
-void activate(const Kernels& kernels);
+namespace int8 {
+struct Kernels;
+}
+
+// For each family of kernels, the best table that a processor with these instructions runs.
+struct InstructionSet {
+  const char* name;
+  const Kernels* floats;
+  const int8::Kernels* int8;
+};
+
+// Those that this processor runs, best first.
+const std::vector<InstructionSet>& instruction_sets();
+const InstructionSet& active_instruction_set();
+void activate(const InstructionSet& set);
 
 bool has_fast_bfloat16();
 

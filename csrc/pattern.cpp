@@ -17,14 +17,14 @@ void require_valid(const Csr& csr) {
     for (int64_t at = start + 1; at < end; ++at) falls |= csr.col[at - 1] >= csr.col[at];
     valid = !falls && csr.col[start] >= 0 && csr.col[end - 1] < csr.cols;
   }
-  if (!valid) throw Failure{SL_BAD_INDICES};
+  require(valid, SL_BAD_INDICES);
 }
 
 }  // namespace
 
 uint32_t fingerprint_rows(const Csr& csr, int64_t begin, int64_t end) {
   if (begin == end) return 0;
-  const auto fingerprint = active_kernels().fingerprint;
+  const auto fingerprint = active_instruction_set().floats->fingerprint;
   const uint32_t offsets = fingerprint(csr.crow, begin, end + (end == csr.rows));
   // The factor keeps a change to the offsets from cancelling one to the columns.
   return offsets * 0x9e3779b1u + fingerprint(csr.col, row_start(csr, begin), row_start(csr, end));
@@ -35,7 +35,7 @@ void IndexCheck::add_share(int64_t parts, int64_t index) {
 }
 
 void IndexCheck::require_match(const sl_pattern& pattern) const {
-  if (sum_ != pattern.fingerprint()) throw Failure{SL_BAD_INDICES};
+  require(sum_ == pattern.fingerprint(), SL_BAD_INDICES);
 }
 
 std::vector<int64_t> balanced_rows(const Csr& csr, int64_t parts, int64_t row_cost) {
@@ -63,7 +63,7 @@ using namespace sl;
 
 sl_pattern::sl_pattern(const Csr& csr) : rows_(csr.rows), cols_(csr.cols), nnz_(csr.nnz) {
   for (const int64_t size : {rows_, cols_, nnz_}) {
-    if (size < 1 || size > INT32_MAX) throw Failure{SL_BAD_ARGUMENT};
+    require(is_size(size));
   }
   require_valid(csr);
   fingerprint_ = fingerprint_rows(csr, 0, rows_);
@@ -81,7 +81,7 @@ const Plan& sl_pattern::plan(const Csr& csr, const Arrangement& arrangement, con
   std::memcpy(col.data(), csr.col, col.size() * sizeof(int32_t));
   const Csr copy = view(crow.data(), col.data());
   require_valid(copy);
-  if (fingerprint_rows(copy, 0, rows_) != fingerprint_) throw Failure{SL_BAD_INDICES};
+  require(fingerprint_rows(copy, 0, rows_) == fingerprint_, SL_BAD_INDICES);
   Plan made = make_plan(copy, arrangement, style, blocks, threads);
   return plans_.emplace(std::tuple(arrangement, style, blocks), std::move(made)).first->second;
 }

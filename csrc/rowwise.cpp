@@ -66,7 +66,7 @@ void copy_entries(const Request& request, int64_t places, char* matrix, char* va
 
 template <bool ToMatrix>
 void copy_entries(const Request& request, int64_t places, const void* matrix, const void* values) {
-  if (places < 1 || request.csr.cols % places != 0) throw Failure{SL_BAD_ARGUMENT};
+  require(places > 0 && request.csr.cols % places == 0);
   const int bytes = stored_bytes(request.dtype);
   const auto copy = bytes == 8   ? copy_entries<8, ToMatrix>
                     : bytes == 4 ? copy_entries<4, ToMatrix>
@@ -115,7 +115,7 @@ void gather(const Request& request, int64_t places, const void* matrix, void* va
 }
 
 int64_t count_nonzeros(const Matrix& matrix, int threads, int64_t limit, int32_t* crow) {
-  const auto count = active_kernels().dtypes[matrix.dtype].count_nonzeros;
+  const auto count = active_instruction_set().floats->dtypes[matrix.dtype].count_nonzeros;
   limit = std::min<int64_t>(limit, INT32_MAX);
   std::atomic<int64_t> total{0};
   for_rows(matrix, threads, [&](int64_t row, const void* data) {
@@ -130,7 +130,7 @@ int64_t count_nonzeros(const Matrix& matrix, int threads, int64_t limit, int32_t
 
 void copy_nonzeros(const Matrix& matrix, int threads, const int32_t* crow, int32_t* col,
                    void* values) {
-  const auto copy = active_kernels().dtypes[matrix.dtype].copy_nonzeros;
+  const auto copy = active_instruction_set().floats->dtypes[matrix.dtype].copy_nonzeros;
   for_rows(matrix, threads, [&](int64_t row, const void* data) {
     char* own = static_cast<char*>(values) + int64_t{crow[row]} * stored_bytes(matrix.dtype);
     copy(data, matrix.cols, crow[row + 1] - crow[row], col + crow[row], own);

@@ -51,7 +51,7 @@ void require_fit(const sl_convolution& c, int64_t rows, int64_t cols) {
     fits &= c.input.strides[at] >= 0 && c.output.strides[at] >= 0;
   }
   fits = fits && positions < 0x1p56 && taps * rows <= INT32_MAX && cols * c.groups <= INT32_MAX;
-  if (!fits || cols % int64_t(taps) != 0) throw Failure{SL_BAD_ARGUMENT};
+  require(fits && cols % int64_t(taps) == 0);
 }
 
 }  // namespace

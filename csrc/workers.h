@@ -8,12 +8,9 @@
 #include <new>
 
 #include "kernels.h"
+#include "status.h"
 
 namespace sl {
-
-struct Failure {
-  sl_status status;
-};
 
 inline std::atomic<sl_parallel_for> parallel_for{nullptr};
 
@@ -47,17 +44,14 @@ void run_tasks(int workers, int64_t count, const Task& task) {
   } shared{task, count, {used}, {SL_OK}};
   auto work = [](int64_t begin, int64_t end, void* context) {
     Shared& shared = *static_cast<Shared*>(context);
-    try {
+    const sl_status status = guarded([&] {
       for (int64_t index = begin; index < end; ++index) shared.task(index);
       for (int64_t index; (index = shared.next++) < shared.count;) shared.task(index);
-    } catch (const std::bad_alloc&) {
-      shared.status = SL_OUT_OF_MEMORY;
-    } catch (const Failure& failure) {
-      shared.status = failure.status;
-    }
+    });
+    if (status != SL_OK) shared.status = status;
   };
-  if (pool(0, used, 1, work, &shared) != 0) throw Failure{SL_THREADS_FAILED};
-  if (shared.status != SL_OK) throw Failure{shared.status};
+  require(pool(0, used, 1, work, &shared) == 0, SL_THREADS_FAILED);
+  require(shared.status == SL_OK, shared.status);
 }
 
 // Uninitialised memory that starts on a cache line.

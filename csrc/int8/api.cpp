@@ -1,42 +1,12 @@
-// Checks the arguments and the packed matrix's header, and finds the instruction sets.
+// Checks the arguments and the packed matrix's header.
 #include <cstring>
-#include <vector>
 
-#include "../processor.h"
+#include "../machine.h"
 #include "../workers.h"
 #include "product.h"
 
 namespace sl::int8 {
-namespace tables {
-extern const Kernels avx512vbmi2, avx512vnni, avx2, neondot, baseline;
-}
-
 namespace {
-
-std::vector<const Kernels*> detect_kernels() {
-  std::vector<const Kernels*> found;
-#if defined(__x86_64__)
-  const Features& has = features();
-  if (has.bmi && has.avx512_vnni && has.avx512_vbmi2) found.push_back(&tables::avx512vbmi2);
-  if (has.bmi && has.avx512_vnni) found.push_back(&tables::avx512vnni);
-  if (has.bmi && has.avx2) found.push_back(&tables::avx2);
-#elif defined(__aarch64__)
-  if (features().neon_dot_product) found.push_back(&tables::neondot);
-#endif
-  found.push_back(&tables::baseline);
-  return found;
-}
-
-const Kernels* kernels_at(int64_t index) {
-  static const std::vector<const Kernels*> supported = detect_kernels();
-  return uint64_t(index) < supported.size() ? supported[index] : nullptr;
-}
-
-void require(bool condition, sl_status otherwise = SL_BAD_ARGUMENT) {
-  if (!condition) throw Failure{otherwise};
-}
-
-bool is_size(int64_t number, int64_t least = 1) { return number >= least && number <= INT32_MAX; }
 
 Matrix matrix_of(const sl_int8_product& given) {
   sl_int8_header header;
@@ -100,12 +70,11 @@ void add_convolution(const sl_convolution& c, Product& product) {
 }
 
 Product product_of(const sl_int8_product& given) {
-  const Kernels* kernels = kernels_at(given.instruction_set);
-  require(kernels && is_size(given.threads) && is_size(given.rows) && is_size(given.cols));
-  require(given.dtype >= 0 && given.dtype < SL_DTYPE_COUNT && given.dtype != SL_FLOAT64);
+  require(is_size(given.threads) && is_size(given.rows) && is_size(given.cols));
+  require(as_dtype(given.dtype) != SL_FLOAT64);
   require(given.bias_dtype == given.dtype || given.bias_dtype == SL_FLOAT32);
   require(given.packed && given.scales && given.in && given.out);
-  Product product{given, *kernels, matrix_of(given), given.width, 1, 1};
+  Product product{given, *active_instruction_set().int8, matrix_of(given), given.width, 1, 1};
   if (given.convolution) add_convolution(*given.convolution, product);
   require(product.width > 0);
   return product;
@@ -114,19 +83,9 @@ Product product_of(const sl_int8_product& given) {
 }  // namespace
 }  // namespace sl::int8
 
-const char* sl_int8_instruction_set(int32_t index) {
-  const sl::int8::Kernels* kernels = sl::int8::kernels_at(index);
-  return kernels ? kernels->name : nullptr;
-}
-
 int32_t sl_int8_multiply(const sl_int8_product* product) {
-  try {
-    sl::int8::require(product);
+  return sl::guarded([&] {
+    sl::require(product);
     sl::int8::multiply(sl::int8::product_of(*product));
-    return SL_OK;
-  } catch (const sl::Failure& failure) {
-    return failure.status;
-  } catch (const std::bad_alloc&) {
-    return SL_OUT_OF_MEMORY;
-  }
+  });
 }

@@ -16,9 +16,9 @@ struct sl_int8_header {
   int64_t unread[3];
 };
 
-// out = (in × factors) × Wᵀ × scales + bias. It is one struct: ctypes charges for each argument.
+// out = (in × factors) × Wᵀ × scales + bias.
 struct sl_int8_product {
-  int64_t instruction_set, threads;
+  int64_t threads;
   int64_t dtype, bias_dtype;  // any but SL_FLOAT64; the bias has the input's dtype or SL_FLOAT32
   int64_t rows, cols;         // of W, which its header must confirm
   int64_t width;              // the rows of `in`; unused by a convolution
@@ -32,9 +32,6 @@ struct sl_int8_product {
   // order, and the output is contiguous or channels-last.
   const sl_convolution* convolution;
 };
-
-// The instruction sets of these kernels that this processor runs, best first; null past the last.
-SL_API const char* sl_int8_instruction_set(int32_t index);
 
 // Fails with SL_BAD_INDICES if the packed bytes contradict themselves or the product's sizes.
 SL_API int32_t sl_int8_multiply(const sl_int8_product* product);

@@ -100,7 +100,6 @@ struct FormatKernels {
 };
 
 struct Kernels {
-  const char* name;
   int lanes, group_columns;
   // Rough costs, to choose between kernels: of spreading out a segment's values, and of a vector's
   // dot products.

@@ -99,9 +99,8 @@ class Rows {
       end = std::min(features.end, (strip + most) * kStripRows);
       Sums sums{reinterpret_cast<float*>(block.data()), stride, by_feature,
                 runs_of(product_, rows_, {first, end})};
-      if (!kernel(matrix, strip, divide_up(end, kStripRows) - strip, panel_, sums)) {
-        throw Failure{SL_BAD_INDICES};
-      }
+      const int strips = divide_up(end, kStripRows) - strip;
+      require(kernel(matrix, strip, strips, panel_, sums), SL_BAD_INDICES);
       // A convolution's group may begin inside a strip.
       sums.data += first % kStripRows * (by_feature ? stride : 1);
       const Output output{given.out,   given.scales,   given.bias,  given.bias_dtype == SL_FLOAT32,

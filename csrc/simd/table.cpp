@@ -10,9 +10,6 @@
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "several indices are read as one word");
 
-#define SL_TEXT_OF(name) #name
-#define SL_TEXT(name) SL_TEXT_OF(name)
-
 namespace sl {
 namespace {
 
@@ -71,8 +68,7 @@ constexpr DtypeKernels kBFloat16Kernels = bfloat16_kernels();
 #endif
 
 constexpr Kernels all_kernels() {
-  Kernels kernels = {SL_TEXT(SL_ISA),
-                     kPanelLines,
+  Kernels kernels = {kPanelLines,
                      fingerprint,
                      {dtype_kernels<Float32>(), dtype_kernels<Float64>(), dtype_kernels<BFloat16>(),
                       dtype_kernels<Float16>()},

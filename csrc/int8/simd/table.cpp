@@ -4,9 +4,6 @@
 #include "masked.h"
 #include "outputs.h"
 
-#define SL_QUOTE(name) #name
-#define SL_NAME(name) SL_QUOTE(name)
-
 namespace sl::int8 {
 namespace {
 
@@ -20,7 +17,6 @@ constexpr FormatKernels kernels_for() {
 namespace tables {
 extern const Kernels SL_ISA;
 const Kernels SL_ISA = {
-    SL_NAME(SL_ISA),
     kWidth,
     kGroupColumns,
     kExpandCycles,

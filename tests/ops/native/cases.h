@@ -43,6 +43,7 @@ struct Operand {
   int64_t at(int64_t feature, int64_t column) const {
     return feature * feature_stride + column * width_stride;
   }
+  sl_dense dense() { return {stored.data(), feature_stride, width_stride}; }
 };
 
 inline Operand random_operand(int dtype, int64_t features, int64_t width, bool is_result) {
@@ -95,6 +96,20 @@ struct Case {
     return sl_pattern_create(crow.data(), col.data(), rows, cols, col.size(), made);
   }
 
+  sl_product product(Stored& entries, Stored* bias, sl_dense input, sl_dense output,
+                     const sl_convolution* convolution = nullptr) {
+    const void* added = bias ? bias->data() : nullptr;
+    return {pattern, crow.data(), col.data(), threads, dtype,      entries.data(),
+            added,   width,       input,      output,  convolution};
+  }
+
+  int32_t multiply(bool transpose, Stored* bias, sl_dense in, sl_dense out,
+                   const sl_convolution* convolution = nullptr) {
+    if (transpose) std::swap(in, out);
+    const sl_product operands = product(values, bias, in, out, convolution);
+    return transpose ? sl_multiply_transposed(&operands) : sl_multiply(&operands);
+  }
+
   bool gave_result(int32_t returned) const {
     expect(returned == status, "unexpected status");
     return status == SL_OK;
@@ -105,14 +120,9 @@ struct Case {
     Operand in = random_operand(dtype, transpose ? rows : cols, width, false);
     Operand out = random_operand(dtype, features, width, true);
     Stored bias = random_values(dtype, features);
-    const bool has_bias = below(2);
-    if (!gave_result(sl_spmm(pattern, crow.data(), col.data(), threads, dtype, transpose, width,
-                             values.data(), has_bias ? bias.data() : nullptr, in.stored.data(),
-                             in.feature_stride, in.width_stride, out.stored.data(),
-                             out.feature_stride, out.width_stride))) {
-      return;
-    }
-    check_product(transpose, in, has_bias ? &bias : nullptr, out);
+    Stored* added = !transpose && below(2) ? &bias : nullptr;
+    if (!gave_result(multiply(transpose, added, in.dense(), out.dense()))) return;
+    check_product(transpose, in, added, out);
   }
 
   void check_product(bool transpose, Operand& in, Stored* bias, Operand& out) {
@@ -135,12 +145,8 @@ struct Case {
     Operand left = random_operand(dtype, rows, width, false);
     Operand right = random_operand(dtype, cols, width, false);
     Stored dots(dtype, col.size());
-    if (!gave_result(sl_sddmm(pattern, crow.data(), col.data(), threads, dtype, width,
-                              left.stored.data(), left.feature_stride, left.width_stride,
-                              right.stored.data(), right.feature_stride, right.width_stride,
-                              dots.data()))) {
-      return;
-    }
+    const sl_product operands = product(dots, nullptr, right.dense(), left.dense());
+    if (!gave_result(sl_sample(&operands))) return;
     check_dots(left, right, dots);
   }
 
@@ -149,13 +155,9 @@ struct Case {
     Operand upstream = random_operand(dtype, rows, width, false);
     Operand out = random_operand(dtype, cols, width, true);
     Stored dots(dtype, col.size());
-    if (!gave_result(sl_spmm_gradients(
-            pattern, crow.data(), col.data(), threads, dtype, width, values.data(),
-            in.stored.data(), in.feature_stride, in.width_stride, upstream.stored.data(),
-            upstream.feature_stride, upstream.width_stride, out.stored.data(), out.feature_stride,
-            out.width_stride, dots.data()))) {
-      return;
-    }
+    const sl_product operands = product(values, nullptr, in.dense(), upstream.dense());
+    const sl_dense input_gradient = out.dense();
+    if (!gave_result(sl_gradients(&operands, dots.data(), &input_gradient))) return;
     check_product(true, upstream, nullptr, out);
     check_dots(upstream, in, dots);
   }
@@ -173,13 +175,10 @@ struct Case {
   void conversions(int64_t places) {
     if (rows * cols > 1 << 20) return;
     Stored matrix(dtype, rows * cols), gathered(dtype, col.size());
-    const int32_t *offsets = crow.data(), *columns = col.data();
-    gave_result(sl_scatter(pattern, offsets, columns, threads, dtype, places, values.data(),
-                           matrix.data()));
-    if (!gave_result(sl_gather(pattern, offsets, columns, threads, dtype, places, matrix.data(),
-                               gathered.data()))) {
-      return;
-    }
+    const sl_product to_matrix = product(values, nullptr, {}, {matrix.data(), 0, 0});
+    const sl_product from_matrix = product(gathered, nullptr, {}, to_matrix.output);
+    gave_result(sl_scatter(&to_matrix, places));
+    if (!gave_result(sl_gather(&from_matrix, places))) return;
     int64_t nnz = 0, seen = 0;
     std::vector<int32_t> new_crow(rows + 1);
     gave_result(sl_count_nonzeros(threads, dtype, matrix.data(), rows, cols, INT32_MAX,

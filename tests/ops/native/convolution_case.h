@@ -99,11 +99,8 @@ struct ConvolutionCase : Case {
     Images &in = transpose ? output : input, &out = transpose ? input : output;
     Stored bias = random_values(dtype, rows);
     const bool has_bias = !transpose && below(2);
-    if (!gave_result(sl_convolve(pattern, crow.data(), col.data(), threads, dtype, &c, transpose,
-                                 values.data(), has_bias ? bias.data() : nullptr, in.stored.data(),
-                                 out.stored.data()))) {
-      return;
-    }
+    const sl_dense from{in.stored.data(), 0, 0}, to{out.stored.data(), 0, 0};
+    if (!gave_result(multiply(transpose, has_bias ? &bias : nullptr, from, to, &c))) return;
     const std::vector<int> given = in.exact(), weights = Images{{}, 0, values}.exact();
     std::vector<int> sums(out.stored.count());
     for_each_term(input, output, [&](size_t k, int64_t in_input, int64_t in_output) {
@@ -119,11 +116,9 @@ struct ConvolutionCase : Case {
   void sample() {
     Images input = draw(c.input, channels, false), output = draw(c.output, rows, false);
     Stored dots(dtype, col.size());
-    if (!gave_result(sl_sample_convolution(pattern, crow.data(), col.data(), threads, dtype, &c,
-                                           output.stored.data(), input.stored.data(),
-                                           dots.data()))) {
-      return;
-    }
+    const sl_product operands =
+        product(dots, nullptr, {input.stored.data(), 0, 0}, {output.stored.data(), 0, 0}, &c);
+    if (!gave_result(sl_sample(&operands))) return;
     const std::vector<int> left = output.exact(), right = input.exact();
     std::vector<int> sums(col.size());
     for_each_term(input, output, [&](size_t k, int64_t in_input, int64_t in_output) {

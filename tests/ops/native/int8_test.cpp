@@ -17,7 +17,7 @@ int32_t thread_for_each(int64_t begin, int64_t end, int64_t, void (*body)(int64_
 // Inputs are integers, and each group of them holds a ±127 or only zeros. Its scale is then 1, and
 // quantising is exact.
 struct Int8Case {
-  int instruction_set, dtype = one_of<int>({SL_FLOAT32, SL_FLOAT32, SL_BFLOAT16, SL_FLOAT16});
+  int dtype = one_of<int>({SL_FLOAT32, SL_FLOAT32, SL_BFLOAT16, SL_FLOAT16});
   // With these, every product is as large as it can be, and has the same sign.
   int extreme_weight = one_of({0, 0, 0, -128, 127}), extreme_input = one_of({0, 0, -127, 127});
   Packed matrix;
@@ -26,9 +26,8 @@ struct Int8Case {
   bool has_bias = below(4);
   std::vector<float> scales;
 
-  Int8Case(int instruction_set, int64_t rows, int64_t cols)
-      : instruction_set(instruction_set),
-        matrix(below(SL_LAYOUT_COUNT), rows, cols, one_of({0.0, 0.02, 0.3, 0.5, 1.0}), generator,
+  Int8Case(int64_t rows, int64_t cols)
+      : matrix(below(SL_LAYOUT_COUNT), rows, cols, one_of({0.0, 0.02, 0.3, 0.5, 1.0}), generator,
                [&] { return extreme_weight ? extreme_weight : below(256) - 128; }),
         bias(random_values(bias_dtype, rows)) {
     // These keep a result within float16's range.
@@ -36,8 +35,7 @@ struct Int8Case {
   }
 
   int32_t run(int64_t width, Stored& in, Stored& out, const sl_convolution* convolution) {
-    const sl_int8_product product{instruction_set,
-                                  one_of({1, 2, 3, 8, 48}),
+    const sl_int8_product product{one_of({1, 2, 3, 8, 48}),
                                   dtype,
                                   bias_dtype,
                                   matrix.rows,
@@ -156,7 +154,7 @@ struct Int8Case {
   }
 };
 
-void run_convolution(int instruction_set, int axes) {
+void run_convolution(int axes) {
   sl_convolution c{};
   c.batch = 1 + below(3);
   c.groups = one_of({1, 1, 2, 5});
@@ -173,26 +171,26 @@ void run_convolution(int instruction_set, int axes) {
     c.output.sizes[axis] = (padded - extent) / c.stride[axis] + 1;
   }
   const int64_t channels = 1 + below(one_of({4, 40}));
-  Int8Case(instruction_set, c.groups * (1 + below(24)), channels * places)
-      .run_convolution(c, channels);
+  Int8Case(c.groups * (1 + below(24)), channels * places).run_convolution(c, channels);
 }
 
 }  // namespace
 
 int main() {
   sl_use_parallel_for(thread_for_each);
-  for (int set = 0; sl_int8_instruction_set(set); ++set) {
+  for (int set = 0; sl_instruction_set(set); ++set) {
+    expect(sl_use_instruction_set(set) == SL_OK, "a listed instruction set was refused");
     const int first = case_number;
     for (int small = 0; small < 400; ++small) {
       const int64_t width = one_of<int64_t>({1, 1 + below(16), 1 + below(150)});
-      Int8Case(set, 1 + below(50), 1 + below(300)).run_linear(width);
+      Int8Case(1 + below(50), 1 + below(300)).run_linear(width);
     }
     for (int repeat = 0; repeat < 10; ++repeat) {
-      Int8Case(set, 600 + below(600), 1 + below(200)).run_linear(one_of({1, 40}));  // many blocks
-      Int8Case(set, 20, 3000).run_linear(one_of({2, 33}));                          // many groups
-      Int8Case(set, 33, 70).run_linear(300 + below(600));                           // many panels
+      Int8Case(600 + below(600), 1 + below(200)).run_linear(one_of({1, 40}));  // many blocks
+      Int8Case(20, 3000).run_linear(one_of({2, 33}));                          // many groups
+      Int8Case(33, 70).run_linear(300 + below(600));                           // many panels
     }
-    for (int small = 0; small < 150; ++small) run_convolution(set, 1 + small % 3);
-    std::printf("int8 on %s: %d cases passed\n", sl_int8_instruction_set(set), case_number - first);
+    for (int small = 0; small < 150; ++small) run_convolution(1 + small % 3);
+    std::printf("int8 on %s: %d cases passed\n", sl_instruction_set(set), case_number - first);
   }
 }

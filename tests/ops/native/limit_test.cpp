@@ -57,11 +57,11 @@ int main(int count, char** arguments) {
   expect(sl_pattern_create(crow.data(), col, kRows, kCols, kNnz, &pattern) == SL_OK,
          "the largest pattern was refused");
   for (int64_t width = 1; width <= 1 + with_plan; ++width) {
-    const std::vector<float> in(kCols * width, 1);
-    std::vector<float> out(kRows * width);
-    expect(sl_spmm(pattern, crow.data(), col, 1, SL_FLOAT32, false, width, values, nullptr,
-                   in.data(), width, 1, out.data(), width, 1) == SL_OK,
-           "the product failed");
+    std::vector<float> in(kCols * width, 1), out(kRows * width);
+    const sl_dense input{in.data(), width, 1}, output{out.data(), width, 1};
+    const sl_product product{pattern, crow.data(), col,   1,      SL_FLOAT32, values,
+                             nullptr, width,       input, output, nullptr};
+    expect(sl_multiply(&product) == SL_OK, "the product failed");
     for (int64_t at = 0; at < kRows * width; ++at) {
       expect(out[at] == (at / width < kRows - 1 ? kCols : kCols - 2 + 7), "wrong product");
     }

@@ -1,4 +1,5 @@
 // Runs the C ABI against plain loops, without Python: for sanitizers, emulators and many threads.
+#include <string>
 #include <thread>
 
 #include "convolution_case.h"
@@ -48,12 +49,22 @@ void run_convolutions() {
   }
 }
 
+// A set whose name extends a later one's, as avx512vnni does, adds only integer kernels.
+bool repeats_float_kernels(int index) {
+  const std::string name = sl_instruction_set(index);
+  while (sl_instruction_set(++index)) {
+    if (name.find(sl_instruction_set(index)) == 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 int main() {
   sl_use_parallel_for(thread_for_each);
   std::printf("caches: %d and %d KiB\n", int(sl_cache_bytes(1) >> 10), int(sl_cache_bytes(2) >> 10));
   for (int index = 0; sl_instruction_set(index); ++index) {
+    if (repeats_float_kernels(index)) continue;
     expect(sl_use_instruction_set(index) == SL_OK, "a listed instruction set was refused");
     const int first = case_number;
     for (int small = 0; small < 400; ++small) {

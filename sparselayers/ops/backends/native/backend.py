@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.lookup import LookupKernels
 from sparselayers.ops.backends.native import conversion, library, rows
 from sparselayers.ops.backends.native import convolution as direct
-from sparselayers.ops.backends.native.handle import handle_of
+from sparselayers.ops.backends.native.handle import Dense, handle_of
 
 _INDEX_LIMIT = 2**31 - 1
 # Filling the dense matrix takes about as long as multiplying it by this many more columns.
@@ -65,22 +67,27 @@ class NativeBackend(Backend):
         bias: Tensor | None,
         batch_first: bool,
     ) -> Tensor:
-        return _multiply(pattern, False, values, dense, bias, batch_first)
+        width = dense.shape[not batch_first]
+        result = dense.new_empty(result_shape(pattern.shape[0], width, batch_first))
+        operands = (_strided(dense, batch_first), _strided(result, batch_first))
+        handle_of(pattern).call("sl_multiply", pattern, values, bias, width, *operands)
+        return result
 
     def spmm_t(
         self, pattern: SparsityPattern, values: Tensor, dense: Tensor, batch_first: bool
     ) -> Tensor:
-        return _multiply(pattern, True, values, dense, None, batch_first)
+        width = dense.shape[not batch_first]
+        result = dense.new_empty(result_shape(pattern.shape[1], width, batch_first))
+        operands = (_strided(result, batch_first), _strided(dense, batch_first))
+        handle_of(pattern).call("sl_multiply_transposed", pattern, values, None, width, *operands)
+        return result
 
     def sddmm(
         self, pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool
     ) -> Tensor:
-        values = left.new_empty(pattern.nnz)
-        width = left.shape[0 if batch_first else 1]
-        operands = (*_strided(left, batch_first), *_strided(right, batch_first))
-        handle_of(pattern).call(
-            "sl_sddmm", pattern, left.dtype, width, *operands, values.data_ptr()
-        )
+        values, width = left.new_empty(pattern.nnz), left.shape[not batch_first]
+        operands = (_strided(right, batch_first), _strided(left, batch_first))
+        handle_of(pattern).call("sl_sample", pattern, values, None, width, *operands)
         return values
 
     def spmm_gradients(
@@ -91,47 +98,22 @@ class NativeBackend(Backend):
         upstream: Tensor,
         batch_first: bool,
     ) -> tuple[Tensor, Tensor]:
-        values = values.contiguous()
         of_values, of_dense = values.new_empty(values.shape), dense.new_empty(dense.shape)
-        handle_of(pattern).call(
-            "sl_spmm_gradients",
-            pattern,
-            dense.dtype,
-            dense.shape[0 if batch_first else 1],
-            values.data_ptr(),
-            *_strided(dense, batch_first),
-            *_strided(upstream, batch_first),
-            *_strided(of_dense, batch_first),
-            of_values.data_ptr(),
-        )
+        width = dense.shape[not batch_first]
+        operands = (width, _strided(dense, batch_first), _strided(upstream, batch_first))
+        results = (of_values.data_ptr(), struct.pack("P2q", *_strided(of_dense, batch_first)))
+        handle_of(pattern).call("sl_gradients", pattern, values, None, *operands, further=results)
         return of_values, of_dense
 
     def linear(
         self, pattern: SparsityPattern, values: Tensor, input: Tensor, bias: Tensor | None
     ) -> Tensor:
-        if not (
-            input.is_contiguous()
-            and values.is_contiguous()
-            and (bias is None or bias.is_contiguous())
-        ):
+        if not input.is_contiguous():
             return super().linear(pattern, values, input, bias)
         rows, cols = pattern.shape
-        result = input.new_empty(*input.shape[:-1], rows)
-        handle_of(pattern).call(
-            "sl_spmm",
-            pattern,
-            input.dtype,
-            False,
-            input.numel() // cols,
-            values.data_ptr(),
-            None if bias is None else bias.data_ptr(),
-            input.data_ptr(),
-            1,
-            cols,
-            result.data_ptr(),
-            1,
-            rows,
-        )
+        result, width = input.new_empty(*input.shape[:-1], rows), input.numel() // cols
+        operands = ((input.data_ptr(), 1, cols), (result.data_ptr(), 1, rows))
+        handle_of(pattern).call("sl_multiply", pattern, values, bias, width, *operands)
         return result
 
     def convolve(
@@ -155,41 +137,10 @@ class NativeBackend(Backend):
         return direct.sample(pattern, output, input, convolution)
 
 
-def _multiply(
-    pattern: SparsityPattern,
-    transpose: bool,
-    values: Tensor,
-    dense: Tensor,
-    bias: Tensor | None,
-    batch_first: bool,
-) -> Tensor:
-    features = pattern.shape[transpose]
-    if batch_first:
-        width, (width_stride, feature_stride) = dense.shape[0], dense.stride()
-        result, result_strides = dense.new_empty(width, features), (1, features)
-    else:
-        width, (feature_stride, width_stride) = dense.shape[1], dense.stride()
-        result, result_strides = dense.new_empty(features, width), (width, 1)
-    # Named, so that a copy outlives the call.
-    values, bias = values.contiguous(), None if bias is None else bias.contiguous()
-    handle_of(pattern).call(
-        "sl_spmm",
-        pattern,
-        dense.dtype,
-        transpose,
-        width,
-        values.data_ptr(),
-        None if bias is None else bias.data_ptr(),
-        dense.data_ptr(),
-        feature_stride,
-        width_stride,
-        result.data_ptr(),
-        *result_strides,
-    )
-    return result
+def result_shape(features: int, width: int, batch_first: bool) -> tuple[int, int]:
+    return (width, features) if batch_first else (features, width)
 
 
-def _strided(dense: Tensor, batch_first: bool) -> tuple[int, int, int]:
-    """The address, the stride between features and the stride along the width."""
+def _strided(dense: Tensor, batch_first: bool) -> Dense:
     first, second = dense.stride()
     return (dense.data_ptr(), second, first) if batch_first else (dense.data_ptr(), first, second)

@@ -21,17 +21,17 @@ def can_copy(pattern: SparsityPattern) -> bool:
 
 def scatter(pattern: SparsityPattern, values: Tensor, places: int = 1) -> Tensor:
     """The dense matrix, with each row transposed from (channels, places) to (places, channels)."""
-    values, matrix = values.contiguous(), values.new_empty(pattern.shape)
-    addresses = (values.data_ptr(), matrix.data_ptr())
-    handle_of(pattern).call("sl_scatter", pattern, values.dtype, places, *addresses)
+    matrix = values.new_empty(pattern.shape)
+    operands = (values, None, 0, (0, 0, 0), (matrix.data_ptr(), 0, 0))
+    handle_of(pattern).call("sl_scatter", pattern, *operands, further=(places,))
     return matrix
 
 
 def gather(pattern: SparsityPattern, matrix: Tensor, places: int = 1) -> Tensor:
     """The entries of a contiguous matrix as `scatter` makes it."""
     matrix, values = matrix.contiguous(), matrix.new_empty(pattern.nnz)
-    addresses = (matrix.data_ptr(), values.data_ptr())
-    handle_of(pattern).call("sl_gather", pattern, matrix.dtype, places, *addresses)
+    operands = (values, None, 0, (0, 0, 0), (matrix.data_ptr(), 0, 0))
+    handle_of(pattern).call("sl_gather", pattern, *operands, further=(places,))
     return values
 
 

@@ -30,7 +30,7 @@ def loses_to_dense(
 ) -> bool:
     loaded = library()
     # For other types torch may unfold the whole input, which is slow and large.
-    if dtype != torch.float32 and (dtype, loaded.instruction_set) != (torch.bfloat16, "avx512"):
+    if dtype != torch.float32 and not (dtype == torch.bfloat16 and loaded.has_avx512):
         return False
     geometry, (rows, cols) = convolution.geometry, pattern.shape
     positions = batch * math.prod(geometry.output_size(convolution.size))
@@ -55,19 +55,10 @@ def multiply(
         convolution, pattern.shape, transpose, dense.shape[0], dense.stride()
     )
     result = dense.new_empty_strided(shape, strides)
-    # Named, so that a copy outlives the call.
-    values, bias = values.contiguous(), None if bias is None else bias.contiguous()
-    handle_of(pattern).call(
-        "sl_convolve",
-        pattern,
-        dense.dtype,
-        described,
-        transpose,
-        values.data_ptr(),
-        None if bias is None else bias.data_ptr(),
-        dense.data_ptr(),
-        result.data_ptr(),
-    )
+    name = "sl_multiply_transposed" if transpose else "sl_multiply"
+    input, output = (result, dense) if transpose else (dense, result)
+    operands = ((input.data_ptr(), 0, 0), (output.data_ptr(), 0, 0))
+    handle_of(pattern).call(name, pattern, values, bias, 0, *operands, described)
     return result
 
 
@@ -76,8 +67,8 @@ def sample(
 ) -> Tensor:
     values = input.new_empty(pattern.nnz)
     described = in_c(convolution, input.shape[0], input.stride(), output.stride())
-    addresses = (output.data_ptr(), input.data_ptr(), values.data_ptr())
-    handle_of(pattern).call("sl_sample_convolution", pattern, input.dtype, described, *addresses)
+    operands = ((input.data_ptr(), 0, 0), (output.data_ptr(), 0, 0))
+    handle_of(pattern).call("sl_sample", pattern, values, None, 0, *operands, described)
     return values
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import weakref
 from typing import Any
 
@@ -10,9 +11,18 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, derived, raise_changed
-from sparselayers.ops.backends.native.library import BAD_INDICES, DTYPE_CODES, check, library
+from sparselayers.ops.backends.native.library import (
+    BAD_INDICES,
+    DTYPE_CODES,
+    CConvolution,
+    check,
+    library,
+)
 
 _KEY = ("native", torch.device("cpu"))
+_pack_product = struct.Struct("3P 2q 2P q P2q P2q P").pack  # sl_product
+# sl_dense: the address, the stride between features and the stride along the width.
+Dense = tuple[int, int, int]
 
 
 class Handle:
@@ -31,11 +41,34 @@ class Handle:
         # At exit another thread may still be inside a kernel.
         weakref.finalize(self, self._c.sl_pattern_destroy, created).atexit = False
 
-    def call(self, name: str, pattern: SparsityPattern, dtype: torch.dtype, *rest: Any) -> None:
-        function = getattr(self._c, name)
-        crow, col = self.addresses(pattern)
-        threads = torch.get_num_threads()
-        if status := function(self._address, crow, col, threads, DTYPE_CODES[dtype], *rest):
+    def call(
+        self,
+        name: str,
+        pattern: SparsityPattern,
+        values: Tensor,
+        bias: Tensor | None,
+        width: int,
+        input: Dense,
+        output: Dense,
+        images: CConvolution | None = None,
+        further: tuple[Any, ...] = (),
+    ) -> None:
+        """Call a function that takes an sl_product, and then the `further` arguments."""
+        # Named, so that a copy outlives the call.
+        values, bias = values.contiguous(), None if bias is None else bias.contiguous()
+        product = _pack_product(
+            self._address,
+            *self.addresses(pattern),
+            torch.get_num_threads(),
+            DTYPE_CODES[values.dtype],
+            values.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            width,
+            *input,
+            *output,
+            0 if images is None else ctypes.addressof(images),
+        )
+        if status := getattr(self._c, name)(product, *further):
             check_indices(pattern, status)
 
     def plan_bytes(self) -> int:

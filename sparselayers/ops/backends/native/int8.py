@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import itertools
 import struct
 
 import torch
@@ -22,26 +20,7 @@ from sparselayers.ops.backends.native.library import (
 )
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PRODUCT = struct.Struct("8q6P").pack  # sl_int8_product
-
-
-@functools.cache
-def instruction_sets() -> tuple[str, ...]:
-    """Those of the integer kernels that this processor runs, best first."""
-    names = map(library().c.sl_int8_instruction_set, itertools.count())
-    return tuple(name.decode() for name in itertools.takewhile(bool, names))
-
-
-def instruction_set() -> str:
-    """The one in use."""
-    return instruction_sets()[_index_beside(library().instruction_set)]
-
-
-@functools.cache
-def _index_beside(float_set: str) -> int:
-    """The best of the same family, or else the best there is: AVX-512 may lack VNNI."""
-    family = "avx512" if float_set.startswith("avx512") else float_set
-    return next((i for i, name in enumerate(instruction_sets()) if name.startswith(family)), 0)
+_PRODUCT = struct.Struct("7q6P").pack  # sl_int8_product
 
 
 def usual_linear(
@@ -100,7 +79,6 @@ def multiply(
     if convolution is not None:
         images = in_c(convolution, input.shape[0], input.stride(), result.stride())
     product = _PRODUCT(
-        _index_beside(kernels.instruction_set),
         torch.get_num_threads(),
         dtype,
         dtype if bias is None else DTYPE_CODES[bias.dtype],

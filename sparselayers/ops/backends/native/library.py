@@ -39,15 +39,14 @@ class CConvolution(ctypes.Structure):
 
 _SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
 FILE_NAME = f"libsparselayers_kernels.{_SUFFIX}"
-_ABI_VERSION = 3
+_ABI_VERSION = 4
 _REINSTALL = {
     "win32": "Install sparselayers again with `pip install -v`, which shows its compiler's errors.",
     "darwin": "Get a compiler with `xcode-select --install`, then install sparselayers again.",
 }.get(sys.platform, "Install a C++17 compiler (g++ or clang++), then install sparselayers again.")
-_ON_PATTERN = [c_void_p, c_void_p, c_void_p, c_int32, c_int32]
 _ON_MATRIX = [c_int32, c_int32, c_void_p, c_int64, c_int64]
 _ON_LOOKUP = [POINTER(CLookup), c_int32, c_int32]
-_DENSE = [c_void_p, c_int64, c_int64]
+_STRUCT = c_char_p  # packed by `struct`, which takes a fraction of the time of a ctypes.Structure
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_use_parallel_for": (None, [c_void_p]),
     "sl_instruction_set": (c_char_p, [c_int32]),
@@ -57,19 +56,17 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_pattern_plan_cheaply": (None, [c_void_p]),
     "sl_pattern_destroy": (None, [c_void_p]),
     "sl_pattern_bytes": (c_int64, [c_void_p]),
-    "sl_spmm": (c_int32, [*_ON_PATTERN, c_int32, c_int64, c_void_p, c_void_p, *_DENSE, *_DENSE]),
-    "sl_sddmm": (c_int32, [*_ON_PATTERN, c_int64, *_DENSE, *_DENSE, c_void_p]),
-    "sl_spmm_gradients": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, *_DENSE * 3, c_void_p]),
-    "sl_convolve": (c_int32, [*_ON_PATTERN, POINTER(CConvolution), c_int32, *[c_void_p] * 4]),
-    "sl_sample_convolution": (c_int32, [*_ON_PATTERN, POINTER(CConvolution), *[c_void_p] * 3]),
-    "sl_scatter": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, c_void_p]),
-    "sl_gather": (c_int32, [*_ON_PATTERN, c_int64, c_void_p, c_void_p]),
+    "sl_multiply": (c_int32, [_STRUCT]),
+    "sl_multiply_transposed": (c_int32, [_STRUCT]),
+    "sl_sample": (c_int32, [_STRUCT]),
+    "sl_gradients": (c_int32, [_STRUCT, c_void_p, _STRUCT]),
+    "sl_scatter": (c_int32, [_STRUCT, c_int64]),
+    "sl_gather": (c_int32, [_STRUCT, c_int64]),
     "sl_count_nonzeros": (c_int32, [*_ON_MATRIX, c_int64, c_void_p, POINTER(c_int64)]),
     "sl_copy_nonzeros": (c_int32, [*_ON_MATRIX, c_void_p, c_void_p, c_void_p]),
     "sl_sum_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p]),
     "sl_sample_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),
-    "sl_int8_instruction_set": (c_char_p, [c_int32]),
-    "sl_int8_multiply": (c_int32, [c_char_p]),
+    "sl_int8_multiply": (c_int32, [_STRUCT]),
 }
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 BAD_INDICES, _OUT_OF_MEMORY = 2, 3
@@ -98,11 +95,12 @@ class Library:
             )
         check(self.c.sl_use_instruction_set(self.instruction_sets.index(instruction_set)))
         self.instruction_set = instruction_set
+        self.has_avx512 = instruction_set.startswith("avx512")
         self.break_even_density = self._break_even_density()
 
     def _break_even_density(self) -> float:
         """The density at which these kernels take as long as torch's dense product."""
-        if self.instruction_set != "avx512":
+        if not self.has_avx512:
             return 0.6
         # MKL leaves AVX-512 unused on AMD's processors, where we then have twice its vector width.
         return 0.95 if self.c.sl_processor_is_amd() and torch.backends.mkl.is_available() else 0.5
