@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -10,35 +11,32 @@ from collections.abc import Sequence
 
 from sparselayers import __version__
 from sparselayers.cli import check, compare, doctor, finetune, inspect, plan, prune
-from sparselayers.cli.console import CommandError, print_utf8, say
-from sparselayers.core.errors import CheckpointError, RecipeError
+from sparselayers.cli.console import CommandError, say
 from sparselayers.core.progress import logging_progress
 
-_COMMANDS = {
-    "prune": prune,
-    "plan": plan,
-    "finetune": finetune,
-    "compare": compare,
-    "inspect": inspect,
-    "check": check,
-    "doctor": doctor,
-}
+_COMMANDS = (prune, plan, finetune, compare, inspect, check, doctor)
+_EXTRAS = dict.fromkeys(["transformers", "accelerate", "PIL", "pyarrow"], "hf")
+_EXTRAS |= {"sentence_transformers": "hf", "huggingface_hub": "hf", "matplotlib": "plot"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 on success and 1 for a bad input. A bad command line exits with 2."""
-    print_utf8()
+    # Windows gives a pipe or a file its legacy code page, in which a recipe cannot be read.
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings(), logging_progress(say):
-            warnings.showwarning = _show_warning
-            status: int = _COMMANDS[arguments.command].run(arguments)
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would complain again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (CommandError, RecipeError, CheckpointError, OSError, ImportError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (CommandError, ImportError, OSError, TypeError, ValueError) as error:  # a bad input
+        missing = str(error.name).partition(".")[0] if type(error) is ModuleNotFoundError else ""
+        fix = f'. Run: pip install "sparselayers[{_EXTRAS[missing]}]"' if missing in _EXTRAS else ""
+        print(f"error: {error}{fix}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -53,11 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        summary = command.__doc__
-        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    for command in _COMMANDS:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        own = commands.add_parser(name, help=summary, description=summary)
+        own.set_defaults(run=command.run)
+        command.add_arguments(own)
     return parser
-
-
-def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
-    say(f"warning: {message}")

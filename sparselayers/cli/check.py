@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _match_rules(recipe: Recipe) -> list[str]:
-    model = _hollow_model(recipe)
+    model = _model_without_memory(recipe)
     selection = select_by_rules(model, recipe.prune, ())
     notes = {
         target.module: f"pruned by rule {number}"
@@ -59,7 +59,7 @@ def _match_rules(recipe: Recipe) -> list[str]:
     ]
 
 
-def _hollow_model(recipe: Recipe) -> nn.Module:
+def _model_without_memory(recipe: Recipe) -> nn.Module:
     """The recipe's model, of any size: each weight is a view of a single zero."""
     with torch.device("meta"):
         model = build(recipe)

@@ -1,11 +1,8 @@
-"""What the commands share."""
+"""How the commands report progress and errors."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
-import importlib.util
-import io
 import os
 import sys
 from collections.abc import Iterator
@@ -16,36 +13,16 @@ class CommandError(Exception):
 
 
 @contextlib.contextmanager
-def reporting_errors() -> Iterator[None]:
-    """The library raises TypeError or ValueError for a bad input."""
+def failing_with(problem: str) -> Iterator[None]:
+    """Report any exception of another library as `problem`, followed by its message."""
     try:
         yield
-    except (TypeError, ValueError) as error:
-        raise CommandError(str(error)) from None
+    except Exception as error:
+        raise CommandError(f"{problem}: {first_line(error)}") from None
 
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def require(module: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise CommandError(
-            f'this needs {module}. Install it with: pip install "sparselayers[{extra}]"'
-        )
-
-
-def package_version(name: str) -> str:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def print_utf8() -> None:
-    """Windows gives a pipe or a file its legacy code page, in which a recipe cannot be read."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 
 
 def printable(text: str) -> str:

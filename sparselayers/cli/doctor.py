@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import platform
+from importlib import metadata
 
 import torch
 
 from sparselayers import __version__
-from sparselayers.cli.console import package_version
 from sparselayers.nn import SparseLinear
 from sparselayers.ops.backends import BACKENDS, default_backend, use_backend
 
@@ -20,28 +20,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     print(f"sparselayers {__version__}, torch {torch.__version__}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    print(f"transformers: {package_version('transformers')}")
+    versions = (each.version for each in metadata.distributions(name="transformers"))
+    print(f"transformers: {next(versions, 'not installed')}")
     print(f"threads: {torch.get_num_threads()}")
     for backend in BACKENDS.values():
         for line in backend.describe():
             print(line)
-    healthy = _examine(torch.device("cpu"), "cpu")
+    healthy = _check_backends(torch.device("cpu"), "cpu")
     if torch.cuda.is_available():
-        healthy &= _examine(torch.device("cuda"), f"cuda ({torch.cuda.get_device_name()})")
+        healthy &= _check_backends(torch.device("cuda"), f"cuda ({torch.cuda.get_device_name()})")
     else:
         cause = "no GPU was found" if torch.version.cuda else "this torch is built without CUDA"
         print(f"\ncuda: {cause}")
     return 0 if healthy else 1
 
 
-def _examine(device: torch.device, title: str) -> bool:
+def _check_backends(device: torch.device, title: str) -> bool:
     print(f"\n{title}")
     healthy = True
     for name, backend in BACKENDS.items():
         is_default = name == default_backend(device)
         if reason := backend.why_missing(device):
             verdict, healthy = f"unavailable: {reason}", healthy and not is_default
-        elif fault := _fault_in(name, device):
+        elif fault := _test_products(name, device):
             verdict, healthy = f"FAILED: {fault}", False
         else:
             verdict = "works"
@@ -49,7 +50,7 @@ def _examine(device: torch.device, title: str) -> bool:
     return healthy
 
 
-def _fault_in(backend: str, device: torch.device) -> str | None:
+def _test_products(backend: str, device: torch.device) -> str | None:
     """Run all three products, and compare them with dense ones in float64."""
     try:
         layer = SparseLinear(45, 37, bias=False, sparsity=0.7, device=device)

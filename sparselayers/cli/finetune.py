@@ -7,10 +7,9 @@ from pathlib import Path
 
 from sparselayers.checkpoint.files import as_path
 from sparselayers.cli import options
-from sparselayers.cli.console import CommandError, require
+from sparselayers.cli.console import CommandError
 from sparselayers.cli.data.folders import entries_of, splits_named_by
 from sparselayers.cli.training.settings import settings_of
-from sparselayers.recipe import as_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Everything that can be checked without the model comes before its download.
-    recipe = as_recipe(arguments.recipe)
-    options.check_has_rules(recipe)
-    options.prepare_quantizing(arguments)
+    recipe = options.read_recipe(arguments)
     settings = settings_of(recipe)
     if arguments.teacher is not None and settings.distill is None:
         raise CommandError("--teacher is given, but the recipe has `distill: false`. Remove one.")
@@ -56,8 +53,6 @@ def run(arguments: argparse.Namespace) -> int:
     for path in (arguments.data, *arguments.eval):
         options.check_exists(path)
         _check_apart(arguments.out, path, has_splits=path is arguments.data)
-    for module in ("transformers", "accelerate", "datasets", "PIL"):
-        require(module, extra="finetune")
     from sparselayers.cli.training import session  # takes seconds, which other commands need not
 
     session.finetune(arguments, recipe, settings)

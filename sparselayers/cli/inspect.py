@@ -20,8 +20,8 @@ from torch import Tensor
 from sparselayers.checkpoint.contents import Checkpoint
 from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.files import as_path, read_tensors
-from sparselayers.cli.console import printable, require
-from sparselayers.cli.plot import plot_patterns
+from sparselayers.cli.console import printable
+from sparselayers.cli.plot import check_image_name, plot_patterns
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.integrations.hf.folder import weight_files
 from sparselayers.nn.conversion.kinds import kinds_by_name
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.plot is not None:
-        require("matplotlib", extra="plot")
+        check_image_name(arguments.plot)
     files = weight_files(arguments.file) if arguments.file.is_dir() else [arguments.file]
     tensors = {key: each for file in files for key, each in read_tensors(file).items()}
     checkpoint = decode(tensors, str(files[0] if len(files) == 1 else arguments.file))

@@ -11,22 +11,21 @@ from torch import nn
 
 from sparselayers.checkpoint.encoding import VERSIONS
 from sparselayers.checkpoint.files import staging_folder
-from sparselayers.cli.console import CommandError, reporting_errors, say
+from sparselayers.cli.console import CommandError, say
 from sparselayers.inference.quantization import quantize
 from sparselayers.pruning.sizes import LargerThanDense
-from sparselayers.recipe import Recipe
+from sparselayers.recipe import Recipe, as_recipe
 
 DTYPES = ("float32", "bfloat16", "float16")
+MODEL_HELP = "a name on the Hugging Face Hub, or a local folder"
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a name on the Hugging Face Hub, or a local folder")
+    parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument(
         "--recipe", required=True, help="a YAML file, or just a sparsity such as 0.5 or 2:4"
     )
-    parser.add_argument(
-        "--quantize", action="store_true", help="save the sparse layers in int8, for inference"
-    )
+    parser.add_argument("--quantize", action="store_true", help="save the sparse layers in int8")
     parser.add_argument(
         "--quantize-dense",
         action="store_true",
@@ -40,34 +39,37 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="where to work (default: cpu)")
+    parser.add_argument("--dtype", choices=DTYPES, help="what to work in (default: the model's)")
+
+
 def is_quantizing(arguments: argparse.Namespace) -> bool:
     return bool(arguments.quantize or arguments.quantize_dense)
 
 
-def prepare_quantizing(arguments: argparse.Namespace) -> None:
-    """Call before the work, and where changes to the warnings' filters are undone afterwards."""
+def read_recipe(arguments: argparse.Namespace) -> Recipe:
+    """Read --recipe, and check it and the other arguments of `add_model_arguments`."""
+    recipe = as_recipe(arguments.recipe)
+    if not recipe.prune:
+        raise CommandError(f"{recipe.location}: there is no `prune:` section. Add a rule.")
     if is_quantizing(arguments):
         if arguments.format == 1:
             raise CommandError("format 1 cannot hold a quantised model. Leave out --format 1.")
-        warnings.simplefilter("ignore", LargerThanDense)
+        warnings.simplefilter("ignore", LargerThanDense)  # `main` restores the filters
+    return recipe
 
 
 def quantize_if_asked(model: nn.Module, arguments: argparse.Namespace, batches: Any) -> None:
     if is_quantizing(arguments):
         say("Quantising")
-        with reporting_errors():
-            quantize(model, dense=arguments.quantize_dense, calibration=batches)
+        quantize(model, dense=arguments.quantize_dense, calibration=batches)
 
 
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
     return int(text)
-
-
-def check_has_rules(recipe: Recipe) -> None:
-    if not recipe.prune:
-        raise CommandError(f"{recipe.location}: there is no `prune:` section. Add a rule.")
 
 
 def check_exists(data: Path) -> None:

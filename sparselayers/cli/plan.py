@@ -13,7 +13,7 @@ import yaml
 from sparselayers.checkpoint.files import as_path, staging_folder
 from sparselayers.cli import options
 from sparselayers.cli.check import RecipeDumper
-from sparselayers.cli.console import CommandError, printable, reporting_errors, require, say
+from sparselayers.cli.console import CommandError, printable, say
 from sparselayers.cli.data import samples
 from sparselayers.cli.plot import check_image_name, plot_errors
 from sparselayers.pruning.allocation.planning import DEFAULT_METHOD, Plan, check_goal, make_plan
@@ -24,7 +24,7 @@ from sparselayers.recipe import Recipe, Rule
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # argparse would list the model last, where --plot takes it for the image.
     parser.usage = "%(prog)s model (--sparsity S | --speedup X) --calibration PATH [options]"
-    parser.add_argument("model", help="a name on the Hugging Face Hub, or a local folder")
+    parser.add_argument("model", help=options.MODEL_HELP)
     goal = parser.add_mutually_exclusive_group(required=True)
     goal.add_argument("--sparsity", metavar="S", help="of all layers together, such as 0.7 or 70%%")
     goal.add_argument(
@@ -56,34 +56,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="layers to leave as they are; may be given several times",
     )
-    parser.add_argument("--device", default="cpu", help="where to measure (default: cpu)")
-    parser.add_argument(
-        "--dtype", choices=options.DTYPES, help="what to measure in (default: the model's)"
-    )
+    options.add_device_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     # Everything that can be checked without the model comes before its download.
     goal = {"sparsity": arguments.sparsity, "speedup": arguments.speedup}
-    with reporting_errors():
-        check_goal(**goal)
+    check_goal(**goal)
     if arguments.calibration is None:
         raise CommandError(
             f"a plan needs sample inputs. Add --calibration with {samples.DATA_HELP}."
         )
     options.check_exists(arguments.calibration)
     _check_files(arguments)
-    require("transformers", extra="hf")
-    from sparselayers.cli import pretrained, sentence_files  # slow, and other commands need neither
+    from sparselayers.cli import pretrained  # takes seconds, which other commands need not
 
-    say(f"Loading {arguments.model}")
-    model = pretrained.load_model(arguments.model, arguments.device, arguments.dtype)
-    processor = pretrained.load_processor(arguments.model)
-    encoder = sentence_files.encoder_of(arguments.model, model)
-    data, windows = arguments.calibration, arguments.windows
-    batches, _ = samples.read(data, model, processor, encoder, arguments, windows).split(arguments)
-    with reporting_errors():
-        plan = make_plan(model, batches, **goal, method=arguments.method, ignore=arguments.ignore)
+    source = pretrained.Pretrained(arguments.model, arguments.device, arguments.dtype)
+    found = samples.read(arguments.calibration, source, arguments, arguments.windows, scoring=False)
+    model, (batches, _) = source.model, found.split(arguments)
+    plan = make_plan(model, batches, **goal, method=arguments.method, ignore=arguments.ignore)
     summary = _summary(plan, arguments.device)
     comments = textwrap.wrap(printable(f"For {arguments.model}. {summary}"), 98)
     text = "".join(f"# {line}\n" for line in comments) + _as_yaml(plan.recipe)
@@ -107,7 +98,6 @@ def _multiple(text: str) -> float:
 
 def _check_files(arguments: argparse.Namespace) -> None:
     if arguments.plot is not None:
-        require("matplotlib", extra="plot")
         check_image_name(arguments.plot)
     taken = {arguments.calibration.resolve(): "--calibration"}
     for option, path in (("--out", arguments.out), ("--plot", arguments.plot)):

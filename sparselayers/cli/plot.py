@@ -75,7 +75,6 @@ def plot_patterns(layers: Mapping[str, Callable[[], SparsityPattern]], path: Pat
     down = math.ceil(len(layers) / across)
     panel = min(_PANEL_INCHES, _MAX_FIGURE_INCHES / across)
     figure = Figure(figsize=(across * panel, down * panel))
-    check_image_name(path)
     for number, (name, make) in enumerate(track(layers.items(), "Drawing", len(layers)), 1):
         pattern = make()
         rows, cols = (max(size, 1) for size in pattern.shape)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import shutil
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import transformers
 from transformers.utils import cached_file
 
 from sparselayers.cli import sentence_files
-from sparselayers.cli.console import CommandError, first_line
+from sparselayers.cli.console import CommandError, failing_with, first_line, say
 from sparselayers.hf import from_pretrained
 from sparselayers.integrations.hf.compressed import sparsity_format
 from sparselayers.integrations.hf.folder import (
@@ -40,19 +40,72 @@ _PROCESSOR_FILES = (
 _UNKNOWN_CLASS = (OSError, ValueError, LookupError, TypeError, AttributeError, ImportError)
 
 
+class Pretrained:
+    """A model from the Hub or a folder, with its processor and sentence-transformers files."""
+
+    def __init__(self, source: str, device: str, dtype: str | None = None) -> None:
+        say(f"Loading {source}")
+        self.source, self.model = source, load_model(source, device, dtype)
+        self.processor = load_processor(source)
+        self._sentence_files = sentence_files.of_model(source)
+
+    @functools.cached_property
+    def encoder(self) -> Any:
+        """The SentenceTransformer that runs the model, or None if it is no sentence encoder."""
+        is_encoder = sentence_files.describe_an_encoder(self._sentence_files)
+        return sentence_files.load_encoder(self.source, self.model) if is_encoder else None
+
+    def check_alike(self, other: Pretrained) -> None:
+        """With as many classes or tokens in another order, nothing else would notice."""
+        own, theirs = (
+            [name.casefold() for _, name in sorted(side.model.config.id2label.items())]
+            for side in (self, other)
+        )
+        if own != theirs and sorted(own) == sorted(theirs):
+            raise CommandError(f"{other.source} has the model's classes in another order.")
+        has_both = hasattr(self.processor, "get_vocab") and other.processor is not None
+        if has_both and getattr(other.processor, "get_vocab", dict)() != self.processor.get_vocab():
+            raise CommandError(f"expected {other.source} to have the model's vocabulary.")
+
+    def stored_bytes(self) -> int:
+        """Of the model as it was loaded. A dense one's file may hold tensors that are not used."""
+        if summary(self.model).layers:
+            return sum(file.stat().st_size for file in weight_files(local_folder(self.source)))
+        tensors = {id(each): each for each in self.model.state_dict(keep_vars=True).values()}
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    def save(self, out: Path, format: int | None) -> None:
+        """Replace the model in `out`, with what goes with it, and touch nothing else."""
+        old = [*processor_files(out), *sentence_files.in_folder(out).values()]
+        # What lies behind a link to another folder is not ours to remove.
+        old = [file for file in old if file.parent.resolve().is_relative_to(out.resolve())]
+        old += out.glob(RESULTS_NAME)  # the figures of the model that goes
+
+        def write_more(stage: Path) -> None:
+            if self.processor is not None:
+                with failing_with("cannot write the tokenizer or processor. Nothing was replaced"):
+                    self.processor.save_pretrained(stage)
+            for name, file in self._sentence_files.items():
+                (stage / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, stage / name)
+            for target in (out / file.relative_to(stage) for file in stage.rglob("*")):
+                if target.is_file() and target not in old:
+                    raise _would_overwrite(out, target)
+
+        write_folder(self.model, out, format=format, write_more=write_more, obsolete=old)
+
+
 def load_model(source: str, device: str, dtype: str | None = None) -> Any:
     """In eval mode, and without `dtype` in the one that it was saved in."""
     if not sys.stderr.isatty():  # its bars would fill a log with carriage returns
         transformers.logging.disable_progress_bar()
     source = os.path.expanduser(source)
-    try:
+    with failing_with(f"cannot use --device {device}"):
         torch.zeros(1, device=device).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise CommandError(f"cannot use --device {device}: {first_line(error)}") from None
     is_path = os.path.isabs(source) or source.startswith(".") or os.path.exists(source)
     if is_path and not os.path.isfile(os.path.join(source, "config.json")):
         raise CommandError(f"expected {source} to be a folder with a config.json, got none.")
-    try:
+    with failing_with(f"cannot load {source}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if is_marked(vars(config)) or sparsity_format(vars(config)):
             return from_pretrained(source).to(device, dtype and getattr(torch, dtype))
@@ -66,8 +119,6 @@ def load_model(source: str, device: str, dtype: str | None = None) -> Any:
         model, facts = model_class.from_pretrained(
             source, dtype=dtype or "auto", output_loading_info=True
         )
-    except Exception as error:  # the Hub and transformers raise every kind
-        raise CommandError(f"cannot load {source}: {first_line(error)}") from None
     if missing := sorted(facts["missing_keys"]):
         raise CommandError(
             f"{source} has no weights for {', '.join(missing[:3])}, so they would be saved at "
@@ -93,27 +144,6 @@ def load_processor(source: str) -> Any:
     is_tokenizer = isinstance(processor, transformers.PreTrainedTokenizerBase)
     is_empty = is_tokenizer and len(processor) <= len(processor.added_tokens_decoder) + 1
     return None if is_empty else processor
-
-
-def check_alike(model: Any, processor: Any, other: Any, source: str) -> None:
-    """With as many classes or tokens in another order, nothing else would notice."""
-    own, theirs = (
-        [name.casefold() for _, name in sorted(side.config.id2label.items())]
-        for side in (model, other)
-    )
-    if own != theirs and sorted(own) == sorted(theirs):
-        raise CommandError(f"{source} has the model's classes in another order.")
-    tokenizer = load_processor(source) if hasattr(processor, "get_vocab") else None
-    if tokenizer is not None and getattr(tokenizer, "get_vocab", dict)() != processor.get_vocab():
-        raise CommandError(f"expected {source} to have the model's vocabulary.")
-
-
-def stored_bytes(model: Any, source: str) -> int:
-    """Of a model as `load_model` gave it. A dense one's file may hold tensors that are not used."""
-    if summary(model).layers:
-        return sum(file.stat().st_size for file in weight_files(local_folder(source)))
-    tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
-    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def processor_files(folder: Path) -> list[Path]:
@@ -150,38 +180,6 @@ def _would_overwrite(out: Path, file: Path) -> CommandError:
         f"--out {out} would overwrite {file}, which is not part of a pruned model. "
         "Give another folder."
     )
-
-
-def save(
-    model: Any, processor: Any, copies: Mapping[str, Path], out: Path, format: int | None = None
-) -> None:
-    """Replace the model in `out`, with what goes with it, and touch nothing else.
-
-    `copies` are files to take along, by their new names.
-    """
-    # What lies behind a link to another folder is not ours to remove.
-    home = out.resolve()
-    old = [*processor_files(out), *sentence_files.in_folder(out).values()]
-    old = [file for file in old if file.parent.resolve().is_relative_to(home)]
-    old += out.glob(RESULTS_NAME)  # the figures of the model that goes
-
-    def write_more(stage: Path) -> None:
-        try:
-            if processor is not None:
-                processor.save_pretrained(stage)
-        except Exception as error:  # tokenizers reports a full disk as a bare Exception
-            raise CommandError(
-                f"cannot write the tokenizer or processor: {first_line(error)}. "
-                "Nothing was replaced."
-            ) from None
-        for name, file in copies.items():
-            (stage / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, stage / name)
-        for target in (out / file.relative_to(stage) for file in stage.rglob("*")):
-            if target.is_file() and target not in old:
-                raise _would_overwrite(out, target)
-
-    write_folder(model, out, format=format, write_more=write_more, obsolete=old)
 
 
 def how_to_load(out: Path) -> str:

@@ -10,7 +10,7 @@ from rich import filesize
 
 from sparselayers.checkpoint.files import as_path
 from sparselayers.cli import options
-from sparselayers.cli.console import CommandError, reporting_errors, require, say
+from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.data import samples
 from sparselayers.integrations.hf.folder import WEIGHTS_NAME
 from sparselayers.pruning.calibration.batches import evaluating
@@ -18,7 +18,7 @@ from sparselayers.pruning.fidelity.held_out import Split
 from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.report import summary
-from sparselayers.recipe import Recipe, as_recipe
+from sparselayers.recipe import Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,46 +27,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=as_path, metavar="DIR", help="where to save (default: MODEL-sparse-RECIPE)"
     )
     samples.add_calibration_arguments(parser)
-    parser.add_argument("--device", default="cpu", help="where to prune (default: cpu)")
-    parser.add_argument(
-        "--dtype", choices=options.DTYPES, help="what to prune and save in (default: the model's)"
-    )
+    options.add_device_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     # Everything that can be checked without the model comes before its download.
-    recipe, source, data = as_recipe(arguments.recipe), arguments.model, arguments.calibration
+    recipe, data = options.read_recipe(arguments), arguments.calibration
     out = arguments.out or _default_out(arguments)
     _check_recipe(recipe, data)
-    options.prepare_quantizing(arguments)
-    options.check_out(out, as_path(source))
-    require("transformers", extra="hf")
-    from sparselayers.cli import pretrained, sentence_files  # slow, and other commands need neither
+    options.check_out(out, as_path(arguments.model))
+    from sparselayers.cli import pretrained  # takes seconds, which other commands need not
 
     pretrained.check_replaceable(out)
-    say(f"Loading {source}")
-    model = pretrained.load_model(source, arguments.device, arguments.dtype)
-    processor, copies = pretrained.load_processor(source), sentence_files.of_model(source)
-    batches, reference, scored = None, None, model
+    source = pretrained.Pretrained(arguments.model, arguments.device, arguments.dtype)
+    model, batches, reference = source.model, None, None
     if data is not None:
-        encoder = sentence_files.encoder_of(source, model)
-        found = samples.read(data, model, processor, encoder, arguments, arguments.windows)
+        found = samples.read(data, source, arguments, arguments.windows, scoring=False)
         batches, held_out = found.split(arguments)
-        scored = model if encoder is None else encoder
+        scored = model if source.encoder is None else source.encoder
         if held_out:
-            with reporting_errors(), evaluating(scored):
+            with evaluating(scored):
                 reference = Reference(scored, dict(enumerate(found.as_batches(held_out))))
     say("Pruning")
-    with reporting_errors():
-        report = sparsify(model, recipe, calibration=Split(batches) if batches else None)
+    report = sparsify(model, recipe, calibration=Split(batches) if batches else None)
     if not report.layers:
         print(report)
         raise CommandError("no layer could be pruned, so nothing was saved.")
     options.quantize_if_asked(model, arguments, batches)
-    pretrained.save(model, processor, copies, out, arguments.format)
+    source.save(out, arguments.format)
     print(summary(model))
     if reference is not None:
-        with reporting_errors(), evaluating(scored):
+        with evaluating(scored):
             print(f"Fidelity on held-out data: {reference.score(scored)}.")
     else:
         print("The fidelity is not measured: that takes --calibration with ten samples or more.")
@@ -84,14 +75,12 @@ def _default_out(arguments: argparse.Namespace) -> Path:
 
 
 def _check_recipe(recipe: Recipe, data: Path | None) -> None:
-    options.check_has_rules(recipe)
     for rule in recipe.prune:
         if rule.uses_calibration and data is None:
+            hint = "" if rule.calibrated_by else " A recipe with `method: magnitude` needs none."
             raise CommandError(
                 f"{rule.location}: {rule.calibrated_by or 'accurate pruning'} needs sample inputs. "
-                "Add --calibration with text, a table or a folder of images."
-                + " A recipe with `method: magnitude` needs none."
-                * (not rule.calibrated_by)
+                f"Add --calibration with text, a table or a folder of images.{hint}"
             )
         if rule.schedule is not None or rule.regrow is not None:
             say(

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
 from sparselayers.checkpoint.files import as_path
-from sparselayers.cli.console import CommandError, first_line, require
+from sparselayers.cli.console import CommandError, failing_with
 
 MODULES_NAME = "modules.json"
 _CONFIG_NAME = "config_sentence_transformers.json"
@@ -30,22 +30,18 @@ def of_model(source: str) -> dict[str, Path]:
     return in_folder(Path(snapshot_download(source, allow_patterns=patterns)))
 
 
-def encoder_of(source: str, model: Any) -> Any:
-    """The SentenceTransformer that runs `model`, or None if it is no sentence encoder."""
-    files = of_model(source)
+def describe_an_encoder(files: dict[str, Path]) -> bool:
+    """Whether these files of a model are a sentence encoder's, and not a cross-encoder's."""
     config = json.loads(files[_CONFIG_NAME].read_bytes()) if _CONFIG_NAME in files else {}
-    is_encoder = files and config.get("model_type") in (None, "SentenceTransformer")
-    return load_encoder(source, model) if is_encoder else None
+    return bool(files) and config.get("model_type") in (None, "SentenceTransformer")
 
 
 def load_encoder(source: str, model: Any) -> Any:
-    require("sentence_transformers", extra="hf")
+    """The pooling and prompts of `source`, around `model` in place of its own transformer."""
     from sentence_transformers import SentenceTransformer
 
-    try:
+    with failing_with(f"cannot load {source}"):
         encoder = SentenceTransformer(os.path.expanduser(source), device="cpu")
-    except Exception as error:  # it raises every kind
-        raise CommandError(f"cannot load {source}: {first_line(error)}") from None
     del encoder[0].model
     for module in encoder:
         module.to(model.device, model.dtype)

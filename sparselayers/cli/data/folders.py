@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sparselayers.cli.console import CommandError, say
 
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
+_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 # The test set comes last: it may be published without its labels.
 _SPLITS = {
     "train": "train(ing)?",
@@ -24,9 +24,9 @@ _SPLIT_WORDS = {
 }
 
 
-def _is_litter(name: str) -> bool:
+def _is_system_file(name: str) -> bool:
     """Whether an operating system or an editor left this file or folder."""
-    return name.startswith((".", "~$")) or name.endswith("~") or name.casefold() in _LITTER
+    return name.startswith((".", "~$")) or name.endswith("~") or name.casefold() in _SYSTEM_FILES
 
 
 def by_name(paths: Iterable[Path]) -> list[Path]:
@@ -35,7 +35,7 @@ def by_name(paths: Iterable[Path]) -> list[Path]:
 
 
 def entries_of(folder: Path) -> list[Path]:
-    return by_name(entry for entry in folder.iterdir() if not _is_litter(entry.name))
+    return by_name(entry for entry in folder.iterdir() if not _is_system_file(entry.name))
 
 
 def subfolders_of(path: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from sparselayers.recipe.values import show, suggest
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,9})(?:[.,]0{1,2}|(?:[.,]0+)?e\+?0+)?")
 
 
-def _plain(label: str) -> str:
+def _normalized(label: str) -> str:
     text = unicodedata.normalize("NFKC", label).strip().casefold()
     number = _WHOLE_NUMBER.fullmatch(text)
     return str(int(number[1])) if number else re.sub(r"[\s_-]+", " ", text)
@@ -27,8 +27,8 @@ class Labels:
         self._names = {index: str(name) for index, name in names.items()}
         whole, synonyms = defaultdict(list), defaultdict(list)
         for index, name in self._names.items():
-            whole[_plain(name)].append(index)
-            for synonym in {_plain(part) for part in name.split(",")}:
+            whole[_normalized(name)].append(index)
+            for synonym in {_normalized(part) for part in name.split(",")}:
                 synonyms[synonym].append(index)
         # Where classes are called 1 to 5, the label 0 is a mistake and not the first of them.
         self._takes_indices = not all(_WHOLE_NUMBER.fullmatch(name) for name in whole)
@@ -36,7 +36,7 @@ class Labels:
         self._classes = {**synonyms, **indices, **whole}
 
     def index_of(self, label: str, where: str) -> int:
-        found = self._classes.get(_plain(label), [])
+        found = self._classes.get(_normalized(label), [])
         if len(found) > 1:  # classes may differ in case alone
             found = [index for index in found if self._names[index] == label] or found
         if len(found) == 1:

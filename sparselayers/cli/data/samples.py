@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from sparselayers.checkpoint.files import as_path
-from sparselayers.cli.console import CommandError, require, say
+from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.data import tables, text
 from sparselayers.cli.data.folders import find_files, split_by_name
 from sparselayers.cli.options import count
@@ -84,16 +84,10 @@ class Samples:
 
 
 def read(
-    path: Path,
-    model: Any,
-    processor: Any,
-    encoder: Any,
-    arguments: argparse.Namespace,
-    windows: int | None,
-    *,
-    for_scoring: bool = False,
+    path: Path, source: Any, arguments: argparse.Namespace, windows: int | None, scoring: bool
 ) -> Samples:
-    """`encoder` is the model's SentenceTransformer, if any. Enough text is read for `windows`."""
+    """Inputs for a `Pretrained`, with enough text for `windows`. `scoring` picks the split."""
+    model, processor, encoder = source.model, source.processor, source.encoder
     name, input_name = type(model).__name__, model.main_input_name
     if input_name == "pixel_values":
         return _read_images(path, model, processor)
@@ -102,8 +96,8 @@ def read(
             f"{name} reads {input_name}, and the commands read only text and images. In Python, "
             "pass such inputs to sl.sparsify or sl.compare."
         )
-    training, scoring = split_by_name(find_files(path, tables.TEXT_SUFFIXES), path)
-    files = scoring if for_scoring and scoring else training
+    to_train, to_score = split_by_name(find_files(path, tables.TEXT_SUFFIXES), path)
+    files = to_score if scoring and to_score else to_train
     tokenizer = text.tokenizer_of(processor)
     length = text.window_length(model, tokenizer, arguments.window_length)
     columns = tables.text_columns(arguments.text_column, "--text-column")
@@ -157,7 +151,6 @@ def _from_texts(
 def _read_images(path: Path, model: Any, processor: Any) -> Samples:
     if not path.is_dir():
         raise CommandError(f"{type(model).__name__} reads images. Give a folder of images.")
-    require("PIL", extra="hf")
     from sparselayers.cli.data import images  # Pillow is optional
 
     processor = images.image_processor_of(processor)

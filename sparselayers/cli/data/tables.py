@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparselayers.cli.console import CommandError, first_line, require
+from sparselayers.cli.console import CommandError, failing_with
 from sparselayers.cli.data.text import composed, open_text, read_text
 from sparselayers.recipe.values import show
 
@@ -83,15 +83,15 @@ def _as_text(cell: object, where: str) -> str:
     return composed(text).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
-def _plain_name(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\s_-]+", "", composed(name).casefold())
 
 
 def _find(header: Sequence[str], columns: Columns) -> list[list[int]]:
     """For each name of the first choice that the header has, the columns of that name."""
-    plain = [*map(_plain_name, header)]
+    plain = [*map(_normalized, header)]
     for choice in columns.choices:
-        found = [[n for n, name in enumerate(plain) if name == _plain_name(x)] for x in choice]
+        found = [[n for n, name in enumerate(plain) if name == _normalized(x)] for x in choice]
         if all(found):
             return found
     return []
@@ -176,12 +176,12 @@ def _find_header(
     if not candidates:
         raise CommandError(f"{path} is empty.")
 
-    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int]:
+    def rank(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int]:
         _, above, row = candidate
         named = sum(bool(_find(row, columns)) for columns in wanted)
         return named, not named and sum(map(bool, row)) > 1, -above
 
-    return max(candidates, key=merit)
+    return max(candidates, key=rank)
 
 
 def _read_json(path: Path, wanted: Sequence[Columns]) -> _Rows:
@@ -221,13 +221,10 @@ def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _read_parquet(path: Path, wanted: Sequence[Columns]) -> _Rows:
-    require("pyarrow", extra="hf")
     from pyarrow import parquet  # type: ignore[import-untyped]
 
-    try:
+    with failing_with(f"cannot read {path}"):
         table = parquet.ParquetFile(path).read()
-    except (OSError, ValueError) as error:
-        raise CommandError(f"cannot read {path}: {first_line(error)}") from None
     columns = [table[n].to_pylist() for n in _choose(table.column_names, wanted, str(path))]
     for number, cells in enumerate(zip(*columns, strict=True), start=1):
         yield f"{path}, row {number}", list(cells)

@@ -36,7 +36,7 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
 
 def composed(text: str) -> str:
-    """An accent that is stored apart from its letter, as on macOS, would give other tokens."""
+    """NFC. An accent that is stored apart from its letter, as on macOS, would give other tokens."""
     return unicodedata.normalize("NFC", text)
 
 

@@ -7,8 +7,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+import pyarrow as pa
 import torch
-from datasets import Dataset
 from torch import Tensor
 
 from sparselayers.cli.console import CommandError
@@ -27,14 +27,12 @@ class Batches:
     Epochs differ only in the order of the batches, so the teacher's outputs can be kept.
     """
 
-    def __init__(self, task: Task, examples: Dataset) -> None:
+    def __init__(self, task: Task, examples: pa.Table) -> None:
         self.task, self.examples = task, examples
         chance = random.Random(task.settings.seed)
         order = chance.sample(range(len(examples)), len(examples))
         has_lengths = "length" in examples.column_names
-        lengths = (
-            examples.select_columns("length")[:]["length"] if has_lengths else [1] * len(order)
-        )
+        lengths = examples["length"].to_pylist() if has_lengths else [1] * len(order)
         tokens, size = task.settings.batch_tokens, task.settings.batch_size or _BATCH_SIZE
         self._groups: list[list[int]] = [[]]
         for index in sorted(order, key=lengths.__getitem__):
@@ -50,7 +48,7 @@ class Batches:
         return len(self._groups)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return self.task.collate(self.examples[self._groups[index]])
+        return self.task.collate(self.examples.take(self._groups[index]).to_pydict())
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         return (self[index] for index in range(len(self)))
@@ -73,8 +71,8 @@ class Batches:
         digest = hashlib.sha256()
         # A data set that has moved is still the same.
         columns = [name for name in self.examples.column_names if name != "path"]
-        for rows in self.examples.select_columns(columns).iter(1000):
-            digest.update(repr(rows).encode())
+        for rows in self.examples.select(columns).to_batches(max_chunksize=1000):
+            digest.update(repr(rows.to_pydict()).encode())
         return digest.hexdigest()
 
 
@@ -82,7 +80,7 @@ def without_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: value for key, value in batch.items() if key != "labels"}
 
 
-def hold_out(task: Task, examples: Dataset) -> tuple[Dataset, Dataset]:
+def hold_out(task: Task, examples: pa.Table) -> tuple[pa.Table, pa.Table]:
     """Examples to train on, and a random few to score on."""
     total, asked = len(examples), task.settings.held_out
     usual = min(count_of(_HELD_OUT_SHARE, total), _MOST_HELD_OUT)
@@ -94,4 +92,4 @@ def hold_out(task: Task, examples: Dataset) -> tuple[Dataset, Dataset]:
         )
     # Not the recipe's seed: runs are compared on the same examples.
     order = random.Random(0).sample(range(total), total)
-    return examples.select(sorted(order[count:])), examples.select(sorted(order[:count]))
+    return examples.take(sorted(order[count:])), examples.take(sorted(order[:count]))

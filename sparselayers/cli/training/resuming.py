@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import reduce, wait_for_everyone
 from rich import filesize
 from torch import distributed
 from transformers import TrainerCallback
@@ -84,11 +85,10 @@ class Checkpoints(TrainerCallback):
             saved[_RULES] = as_recipe({"version": 1, "prune": saved[_RULES]}).to_dict()["prune"]
             hint = " If the rules are as they were, add `version: 1` to the recipe."
         if changed := [key for key, own in self._identity.items() if saved.get(key, own) != own]:
+            hint = hint if _RULES in changed else ""
             raise CommandError(
                 f"the {' and the '.join(changed)} changed since the run in {self._folder} began. "
-                "Undo the change to resume it, or add --restart to discard it."
-                + hint
-                * (_RULES in changed)
+                f"Undo the change to resume it, or add --restart to discard it.{hint}"
             )
         return checkpoint
 
@@ -96,7 +96,7 @@ class Checkpoints(TrainerCallback):
         self._remove_all_but(None)
 
     @contextmanager
-    def tidying(self) -> Iterator[None]:
+    def removing_empty_folders(self) -> Iterator[None]:
         """Afterwards, remove the folders that Trainer has made if they are empty."""
         made = [path for path in self._folder.parents if not path.exists()]
         try:
@@ -149,12 +149,7 @@ class Checkpoints(TrainerCallback):
         if state.global_step >= state.max_steps:
             control.should_save = False  # Trainer would take one more step from such a checkpoint
             return
-        stops = self._is_asked_to_stop
-        if args.world_size > 1:
-            votes = torch.tensor(int(stops), device=args.device)
-            distributed.all_reduce(votes)
-            stops = bool(votes)
-        if stops:
+        if reduce(torch.tensor(int(self._is_asked_to_stop), device=args.device), "sum"):
             self.stopped_at = state.global_step
             control.should_log = control.should_save = control.should_training_stop = True
 
@@ -162,8 +157,7 @@ class Checkpoints(TrainerCallback):
         self._is_saving = control.should_save and args.should_save  # a save follows each such line
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.world_size > 1:
-            distributed.barrier()  # each process writes the state of its random numbers
+        wait_for_everyone()  # each process writes the state of its random numbers
         if args.should_save:
             checkpoint = self._folder / f"checkpoint-{state.global_step}"
             draft = checkpoint / f"{_IDENTITY_NAME}.part"

@@ -10,18 +10,23 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 from torch import distributed
 
-from sparselayers.cli import options, pretrained, sentence_files
-from sparselayers.cli.console import CommandError, reporting_errors, say
+from sparselayers.cli import options, pretrained
+from sparselayers.cli.console import CommandError, say
+from sparselayers.cli.pretrained import Pretrained
 from sparselayers.cli.training import resuming
-from sparselayers.cli.training.arguments import set_length, trainer_arguments
 from sparselayers.cli.training.batches import Batches, hold_out
 from sparselayers.cli.training.settings import Distill, Settings, setting_error
 from sparselayers.cli.training.tasks import Task, task_of
-from sparselayers.cli.training.trainer import Reporter, Trainer, freeze
+from sparselayers.cli.training.trainer import (
+    Reporter,
+    Trainer,
+    freeze,
+    set_length,
+    trainer_arguments,
+)
 from sparselayers.distillation import Distillation
 from sparselayers.hf import PruningCallback
 from sparselayers.inference.comparison import compare
@@ -34,7 +39,6 @@ _COMPARED_BATCHES = 64
 
 def finetune(command: argparse.Namespace, recipe: Recipe, settings: Settings) -> None:
     pretrained.check_replaceable(command.out)
-    datasets.disable_progress_bars()
     folder = command.out / resuming.FOLDER_NAME
     arguments = trainer_arguments(recipe, settings, folder, use_cpu=command.cpu)
     is_first, device = arguments.should_save, str(arguments.device)
@@ -52,29 +56,26 @@ def _train_and_save(
     command: argparse.Namespace, recipe: Recipe, settings: Settings, arguments: Any
 ) -> tuple[dict[str, Batches], int]:
     """Returns what to score on, and the size of the model before."""
-    say(f"Loading {command.model}")
-    model = pretrained.load_model(command.model, "cpu")
+    source = Pretrained(command.model, "cpu")
+    model, processor, size = source.model, source.processor, source.stored_bytes()
     if any(int8_slots(model)):
         raise CommandError(
             f"{command.model} is quantised, and int8 weights cannot be trained. Start from the "
             "float model, and add --quantize."
         )
-    size = pretrained.stored_bytes(model, command.model)
     command.dtype = command.dtype or str(model.dtype).removeprefix("torch.")
     model.float()  # small updates vanish in 16-bit weights
-    processor = pretrained.load_processor(command.model)
-    copies = sentence_files.of_model(command.model)
     training, scoring = _read_data(command, task_of(model, processor, settings))
     freeze(model, recipe, settings)
     set_length(arguments, settings, len(training))
-    teacher = settings.distill and pretrained.load_model(
+    teacher = settings.distill and Pretrained(
         command.teacher or command.model, "cpu", settings.distill.dtype
     )
     identity = resuming.identity_of(command, recipe, training, arguments.world_size)
     identity["model's contents"] = resuming.checksum(model, processor)
-    if command.teacher is not None:
-        pretrained.check_alike(model, processor, teacher, command.teacher)
-        identity["teacher's contents"] = resuming.checksum(teacher)
+    if teacher and command.teacher is not None:
+        source.check_alike(teacher)
+        identity["teacher's contents"] = resuming.checksum(teacher.model)
     checkpoints = resuming.Checkpoints(Path(arguments.output_dir), identity)
     checkpoint = None if command.restart else checkpoints.latest()
     calibration = training.inputs(settings.calibration_batches)
@@ -83,14 +84,14 @@ def _train_and_save(
         Reporter(*next(iter(scoring.items()))),
         checkpoints,
     ]
-    with checkpoints.tidying():
+    with checkpoints.removing_empty_folders():
         trainer = Trainer(model, arguments, training, callbacks)
-        if settings.distill is not None:
-            _distil(trainer, teacher, recipe, settings.distill)
+        if teacher and settings.distill:
+            _distil(trainer, teacher.model, recipe, settings.distill)
         steps = f"{arguments.max_steps:,} steps on {arguments.device}"
         say(f"Resuming from {checkpoint}" if checkpoint else f"Training for {steps}")
         with checkpoints.stopping_on_signals():
-            with reporting_errors(), checkpoints.reporting_failed_saves():
+            with checkpoints.reporting_failed_saves():
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
             if checkpoints.stopped_at is not None:
                 again = f"Run the same command{' without --restart' * command.restart} to resume."
@@ -100,10 +101,10 @@ def _train_and_save(
                 failure = None
                 try:
                     options.quantize_if_asked(model, command, calibration)
-                except CommandError as error:  # the training must not be lost for it
+                except (TypeError, ValueError) as error:  # the training must not be lost for it
                     failure = CommandError(f"the model is saved in float: {error}")
                 model.to(getattr(torch, command.dtype))
-                pretrained.save(model, processor, copies, command.out, command.format)
+                source.save(command.out, command.format)
                 checkpoints.discard()
                 if failure:
                     raise failure
@@ -155,11 +156,11 @@ def _compare(
 ) -> None:
     """Both models are loaded anew, so the figures are those of the files."""
     before = pretrained.load_model(command.model, device, command.dtype)
-    after = pretrained.load_model(str(command.out), device)
+    saved = Pretrained(str(command.out), device)
+    after, sizes = saved.model, (size, saved.stored_bytes())
     print(summary(after), end="\n\n", flush=True)
     first = next(iter(scoring.values()))
     result = compare(before, after, first.inputs(_COMPARED_BATCHES))
-    sizes = (size, pretrained.stored_bytes(after, str(command.out)))
     scores = {name: (each.score(before), each.score(after)) for name, each in scoring.items()}
     task, names = first.task, ("before", "after") if summary(before).layers else ("dense", "sparse")
     rows = [

@@ -10,8 +10,7 @@ from typing import Annotated, Any
 
 from sparselayers.cli.options import DTYPES
 from sparselayers.core.errors import RecipeError
-from sparselayers.recipe import Recipe, values
-from sparselayers.recipe.frozen import freeze
+from sparselayers.recipe import Recipe, frozen, values
 from sparselayers.recipe.reader import read_yaml
 from sparselayers.recipe.sections import Count, Patterns, convert_keys, from_mapping, keys_of
 from sparselayers.recipe.source import FieldError, locate
@@ -46,7 +45,7 @@ def _as_amount(value: object, *, minimum: int = 1) -> int | float:
     """A count as an int, or a share as a float."""
     is_percentage = isinstance(value, str) and value.strip().endswith("%")
     if is_percentage or (isinstance(value, float) and 0 < value < 1):
-        return values.as_fraction(value, allow_one=True) or values.as_integer(0, minimum=minimum)
+        return values.as_share(value) or values.as_integer(0, minimum=minimum)
     return values.as_integer(value, minimum=minimum)
 
 
@@ -61,8 +60,8 @@ def _optional(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if value is None else convert(value)
 
 
-_as_count = partial(values.as_integer, minimum=1)
 _as_positive = partial(_as_number, allow_zero=False)
+OptionalCount = Annotated[int | None, _optional(partial(values.as_integer, minimum=1))]
 Number = Annotated[float, _as_number]
 Names = Annotated[tuple[str, ...], partial(values.as_tuple, convert=_as_name)]
 
@@ -94,10 +93,10 @@ def _as_distill(value: object) -> Distill | None:
 class Settings:
     """docs/finetuning.md has their meanings. An amount is a count if an int, and else a share."""
 
-    steps: Annotated[int | None, _optional(_as_count)] = None
+    steps: OptionalCount = None
     epochs: Annotated[float | None, _optional(_as_positive)] = None
-    batch_size: Annotated[int | None, _optional(_as_count)] = None
-    batch_tokens: Annotated[int | None, _optional(_as_count)] = None
+    batch_size: OptionalCount = None
+    batch_tokens: OptionalCount = None
     accumulation: Count = 1
     lr: Annotated[float, _as_positive] = 2e-4
     warmup: Annotated[int | float, partial(_as_amount, minimum=0)] = 0.05
@@ -107,14 +106,14 @@ class Settings:
     distill: Annotated[Distill | None, _as_distill] = Distill()
     dropout: Annotated[bool | None, _optional(values.as_flag)] = None
     calibration_batches: Count = 16
-    max_length: Annotated[int | None, _optional(_as_count)] = None
+    max_length: OptionalCount = None
     text_column: Names = ()
     label_column: Annotated[str | None, _optional(_as_name)] = None
     labels: Names = ()
     held_out: Annotated[int | float | None, _optional(_as_amount)] = None
     eval_every: Annotated[int | float, _as_amount] = 0.25
     save_every: Annotated[int | float, _as_amount] = 0.1
-    trainer: Annotated[Mapping[str, Any], lambda value: freeze(value)] = field(default_factory=dict)
+    trainer: Annotated[Mapping[str, Any], frozen.freeze] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         convert_keys(self)

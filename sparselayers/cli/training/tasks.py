@@ -10,22 +10,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import pyarrow as pa
 import torch
-from datasets import Dataset, concatenate_datasets
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto import modeling_auto
 
 from sparselayers.cli.console import CommandError
-from sparselayers.cli.data import images, tables, text
-from sparselayers.cli.data.folders import (
-    entries_of,
-    find_files,
-    split_by_name,
-    splits_named_by,
-    subfolders_of,
-)
+from sparselayers.cli.data import folders, images, tables, text
 from sparselayers.cli.data.labels import Labels
 from sparselayers.cli.training.settings import Settings
 from sparselayers.core.progress import track
@@ -37,7 +30,7 @@ _PIECE = 1 << 20  # characters that are tokenised at once
 
 
 class Task(ABC):
-    """Examples are rows of a Dataset. Those of text have a `length` in tokens."""
+    """Examples are rows of an Arrow table. Those of text have a `length` in tokens."""
 
     description: ClassVar[str]
     architectures: ClassVar[Mapping[str, Any]]
@@ -50,14 +43,14 @@ class Task(ABC):
 
     def find(self, path: Path) -> list[Path]:
         """What `read` takes, for a file or a folder."""
-        return find_files(path, self.suffixes)
+        return folders.find_files(path, self.suffixes)
 
     def splits(self, path: Path) -> tuple[list[Path], list[Path]]:
         """What `read` takes to train on and, if the names tell, to score on."""
-        return split_by_name(self.find(path), path)
+        return folders.split_by_name(self.find(path), path)
 
     @abstractmethod
-    def read(self, paths: Sequence[Path]) -> Dataset: ...
+    def read(self, paths: Sequence[Path]) -> pa.Table: ...
 
     @abstractmethod
     def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
@@ -86,20 +79,17 @@ class LanguageModelling(Task):
         length = settings.max_length or _WINDOW_LENGTH
         self._length = text.window_length(model, self._tokenizer, length)
 
-    def read(self, paths: Sequence[Path]) -> Dataset:
+    def read(self, paths: Sequence[Path]) -> pa.Table:
         parts = []
         for file in paths:
             whole = tables.read_joined(file, _text_columns(self.settings), self._tokenizer)
             for piece in _pieces(whole):
                 # A window of one token predicts nothing.
                 rows = [w for w in text.windows(piece, self._tokenizer, self._length) if len(w) > 1]
-                if rows:
-                    parts.append(
-                        Dataset.from_dict({"input_ids": rows, "length": [*map(len, rows)]})
-                    )
+                parts += [_table_of_tokens({"input_ids": rows})] if rows else []
         if not parts:
             raise CommandError(f"{paths[0]} gives no window of two tokens or more. Give more text.")
-        return concatenate_datasets(parts)
+        return pa.concat_tables(parts).combine_chunks()
 
     def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
         # Many of these tokenizers have no token for padding. Any will do behind the text.
@@ -126,10 +116,8 @@ class _Classification(Task):
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
         config = model.config
-        if config.num_labels < 2 or config.problem_type not in (
-            None,
-            "single_label_classification",
-        ):
+        is_single_label = config.problem_type in (None, "single_label_classification")
+        if config.num_labels < 2 or not is_single_label:
             raise CommandError(
                 "expected a classifier that picks one of several classes, got a model for "
                 f"{config.problem_type or 'regression'}. Train it in Python, with sl.Distillation."
@@ -164,7 +152,7 @@ class TextClassification(_Classification):
         if self._tokenizer.pad_token_id is None:
             self._tokenizer.pad_token_id = padding
 
-    def read(self, paths: Sequence[Path]) -> Dataset:
+    def read(self, paths: Sequence[Path]) -> pa.Table:
         name = self.settings.label_column
         choices = [[each] for each in ([name] if name else _LABEL_NAMES)]
         label_column = tables.Columns(choices, "`train: {label_column: NAME}`")
@@ -186,15 +174,14 @@ class TextClassification(_Classification):
             part = slice(start, start + 10_000)
             encoded = self._tokenizer(texts[part], truncation=True, max_length=self._length)
             cut += sum(bool(encoding.overflowing) for encoding in encoded.encodings)
-            lengths = [*map(len, encoded["input_ids"])]
-            parts.append(Dataset.from_dict({**encoded, "length": lengths, "labels": labels[part]}))
+            parts.append(_table_of_tokens(encoded, labels=labels[part]))
         if cut:
             warnings.warn(
                 f"{paths[0]}: {cut:,} of {len(texts):,} texts are cut to {self._length} tokens, "
                 "which is the model's limit or `train: max_length`.",
                 stacklevel=2,
             )
-        return concatenate_datasets(parts)
+        return pa.concat_tables(parts).combine_chunks()
 
     def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
         inputs = {key: column for key, column in rows.items() if key != "length"}
@@ -214,35 +201,36 @@ class ImageClassification(_Classification):
 
     def find(self, path: Path) -> list[Path]:
         """The folders of the classes."""
-        entries = entries_of(path) if path.is_dir() else []
+        entries = folders.entries_of(path) if path.is_dir() else []
         loose = [entry for entry in entries if entry.suffix.lower() in self.suffixes]
-        if loose or not subfolders_of(path):
+        if loose or not folders.subfolders_of(path):
             raise CommandError(
                 f"expected {path} to hold a folder of images for each class, such as cat/1.jpg, "
                 f"got {loose[0].name if loose else 'none'}."
             )
-        return subfolders_of(path)
+        return folders.subfolders_of(path)
 
     def splits(self, path: Path) -> tuple[list[Path], list[Path]]:
         # A folder called `train` or `test tube` is a class, unless it holds classes itself.
-        nested = [folder for folder in subfolders_of(path) if subfolders_of(folder)]
-        if not any(splits_named_by(Path(folder.name))[0] == ["train"] for folder in nested):
+        subfolders = folders.subfolders_of(path)
+        nested = filter(folders.subfolders_of, subfolders)
+        if not any(folders.splits_named_by(Path(each.name))[0] == ["train"] for each in nested):
             return self.find(path), []
-        parts = split_by_name(subfolders_of(path), path)
+        parts = folders.split_by_name(subfolders, path)
         training, scoring = ([each for top in part for each in self.find(top)] for part in parts)
         return training, scoring
 
-    def read(self, paths: Sequence[Path]) -> Dataset:
+    def read(self, paths: Sequence[Path]) -> pa.Table:
         files, labels = [], []
         for folder in paths:
             label = self._labels.index_of(folder.name, str(folder))
-            found = find_files(folder, self.suffixes)
+            found = folders.find_files(folder, self.suffixes)
             files += found
             labels += [label] * len(found)
         # Decoded now, so that a broken file does not end the run hours later.
         contents = [images.checksum(file) for file in track(files, "Checking images")]
         names = [*map(os.fsencode, files)]  # which need not be UTF-8
-        return Dataset.from_dict({"path": names, "labels": labels, "sum": contents})
+        return pa.table({"path": names, "labels": labels, "sum": contents})
 
     def collate(self, rows: dict[str, list[Any]]) -> dict[str, Tensor]:
         files = [Path(os.fsdecode(name)) for name in rows["path"]]
@@ -264,6 +252,11 @@ def task_of(model: Any, processor: Any, settings: Settings) -> Task:
         f"expected {', '.join(kinds[:-1])} or {kinds[-1]}, got a {name}. Start from a model that "
         "already has its head, or train this one in Python with sl.hf.PruningCallback."
     )
+
+
+def _table_of_tokens(encoded: Mapping[str, list[list[int]]], **more: list[int]) -> pa.Table:
+    columns = {key: pa.array(rows, pa.large_list(pa.int32())) for key, rows in encoded.items()}
+    return pa.table({**columns, "length": [*map(len, encoded["input_ids"])], **more})
 
 
 def _text_columns(settings: Settings) -> tables.Columns:
