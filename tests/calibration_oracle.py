@@ -8,7 +8,7 @@ from torch import nn
 import sparselayers as sl
 from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration import sequential_pruning
+from sparselayers.pruning.calibration import prune_sequentially
 from sparselayers.pruning.methods import METHODS, Job
 
 
@@ -31,11 +31,6 @@ def halving_jobs(model, method, names=None):
     ]
 
 
-def prune_calibrated(model, jobs, batches, apply):
-    with sequential_pruning(model, jobs, batches, {}) as blocks:
-        blocks.prune(apply)
-
-
 def run(model, jobs, batches):
     """Prune, leaving stock layers stock. Returns each layer's mask and weight, in order."""
     results = {}
@@ -50,7 +45,7 @@ def run(model, jobs, batches):
         else:
             weight_of(job.slot.module).copy_(weight)
 
-    prune_calibrated(model, jobs, batches, apply)
+    prune_sequentially(model, jobs, batches, apply)
     return results
 
 

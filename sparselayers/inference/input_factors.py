@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from sparselayers.nn.formats.int8_weight import by_input, rounded
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import evaluating, token_masks, try_batch
-from sparselayers.pruning.calibration.capture import ProductHook, capture_products
+from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.products import Product
 
 # Factors are held only if they divide the squared error by this much. Without data that is an
@@ -52,7 +52,7 @@ def sample_inputs(
 ) -> dict[Slot, dict[int, InputSample]]:
     """By the first slot of each group that shares a matrix, and by piece. Padding is left out."""
     sampler = _Sampler({slot: group[0] for group in groups for slot in group})
-    with evaluating(model), capture_products(list(sampler.firsts), sampler):
+    with evaluating(model), capture_products(list(sampler.firsts), sampler.before):
         for number, batch in enumerate(batches):
             sampler.masks = token_masks(model, batch)
             try_batch(model, number, batch)
@@ -62,7 +62,7 @@ def sample_inputs(
     return dict(sampler.samples)
 
 
-class _Sampler(ProductHook):
+class _Sampler:
     def __init__(self, firsts: Mapping[Slot, Slot]) -> None:
         self.firsts, self.masks = firsts, list[Tensor]()
         self.samples: dict[Slot, dict[int, InputSample]] = defaultdict(dict)

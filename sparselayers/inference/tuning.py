@@ -18,7 +18,7 @@ from sparselayers.nn.conversion.change import install
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.ops.backends import forced_backend, use_backend, worth_timing
-from sparselayers.pruning.calibration.batches import call_model, check_batch, evaluating
+from sparselayers.pruning.calibration.batches import check_batch, evaluating, prepare_call
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.pruning.timing import time_call, time_in_turns
 
@@ -92,7 +92,7 @@ def _record_calls(model: nn.Module, example_input: Any, slots: list[Slot]) -> di
     with evaluating(model), contextlib.ExitStack() as stack:
         for slot in slots:
             stack.callback(observe(slot, functools.partial(record, slot)))
-        call_model(model, example_input)
+        prepare_call(model, example_input)()
     return calls
 
 

@@ -24,7 +24,7 @@ from sparselayers.nn.entries import Entries, count_of, entries_of, preferring
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.allocation import distributions, structures
 from sparselayers.pruning.allocation.sensitivity import share_by_error
-from sparselayers.pruning.calibration import fits_dense, sequential_pruning
+from sparselayers.pruning.calibration import prune_sequentially
 from sparselayers.pruning.calibration.reconstruct import Training, write
 from sparselayers.pruning.methods import GROWTHS, METHODS, Job, Method
 from sparselayers.pruning.methods.random import Random
@@ -136,16 +136,11 @@ class Update:
                 pattern, values = _with_every_row(job, pattern, values)
             self.change(job.slot, pattern, values)
 
-        # A fit to the dense outputs makes up for the other layers' errors too, so those go first.
-        early, late = (others, []) if fits_dense(jobs, trainings) else ([], others)
-        if jobs or trainings:
-            # Entering runs the model, so bad batches raise before anything changes.
-            with sequential_pruning(self.model, jobs, self.batches, trainings) as blocks:
-                for each in early:
-                    self._keep_best(*each)
-                blocks.prune(apply)
-        for each in late:
-            self._keep_best(*each)
+        def prune_others() -> None:
+            for each in others:
+                self._keep_best(*each)
+
+        prune_sequentially(self.model, jobs, self.batches, apply, trainings, prune_others)
 
     def _measured_counts(self, goals: Sequence[Goal]) -> dict[Slot, int]:
         rules = [

@@ -2,6 +2,6 @@
 
 from sparselayers.pruning.calibration.analysis import check_calibration
 from sparselayers.pruning.calibration.batches import as_batches
-from sparselayers.pruning.calibration.sequential import fits_dense, sequential_pruning
+from sparselayers.pruning.calibration.sequential import prune_sequentially
 
-__all__ = ["as_batches", "check_calibration", "fits_dense", "sequential_pruning"]
+__all__ = ["as_batches", "check_calibration", "prune_sequentially"]

@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sparselayers.core.progress import track
-from sparselayers.core.torch_compat import version_of
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import (
     as_arguments,
     evaluating,
     random_subset,
+    temporarily,
     tensors_in,
     token_masks,
     try_batch,
 )
 from sparselayers.pruning.calibration.blocks import BlockRouter, find_units
-from sparselayers.pruning.calibration.capture import ProductHook, capture_products
+from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.products import Product
-from sparselayers.pruning.calibration.tracing import NormFinder, Trace, Tracer
+from sparselayers.pruning.calibration.tracing import NormFinder, Tracer, version
 from sparselayers.pruning.methods import Job
 
 # Beyond both of these, more data hardly changes a fit to the dense outputs.
 _AMPLE_SAMPLES, _AMPLE_ROWS_PER_INPUT = 128, 100
+_NEVER = (math.inf, 0)
 
 
 class Span(NamedTuple):
@@ -45,7 +46,7 @@ class Usage:
     """How the batches use one weight."""
 
     calls: dict[int, Counter[int | None]] = field(default_factory=dict)  # by batch and part
-    inputs: list[int] = field(default_factory=list)  # equal for layers that get the same tensors
+    inputs: list[object] = field(default_factory=list)  # equal where layers get the same tensors
     depth: int = 0  # a layer can only depend on those of its block with a lower one
     rows: int = 0
     samples: int = 0  # such as images, each of which gives many rows
@@ -64,16 +65,17 @@ class Block:
     spans: dict[int, Span] = field(default_factory=dict)  # by the batches that reach it
 
 
-@dataclass
 class Analysis:
-    model: nn.Module
-    batches: Sequence[Any]
-    router: BlockRouter
-    traces: list[Trace]
-    uses: Mapping[Slot, Usage]
-    blocks: list[Block]  # in the order in which they run
-    loose: list[nn.Module]  # the units whose weights are used outside any step
-    holders: Counter[int]  # how many modules hold each parameter, by its id
+    """What one pass over the batches shows."""
+
+    def __init__(self, model: nn.Module, batches: Sequence[Any]) -> None:
+        self.model, self.batches, self.router = model, batches, BlockRouter()
+        self.traces: list[Tracer] = []  # one for each batch
+        self.uses: dict[Slot, Usage] = {}  # in the order in which they are first used
+        self.blocks: list[Block] = []  # in the order in which they run
+        self.loose: set[nn.Module] = set()  # the modules whose weights are used outside any step
+        # How many modules hold each parameter, by its id.
+        self.holders = Counter(id(p) for each in model.modules() for p in each._parameters.values())
 
     def needed_batches(self, block: Block, jobs: Sequence[Job], fewest: int = 1) -> list[int]:
         """The numbers of the batches to fit these jobs on.
@@ -98,25 +100,21 @@ class Analysis:
 
 @contextlib.contextmanager
 def analysed(
-    model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any], others: Sequence[Slot] = ()
+    model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any], others: Iterable[Slot] = ()
 ) -> Iterator[Analysis]:
     """Hold the model in eval mode with the router installed. `others` only get their blocks."""
     check_finite(jobs)
     given = [tensors_in(as_arguments(model, batch)) for batch in batches]
     if all(each and not any(tensor.numel() for tensor in each) for each in given):
         raise ValueError("expected calibration data, but every batch is empty.")
-    slots, router = [*(job.slot for job in jobs), *others], BlockRouter()
+    slots, analysis = [*(job.slot for job in jobs), *others], Analysis(model, batches)
     with evaluating(model):
-        with capture_products([], ProductHook()):
+        with capture_products():
             units = find_units(model, slots, lambda: try_batch(model, 0, batches[0]))
-        with router.installed(model, units):
-            log = _UsageLog(model, jobs)
-            log.run(batches, router)
-            blocks = _blocks(log, jobs, slots, units)
-            called = {unit for trace in log.traces for unit in trace.steps}
-            loose = [*log.loose, *(block.unit for block in blocks if block.unit not in called)]
-            holders = Counter(id(p) for each in model.modules() for p in each._parameters.values())
-            yield Analysis(model, batches, router, log.traces, log.uses, blocks, loose, holders)
+        with analysis.router.installed(model, units):
+            _trace(analysis, {job.slot: job.name for job in jobs})
+            _find_blocks(analysis, jobs, slots, units)
+            yield analysis
 
 
 def check_calibration(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any]) -> None:
@@ -131,93 +129,69 @@ def check_finite(jobs: Sequence[Job]) -> None:
             raise ValueError(f"expected finite weights, but {job.name!r} holds NaN or infinity.")
 
 
-class _UsageLog(ProductHook):
-    def __init__(self, model: nn.Module, jobs: Sequence[Job]) -> None:
-        self._model, self._names = model, {job.slot: job.name for job in jobs}
-        self._norms = NormFinder(model)
-        self.uses: dict[Slot, Usage] = {}  # in the order in which they are first used
-        self.traces: list[Trace] = []
-        self.places: list[dict[Slot, list[int]]] = []  # for each batch, the steps of each product
-        self.loose: set[nn.Module] = set()
-        self._input_numbers = itertools.count()
-        self._not_finite: Slot | None = None
+def _trace(analysis: Analysis, names: Mapping[Slot, str]) -> None:
+    """Fill in the traces and the uses."""
+    not_finite: list[str] = []
+    identities: Any = WeakIdKeyDictionary()
 
-    def run(self, batches: Sequence[Any], router: BlockRouter) -> None:
-        for number, batch in enumerate(track(batches, "Checking calibration batches")):
-            self._tracer = tracer = Tracer(number == 0, self._norms.note_use)
-            self._masks = token_masks(self._model, batch)
-            self._last: tuple[Tensor, int, int] | None = None
-            self.traces.append(tracer.trace)
-            self.places.append(defaultdict(list))
-            capturing = capture_products(list(self._names), self)
-            with self._norms.watching(), router.handled_by(tracer), tracer, capturing:
-                try_batch(self._model, number, batch)
-            if self._not_finite is not None:
-                raise ValueError(
-                    f"expected finite activations, but calibration batch {number} brings NaN or "
-                    f"infinity to {self._names[self._not_finite]!r}."
-                )
-        self._last = None
-        for slot in self._names:
-            self.uses.setdefault(slot, Usage()).norm = self._norms.norm_after(slot)
-
-    def before(self, product: Product) -> None:
-        slot, input, tracer = product.slot, product.input, self._tracer
-        tag = tracer.tag_of(input)
-        use = self.uses.setdefault(slot, Usage(depth=tag.depth))
-        use.calls.setdefault(len(self.traces) - 1, Counter())[product.part] += 1
-        use.inputs.append(self._number_of(input))
+    def before(product: Product) -> None:
+        slot, input, tag = product.slot, product.input, tracer.tag_of(product.input)
+        use = analysis.uses.setdefault(slot, Usage(depth=tag.depth))
+        use.calls.setdefault(number, Counter())[product.part] += 1
+        # What was made in inference mode has no version, so it may have changed since.
+        identity = object() if input.is_inference() else identities.setdefault(input, object())
+        use.inputs.append((identity, version(input)))
         use.is_read |= product.is_read
         use.is_routed |= tag.is_routed
         use.is_transposed &= product.is_transposed
-        self.places[-1][slot].append(len(tracer.trace.steps))
         tracer.note_input(slot, input)
         if not tracer.is_in_step:
-            self.loose.add(slot.module)
-        with tracer.paused():
+            analysis.loose.add(slot.module)
+        with temporarily(tracer, "is_paused", True):
             use.samples += input.size(0) if input.dim() >= len(slot.layout.shape) else 1
-            for rows in product.rows(self._masks):
+            for rows in product.rows(masks):
                 use.rows += rows.shape[1]
                 if rows.numel() and not all(bound.isfinite() for bound in rows.aminmax()):
-                    self._not_finite = self._not_finite or slot
+                    not_finite.append(names[slot])
 
-    def after(self, product: Product, output: Any) -> None:
-        self._tracer.note_product(output, product.input)
-        self._norms.note_output(product, output)
+    def after(product: Product, output: Any) -> None:
+        tracer.note_output(product, output)
+        norms.note_output(product, output)
 
-    def _number_of(self, input: Tensor) -> int:
-        if input.is_inference():  # it has no version counter, so it may have changed
-            return next(self._input_numbers)
-        if self._last is None or self._last[0] is not input or self._last[1] != version_of(input):
-            self._last = (input, version_of(input), next(self._input_numbers))
-        return self._last[2]
+    with contextlib.ExitStack() as hooks:
+        norms = NormFinder(analysis.model, hooks)
+        for number, batch in enumerate(track(analysis.batches, "Checking calibration batches")):
+            tracer, masks = Tracer(number == 0, norms.note_use), analysis.masks(number)
+            analysis.traces.append(tracer)
+            capturing = capture_products(list(names), before, after)
+            with temporarily(analysis.router, "step", tracer.step), tracer, capturing:
+                try_batch(analysis.model, number, batch)
+            if not_finite:
+                raise ValueError(
+                    f"expected finite activations, but calibration batch {number} brings NaN or "
+                    f"infinity to {not_finite[0]!r}."
+                )
+    for slot in names:
+        analysis.uses.setdefault(slot, Usage()).norm = norms.norm_after(slot)
 
 
-def _blocks(
-    log: _UsageLog, jobs: Sequence[Job], slots: Sequence[Slot], units: Sequence[nn.Module]
-) -> list[Block]:
+def _find_blocks(
+    analysis: Analysis, jobs: Sequence[Job], slots: Sequence[Slot], units: Sequence[nn.Module]
+) -> None:
     unit_of = {module: unit for unit in units for module in unit.modules()}
     homes = {slot: unit_of.get(slot.module, slot.module) for slot in slots}
-    blocks = {unit: Block(unit) for unit in homes.values()}
-    job_of = {job.slot: job for job in jobs}
-    for slot in log.uses:
+    blocks, job_of = {unit: Block(unit) for unit in homes.values()}, {j.slot: j for j in jobs}
+    for slot in analysis.uses:
         blocks[homes[slot]].jobs.append(job_of[slot])
-    places: dict[nn.Module, dict[int, list[int]]] = {unit: defaultdict(list) for unit in blocks}
-    for number, (trace, used) in enumerate(zip(log.traces, log.places, strict=True)):
-        for step, unit in enumerate(trace.steps):
-            if unit in blocks:
-                places[unit][number].append(step)
-        for slot, steps in used.items():
-            places[homes[slot]][number] += steps
-
-    def first_place(block: Block) -> tuple[int, int]:
-        own = places[block.unit]
-        return min(((n, min(steps)) for n, steps in own.items()), default=(len(log.traces), 0))
-
-    in_order = sorted(blocks.values(), key=first_place)
-    finished = [len(trace.steps) for trace in log.traces]
-    for block in reversed(in_order):
-        for number, steps in places[block.unit].items():
-            finished[number] = min(finished[number], *steps)
-            block.spans[number] = Span(finished[number], max(steps))
-    return in_order
+    places = defaultdict[nn.Module, list[tuple[int, int]]](list)  # pairs of a batch and a step
+    for number, trace in enumerate(analysis.traces):
+        used = ((step, homes[slot]) for step, own in trace.slots.items() for slot in own)
+        for step, unit in (*enumerate(trace.steps), *used):
+            places[unit].append((number, step))
+    analysis.loose |= blocks.keys() - {unit for trace in analysis.traces for unit in trace.steps}
+    analysis.blocks = sorted(blocks.values(), key=lambda b: min(places[b.unit], default=_NEVER))
+    finished = [len(trace.steps) for trace in analysis.traces]
+    for block in reversed(analysis.blocks):
+        for number, step in sorted(places[block.unit]):
+            finished[number] = min(finished[number], step)
+            block.spans[number] = Span(finished[number], step)

@@ -57,17 +57,24 @@ def _copy(batch: Any) -> Any:
 
 
 @contextlib.contextmanager
+def temporarily(owner: object, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients: a forward pass draws no random numbers and changes no state."""
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         for module in model.modules():
             # The flags are set directly: an override of train() may do things that do not undo.
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
+            stack.enter_context(temporarily(module, "training", False))
         if is_compiler_loaded():  # code that was compiled earlier would skip the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
         yield
 
 
@@ -109,10 +116,6 @@ def prepare_call(model: nn.Module, batch: Any, *, cast: bool = False) -> Callabl
     return functools.partial(model, *arguments)
 
 
-def call_model(model: nn.Module, batch: Any) -> Any:
-    return prepare_call(model, batch)()
-
-
 def first_float(model: nn.Module) -> Tensor:
     """A tensor that shows the model's device and dtype."""
     tensors = itertools.chain(model.parameters(), model.buffers())
@@ -120,7 +123,7 @@ def first_float(model: nn.Module) -> Tensor:
 
 
 def try_batch(model: nn.Module, number: int, batch: Any, *, cast: bool = False) -> Any:
-    """`call_model`, with an error that shows the call that the batch was turned into."""
+    """Call the model on the batch. An error shows the call that the batch was turned into."""
     try:
         return prepare_call(model, batch, cast=cast)()
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:

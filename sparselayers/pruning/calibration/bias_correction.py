@@ -7,24 +7,25 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.statistics import ErrorSums, InputStats
 from sparselayers.pruning.methods.moments import Moments, full_precision
 
 _RATIOS = (0.1, 10.0)  # a channel that has lost more of its variance is not scaled back up in full
 
 
-def can_correct(slot: Slot, inputs: InputStats, holders: Counter[int]) -> bool:
+def can_correct(inputs: InputStats, holders: Counter[int]) -> bool:
     """Whether the weight has a BatchNorm or a bias to itself, and all its inputs are known."""
+    slot = inputs.slot
     bias = slot.module._parameters.get("bias") if slot.name == "weight" else None
     fits = bias is not None and bias.shape == slot.layout.matrix_shape[:1]
     has_offset = inputs.use.norm is not None or (fits and holders[id(bias)] == 1)
     return has_offset and not inputs.use.is_read and all(inputs.moments)
 
 
-def corrections(slot: Slot, inputs: InputStats, pruned: Tensor) -> list[tuple[Tensor, Tensor]]:
+def corrections(inputs: InputStats, pruned: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Pairs of a bias or buffer and its new values, for when the weight is `pruned`."""
-    dense, norm = slot.layout.as_matrix(slot.stock_tensor().detach()), inputs.use.norm
+    slot, norm = inputs.slot, inputs.use.norm
+    dense = slot.layout.as_matrix(slot.stock_tensor().detach())
     weights = (each.to(pruned).chunk(slot.layout.parts) for each in (dense, pruned))
     with full_precision(pruned.device):
         parts = [

@@ -11,13 +11,13 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import CALL_OVERRIDE, call_with_hooks
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.pruning.calibration.batches import tensors_in
+from sparselayers.pruning.calibration.batches import temporarily, tensors_in
 
 
 def find_units(
@@ -92,18 +92,13 @@ def _chained(blocks: set[nn.Module], run: Callable[[], object]) -> set[nn.Module
     return chained
 
 
-class Handler(Protocol):
-    def step(self, unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Replace a call of a unit. Calls from within a unit are not routed."""
-
-    def skip(self, count: int) -> int:
-        """How many of the next `count` steps, which form a Sequential, to leave out altogether."""
-
-
 class BlockRouter:
-    """Routes the units' calls to a handler, before their own hooks run."""
+    """Routes the units' calls to `step`, before their own hooks run."""
 
-    _handler: Handler | None = None
+    # Gets a unit and its arguments. Calls from within a unit are not routed.
+    step: Callable[..., Any] | None = None
+    # How many of the given number of steps, which form a Sequential, to leave out altogether.
+    skip: Callable[[int], int] | None = None
 
     @contextlib.contextmanager
     def installed(self, model: nn.Module, units: Sequence[nn.Module]) -> Iterator[None]:
@@ -116,25 +111,16 @@ class BlockRouter:
                     _override(undo, module, "forward", functools.partial(self._run_chain, module))
             yield
 
-    @contextlib.contextmanager
-    def handled_by(self, handler: Handler | None) -> Iterator[None]:
-        before, self._handler = self._handler, handler
-        try:
-            yield
-        finally:
-            self._handler = before
-
     def _call(self, unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if (handler := self._handler) is None:
-            return call_with_hooks(unit, *args, **kwargs)
-        with self.handled_by(None):
-            return handler.step(unit, args, kwargs)
+        step = self.step or call_with_hooks
+        with temporarily(self, "step", None):
+            return step(unit, *args, **kwargs)
 
     def _run_chain(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:  # torch's own error, or its own reading of a keyword
             return nn.Sequential.forward(module, *args, **kwargs)
         (input,), chain = args, list(module)
-        first = 0 if self._handler is None else self._handler.skip(len(chain))
+        first = self.skip(len(chain)) if self.step and self.skip else 0
         for index in range(first, len(chain)):
             input = chain[index](input)
         return input

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,25 +16,22 @@ from torch.overrides import TorchFunctionMode
 from sparselayers.nn.conversion.change import opened
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration.batches import temporarily
 from sparselayers.pruning.calibration.products import FACTORS, Factors, Product
 from sparselayers.pruning.calibration.weight_views import CASTS, MOVES, WeightViews
 
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
-
-
-class ProductHook:
-    def before(self, product: Product) -> None:
-        """Called before the product is computed, where that is possible."""
-
-    def after(self, product: Product, output: Any) -> None:
-        """Called with what it gave."""
+Before = Callable[[Product], object]  # called before a product is computed, where that is possible
+After = Callable[[Product, Any], object]  # called with its output
 
 
 @contextlib.contextmanager
-def capture_products(slots: Sequence[Slot], hook: ProductHook) -> Iterator[None]:
-    """Call the hook for each product of `slots`. torch's Transformer fast path is off meanwhile."""
+def capture_products(
+    slots: Sequence[Slot] = (), before: Before = lambda _: None, after: After = lambda *_: None
+) -> Iterator[None]:
+    """Report each product of `slots`. torch's Transformer fast path is off meanwhile."""
     with contextlib.ExitStack() as stack:
-        mode = InputCaptureMode(slots, hook)
+        mode = InputCaptureMode(slots, before, after)
         for module in dict.fromkeys(slot.module for slot in slots):
             stack.enter_context(module.register_forward_pre_hook(mode.enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(mode.leave))
@@ -43,21 +40,21 @@ def capture_products(slots: Sequence[Slot], hook: ProductHook) -> Iterator[None]
                 if other.name == "weight" and other.kind is slot.kind:
                     enter = functools.partial(mode.enter_tied, slot)
                     stack.enter_context(other.module.register_forward_pre_hook(enter))
-        # A module's one `weight` gets the module's input. Only the layer knows what others get.
-        for slot in slots:
+            # A module's one `weight` gets the module's input. Only the layer knows what others get.
             if slot.name != "weight":
                 stack.enter_context(opened(slot.module))
                 stack.callback(observe(slot, functools.partial(mode.observe, slot)))
-        stack.enter_context(mode)
-        yield
+        with mode:
+            yield
 
 
 class InputCaptureMode(TorchFunctionMode):
     """Records a layer's own calls by module hooks, and a parent's products as a torch mode."""
 
-    def __init__(self, slots: Sequence[Slot], hook: ProductHook) -> None:
+    def __init__(self, slots: Sequence[Slot], before: Before, after: After) -> None:
         super().__init__()
-        self._slots, self._hook, self._views = set(slots), hook, WeightViews(slots)
+        self._slots, self._views = set(slots), WeightViews(slots)
+        self._before, self._after = before, after
         self._running: dict[nn.Module, Product | None] = {}
         self._is_reading = False
 
@@ -65,20 +62,20 @@ class InputCaptureMode(TorchFunctionMode):
         self._running[layer] = None
         if Slot(layer) in self._slots:
             self._running[layer] = product = Product(Slot(layer), (*args, *kwargs.values())[0])
-            self._hook.before(product)
+            self._before(product)
 
     def enter_tied(self, slot: Slot, layer: nn.Module, args: tuple[Any, ...]) -> None:
         if args and len(slot.layout.shape) == 2:
-            self._hook.before(Product(slot, args[0], is_read=True))
+            self._before(Product(slot, args[0], is_read=True))
 
     def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if (product := self._running.pop(layer, None)) is not None:
-            self._hook.after(product, output)
+            self._after(product, output)
 
     def observe(self, slot: Slot, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
         if input is not None and not self._is_reading:
-            self._hook.before(product := Product(slot, input, part))
-            self._hook.after(product, output)
+            self._before(product := Product(slot, input, part))
+            self._after(product, output)
         return output
 
     def __torch_function__(
@@ -91,9 +88,7 @@ class InputCaptureMode(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             return self._attend(_ATTENTION.bind(*args, **kwargs).arguments)
         if name in FACTORS:
-            return self._compute(
-                list(FACTORS[name](*args, **kwargs)), lambda: func(*args, **kwargs)
-            )
+            return self._compute(FACTORS[name](*args, **kwargs), lambda: func(*args, **kwargs))
         result = func(*args, **kwargs)
         if name in MOVES or name in CASTS:
             self._views.note(name, func, args, kwargs, result)
@@ -102,18 +97,15 @@ class InputCaptureMode(TorchFunctionMode):
     def _is_read(self, weight: Any) -> bool:
         return any(slot.module not in self._running for slot in self._views.slots_in(weight))
 
-    def _compute(self, factors: Sequence[Factors], compute: Callable[[], Any]) -> Any:
+    def _compute(self, factors: Iterable[Factors], compute: Callable[[], Any]) -> Any:
         read = (each for each in factors if self._is_read(each.weight))
         products = [product for each in read for product in self._views.products(each)]
         for product in products:
-            self._hook.before(product)
-        self._is_reading = bool(products)
-        try:
+            self._before(product)
+        with temporarily(self, "_is_reading", bool(products)):
             output = compute()
-        finally:
-            self._is_reading = False
         for product in products:
-            self._hook.after(product, output)
+            self._after(product, output)
         return output
 
     def _attend(self, given: dict[str, Any]) -> Any:

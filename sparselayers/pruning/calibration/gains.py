@@ -17,7 +17,7 @@ from torch import Tensor
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.analysis import Block
 from sparselayers.pruning.calibration.batches import is_out_of_memory
-from sparselayers.pruning.calibration.capture import ProductHook
+from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.products import Product
 from sparselayers.pruning.calibration.reconstruct import relative_errors
 from sparselayers.pruning.calibration.replay import BlockRunner
@@ -66,36 +66,31 @@ def _over_median(sizes: Tensor, parts: int) -> Tensor:
 
 
 def _measured(block: Block, slots: Sequence[Slot], dense: BlockRunner) -> dict[Slot, Tensor]:
-    numbers, hook = sorted(block.spans), _GradientHook()
-    for number in numbers[:: math.ceil(len(numbers) / _MOST_BATCHES) or 1]:
+    """The sums of the squared gradients of each row's outputs."""
+    # The weights are frozen, so that none gets a gradient, and the graph starts here.
+    anchor, squares = torch.zeros((), device="cpu", requires_grad=True), dict[Slot, Tensor]()
+
+    def add(slot: Slot, part: int | None, gradient: Tensor) -> None:
+        rows = slot.kind.output_rows(slot.module, gradient).float()
+        total = squares.setdefault(slot, rows.new_zeros(slot.layout.matrix_shape[0]))
+        (total if part is None else total.chunk(slot.layout.parts)[part]).add_(rows.square().sum(0))
+
+    def watch(product: Product, output: Any) -> None:
+        if torch.is_grad_enabled() and isinstance(output, Tensor):
+            tracked = output if output.requires_grad else output.add_(anchor)
+            tracked.register_hook(functools.partial(add, product.slot, product.part))
+
+    capture = functools.partial(capture_products, slots, after=watch)
+    for number in sorted(block.spans)[:: math.ceil(len(block.spans) / _MOST_BATCHES) or 1]:
         masks, generator = dense.analysis.masks(number), torch.Generator().manual_seed(number)
         try:
-            outputs = dense.outputs(block, number, True, slots, lambda: hook)
+            outputs = dense.outputs(block, number, True, capture)
             with torch.enable_grad():
                 errors = [relative_errors(block, each, each.detach(), masks) for each in outputs]
             directions = [random_signs(each, generator) for each in errors]
-            torch.autograd.grad(errors, hook.anchor, directions, allow_unused=True)
+            torch.autograd.grad(errors, anchor, directions, allow_unused=True)
         except RuntimeError as error:
             # A block without a backward pass gets no gains. Its other faults show in the next pass.
             if is_out_of_memory(error):
                 raise
-    return {slot: each for slot, each in hook.squares.items() if each.isfinite().all()}
-
-
-class _GradientHook(ProductHook):
-    """Sums the squared gradients of the products' outputs."""
-
-    def __init__(self) -> None:
-        # The weights are frozen, so that none gets a gradient, and the graph starts here.
-        self.anchor = torch.zeros((), device="cpu", requires_grad=True)
-        self.squares: dict[Slot, Tensor] = {}
-
-    def after(self, product: Product, output: Any) -> None:
-        if torch.is_grad_enabled() and isinstance(output, Tensor):
-            tracked = output if output.requires_grad else output.add_(self.anchor)
-            tracked.register_hook(functools.partial(self._add, product.slot, product.part))
-
-    def _add(self, slot: Slot, part: int | None, gradient: Tensor) -> None:
-        rows = slot.kind.output_rows(slot.module, gradient).float()
-        total = self.squares.setdefault(slot, rows.new_zeros(slot.layout.matrix_shape[0]))
-        (total if part is None else total.chunk(slot.layout.parts)[part]).add_(rows.square().sum(0))
+    return {slot: each for slot, each in squares.items() if each.isfinite().all()}

@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparselayers.nn.entries import entries_of
-from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.calibration.statistics import InputStats
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.methods.moments import Moments, full_precision
-
-
-class Pruned(NamedTuple):
-    kept: Tensor
-    weight: Tensor  # an (out, in) matrix in at least single precision, zero outside `kept`
-    no_data: list[int]  # the parts that went by magnitude, since no data reached them
+from sparselayers.pruning.methods.moments import Moments, full_precision, widened
 
 
 def prune_matrix(
     job: Job, inputs: InputStats, is_centred: bool = False, rows: Tensor | None = None
-) -> Pruned:
-    """With `is_centred`, the caller makes up for any shift of the outputs' mean.
+) -> tuple[Tensor, Tensor]:
+    """The mask, and the (out, in) weight in at least single precision, which is zero outside it.
 
-    A trial on the unchanged model may take just some `rows`, equally many of each part.
+    With `is_centred`, the caller makes up for any shift of the outputs' mean. A trial on the
+    unchanged model may take just some `rows`, equally many of each part.
     """
     if not all(each.squared_norms().isfinite().all() for each in inputs.moments if each):
         raise ValueError(
@@ -56,8 +48,7 @@ def prune_matrix(
         weight = weight / gains
     if order is not None:
         kept, weight = kept[:, order.argsort()], weight[:, order.argsort()]
-    no_data = [part for part, view in enumerate(views) if view is None]
-    return Pruned(kept.contiguous(), weight.masked_fill(~kept, 0).contiguous(), no_data)
+    return kept.contiguous(), weight.masked_fill(~kept, 0).contiguous()
 
 
 def _moments_of(
@@ -66,21 +57,21 @@ def _moments_of(
     moments, errors = inputs.moments[part], inputs.error_sums[part]
     if moments is None:
         return None
-    cross_term = None if errors is None else errors.cross_term
-    if errors is not None and is_centred:
-        cross_term = errors.cross_term.addr(errors.total, moments.mean, alpha=-1)
-    return moments.arranged(
-        order,
-        is_centred,
-        cross_term if inputs.gains is None or cross_term is None else cross_term * gains,
-    )
+    if errors is None:
+        return moments.arranged(order, is_centred)
+    cross_term = errors.cross_term
+    if is_centred:
+        cross_term = cross_term.addr(errors.total, moments.mean, alpha=-1)
+    cross_term = cross_term if inputs.gains is None else cross_term * gains
+    return moments.arranged(order, is_centred, cross_term)
 
 
 def _prune_transposed(
     weight: Tensor, present: Tensor, moments: Moments | None, job: Job
 ) -> tuple[Tensor, Tensor]:
     if job.structure == "n:m":  # a group's weights share one input, so only their sizes differ
-        present, job = _by_magnitude(weight, present, job), _unstructured(job)
+        present = job.select(weight.abs(), present)
+        job = replace(job, structure="unstructured", n=1, m=1)
     job = replace(job, n=job.m, m=job.n)
     kept, weight = _prune_part(weight.t().contiguous(), present.t().contiguous(), moments, job)
     return kept.t(), weight.t()
@@ -91,13 +82,11 @@ def _prune_parts(
 ) -> tuple[Tensor, Tensor]:
     if len(views) == 1:
         return _prune_part(weight, present, views[0], job)
-    weights, presences = weight.chunk(len(views)), present.chunk(len(views))
-    shares = _shares(presences, job)
-    results = [
-        _prune_part(part, presence, view, replace(job, nnz=share))
-        for part, presence, view, share in zip(weights, presences, views, shares, strict=True)
-    ]
-    return torch.cat([kept for kept, _ in results]), torch.cat([values for _, values in results])
+    presences = present.chunk(len(views))
+    jobs = (replace(job, nnz=share) for share in _shares(presences, job))
+    results = map(_prune_part, weight.chunk(len(views)), presences, views, jobs)
+    masks, parts = zip(*results, strict=True)
+    return torch.cat(masks), torch.cat(parts)
 
 
 def _prune_part(
@@ -105,19 +94,10 @@ def _prune_part(
 ) -> tuple[Tensor, Tensor]:
     """The mask and the adjusted weight of any number of rows that have one input."""
     if moments is None or job.nnz == 0:
-        return _by_magnitude(weight, present, job), weight
+        return job.select(weight.abs(), present), weight
     if job.nnz == int(present.count_nonzero()) and not weight.masked_fill(present, 0).any():
         return present, weight
     return job.method.prune(weight, present, moments, job)
-
-
-def _by_magnitude(weight: Tensor, present: Tensor, job: Job) -> Tensor:
-    scores = weight.abs().masked_fill_(~present, -math.inf)
-    return select(scores, job.nnz, job.structure, job.n, job.m)
-
-
-def _unstructured(job: Job) -> Job:
-    return replace(job, structure="unstructured", n=1, m=1)
 
 
 def _shares(presences: tuple[Tensor, ...], job: Job) -> list[int]:
@@ -139,7 +119,7 @@ def _shares(presences: tuple[Tensor, ...], job: Job) -> list[int]:
 def _weight_and_presence(job: Job, rows: Tensor | None) -> tuple[Tensor, Tensor]:
     """The (out, in) weight in at least single precision, and which entries may be kept."""
     entries, taken = entries_of(job.slot), slice(None) if rows is None else rows
-    values = entries.values.to(torch.promote_types(entries.values.dtype, torch.float32))
+    values = widened(entries.values)
     if entries.pattern is None:
         # Zeros stay zeros, unless the count or a structure may need their positions.
         weight = values.view(entries.shape)[taken]

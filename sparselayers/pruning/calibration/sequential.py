@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.conversion.kinds import kind_of
 from sparselayers.nn.slot import Slot, sparse_slots
-from sparselayers.pruning.calibration.analysis import Analysis, Block, analysed
+from sparselayers.pruning.calibration.analysis import Analysis, Usage, analysed
 from sparselayers.pruning.calibration.batches import as_batches
 from sparselayers.pruning.calibration.bias_correction import can_correct, corrections
 from sparselayers.pruning.calibration.gains import row_gains
@@ -35,118 +33,100 @@ _NAMES_SHOWN = 8
 _MOST_STAGES = 8  # each takes a pass through the block
 
 
-def fits_dense(jobs: Sequence[Job], trainings: Mapping[Slot, Training]) -> bool:
-    """Whether pruning aims at the dense model's outputs, and so makes up for earlier errors."""
-    return bool(trainings) or any(job.method.fits_dense for job in jobs)
+def prune_sequentially(
+    model: nn.Module,
+    jobs: Sequence[Job],
+    batches: Any,
+    apply: Apply,
+    trainings: Mapping[Slot, Training] | None = None,
+    prune_others: Callable[[], object] = lambda: None,
+) -> None:
+    """Call `apply(job, pattern, values)`, which makes the change, in the order of execution.
 
-
-@contextlib.contextmanager
-def sequential_pruning(
-    model: nn.Module, jobs: Sequence[Job], batches: Any, trainings: Mapping[Slot, Training]
-) -> Iterator[SequentialPruner]:
-    """Check the jobs and the batches, and remember the dense model. Nothing is pruned yet.
-
-    The blocks that hold the weights in `trainings` are to be reconstructed.
+    Bad batches raise before any change. A block that holds weights of `trainings` is reconstructed
+    before the next is pruned. `prune_others` prunes the layers that need no data.
     """
-    with analysed(model, jobs, as_batches(batches), list(trainings)) as analysis:
-        pruner = SequentialPruner(analysis, jobs, trainings)
-        yield pruner
-    pruner.warn()
+    trainings, no_data, untrained = trainings or {}, [], []
+    fits_dense = bool(trainings) or any(job.method.fits_dense for job in jobs)
+    if jobs or trainings:
+        with analysed(model, jobs, as_batches(batches), trainings) as analysis:
+            may_skip = can_skip(analysis)
+            runner = BlockRunner(analysis, may_skip)
+            dense = BlockRunner(analysis, may_skip, Snapshot(model)) if fits_dense else None
+            _warn_of_readers(analysis, jobs)
+            if fits_dense:  # such a fit makes up for the other layers' errors too, so they go first
+                prune_others()
+            for block in track(analysis.blocks, "Pruning blocks"):
+                gains = row_gains(block, dense) if dense else {}
+                for stage in _stages(block.jobs, analysis.uses):
+                    stats = collect_stats(block, stage, gains, runner, dense)
+                    for job in stage:
+                        no_data += _prune_weight(job, stats.pop(job.slot), analysis, apply)
+                own = {s: trainings[s] for _, s in sparse_slots(block.unit) if s in trainings}
+                if own and dense and not reconstruct(block, own, runner, dense):
+                    untrained.append(block.unit)
+    if no_data:
+        warnings.warn(
+            f"no calibration data reaches {_listed(no_data)} in eval mode, so magnitude "
+            "decided there. Give batches that do, or list such layers under `ignore`.",
+            stacklevel=2,
+        )
+    if untrained:
+        names = {module: repr(name) for name, module in model.named_modules()}
+        warnings.warn(
+            f"{_listed([names[unit] for unit in untrained])} could not be reconstructed: "
+            "that takes a module that the batches call, with weights that no other one holds.",
+            stacklevel=2,
+        )
+    if not fits_dense:
+        prune_others()
 
 
 def measure(
-    model: nn.Module, jobs: Sequence[Job], batches: Any
-) -> Generator[tuple[Job, InputStats], None, None]:
-    """Each job's input statistics in the unpruned model, which is in eval mode meanwhile."""
+    model: nn.Module, jobs: Sequence[Job], batches: Any, receive: Callable[[Job, InputStats], None]
+) -> None:
+    """Call `receive` with each job's input statistics in the unpruned model."""
     with analysed(model, jobs, as_batches(batches)) as analysis:
         runner = BlockRunner(analysis, can_skip(analysis), Snapshot(model))
         for block in track(analysis.blocks, "Measuring blocks"):
-            gains = row_gains(block, runner)
-            inputs = collect_stats(block, block.jobs, runner)
+            stats = collect_stats(block, block.jobs, row_gains(block, runner), runner)
             for job in block.jobs:
-                yield job, replace(inputs.pop(job.slot), gains=gains.get(job.slot))
+                receive(job, stats.pop(job.slot))
 
 
-class SequentialPruner:
-    """Prunes one block after another, and reconstructs each before the next."""
+def _stages(jobs: list[Job], uses: Mapping[Slot, Usage]) -> list[list[Job]]:
+    """A layer that is to make up for those before it must wait until they are pruned."""
+    if not any(job.method.fits_dense for job in jobs):
+        return [jobs] if jobs else []
+    depths = sorted({uses[job.slot].depth for job in jobs if uses[job.slot].calls}) or [0]
+    stages: list[list[Job]] = [[] for _ in depths[:_MOST_STAGES]]
+    for job in jobs:
+        rank = depths.index(uses[job.slot].depth) if uses[job.slot].calls else len(depths) - 1
+        stages[rank * len(stages) // len(depths)].append(job)
+    return stages
 
-    def __init__(
-        self, analysis: Analysis, jobs: Sequence[Job], trainings: Mapping[Slot, Training]
-    ) -> None:
-        self._analysis, self._trainings, may_skip = analysis, trainings, can_skip(analysis)
-        self._runner, self._dense = BlockRunner(analysis, may_skip), None
-        if fits_dense(jobs, trainings):
-            self._dense = BlockRunner(analysis, may_skip, Snapshot(analysis.model))
-        self._no_data: list[str] = []
-        self._untrained: list[nn.Module] = []
-        _warn_of_readers(analysis, jobs)
 
-    def prune(self, apply: Apply) -> None:
-        """Call `apply(job, pattern, values)`, which makes the change, in the order of execution."""
-        for block in track(self._analysis.blocks, "Pruning blocks"):
-            gains = {} if self._dense is None else row_gains(block, self._dense)
-            for jobs in self._stages(block.jobs):
-                inputs = collect_stats(block, jobs, self._runner, self._dense)
-                for job in jobs:
-                    inputs[job.slot].gains = gains.get(job.slot)
-                    self._prune_weight(job, inputs.pop(job.slot), apply)
-            self._reconstruct(block)
-
-    def _reconstruct(self, block: Block) -> None:
-        slots = (slot for _, slot in sparse_slots(block.unit))
-        own = {slot: self._trainings[slot] for slot in slots if slot in self._trainings}
-        if own and self._dense and not reconstruct(block, own, self._runner, self._dense):
-            self._untrained.append(block.unit)
-
-    def warn(self) -> None:
-        if self._no_data:
-            warnings.warn(
-                f"no calibration data reaches {_listed(self._no_data)} in eval mode, so magnitude "
-                "decided there. Give batches that do, or list such layers under `ignore`.",
-                stacklevel=3,
-            )
-        if self._untrained:
-            names = {module: repr(name) for name, module in self._analysis.model.named_modules()}
-            warnings.warn(
-                f"{_listed([names[unit] for unit in self._untrained])} could not be reconstructed: "
-                "that takes a module that the batches call, with weights that no other one holds.",
-                stacklevel=3,
-            )
-
-    def _stages(self, jobs: list[Job]) -> list[list[Job]]:
-        """A layer that is to make up for those before it must wait until they are pruned."""
-        if not any(job.method.fits_dense for job in jobs):
-            return [jobs] if jobs else []
-        uses = self._analysis.uses
-        depths = sorted({uses[job.slot].depth for job in jobs if uses[job.slot].calls}) or [0]
-        count = min(len(depths), _MOST_STAGES)
-        stage_of = {depth: rank * count // len(depths) for rank, depth in enumerate(depths)}
-        stages: list[list[Job]] = [[] for _ in range(count)]
-        for job in jobs:
-            use = uses[job.slot]
-            stages[stage_of[use.depth] if use.calls else -1].append(job)
-        return stages
-
-    def _prune_weight(self, job: Job, inputs: InputStats, apply: Apply) -> None:
-        slot, dtype = job.slot, job.slot.parameter.dtype
-        shifts = job.method.fits_dense and can_correct(slot, inputs, self._analysis.holders)
-        with lasting_tensors():
-            kept, weight, no_data = prune_matrix(job, inputs, shifts)
-            # An adjusted weight can outgrow half precision.
-            weight.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
-            corrected = corrections(slot, inputs, weight) if shifts else []
-            pattern, values = pattern_of_mask(kept), weight[kept].to(dtype)
-        writes = [functools.partial(write, *pair) for pair in corrected]
-        try:
-            apply(job, pattern, values)
-        except BaseException:
-            if slot.is_sparse and slot.parameter.numel() == job.nnz:  # interrupted after the change
-                finish(*writes)
-            raise
-        finish(*writes)
-        if no_data:
-            which = "" if len(no_data) == len(inputs.moments) else f" (parts {_listed(no_data)})"
-            self._no_data.append(f"{job.name!r}{which}")
+def _prune_weight(job: Job, inputs: InputStats, analysis: Analysis, apply: Apply) -> list[str]:
+    """Returns the weight's name if no data reached it, or some of its parts."""
+    slot, dtype = job.slot, job.slot.parameter.dtype
+    shifts = job.method.fits_dense and can_correct(inputs, analysis.holders)
+    with lasting_tensors():
+        kept, weight = prune_matrix(job, inputs, shifts)
+        # An adjusted weight can outgrow half precision.
+        weight.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        corrected = corrections(inputs, weight) if shifts else []
+        pattern, values = pattern_of_mask(kept), weight[kept].to(dtype)
+    writes = [functools.partial(write, *pair) for pair in corrected]
+    try:
+        apply(job, pattern, values)
+    except BaseException:
+        if slot.is_sparse and slot.parameter.numel() == job.nnz:  # interrupted after the change
+            finish(*writes)
+        raise
+    finish(*writes)
+    missed = [part for part, moments in enumerate(inputs.moments) if moments is None]
+    which = f" (parts {_listed(missed)})" if any(inputs.moments) else ""
+    return [f"{job.name!r}{which}"] if missed else []
 
 
 def _warn_of_readers(analysis: Analysis, jobs: Sequence[Job]) -> None:

@@ -28,11 +28,6 @@ class Snapshot:
         frozen = functools.cache(_frozen)  # what is tied stays tied
         self._states = {each: (type(each), _attributes_of(each, frozen)) for each in root.modules()}
 
-    def parameters_of(self, module: nn.Module) -> dict[str, Any]:
-        """The parameters that the module gets while this is swapped in. They may be replaced."""
-        parameters: dict[str, Any] = self._states[module][1]["_parameters"]
-        return parameters
-
     @contextlib.contextmanager
     def swapped_in(self, roots: Iterable[nn.Module]) -> Iterator[None]:
         modules = dict.fromkeys(module for root in roots for module in root.modules())

@@ -9,8 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparselayers.core.torch_compat import base_of, call_with_hooks, tree_leaves, version_of
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import tensors_in
+from sparselayers.pruning.calibration.batches import temporarily, tensors_in
 from sparselayers.pruning.calibration.products import Product
 
 Source = tuple[int, int]  # a step, and a leaf of its output
@@ -37,78 +36,62 @@ class Tag(NamedTuple):
     is_routed: bool = False  # whether the data decided which rows it has
 
 
-@dataclass
-class Trace:
-    steps: list[nn.Module] = field(default_factory=list)
-    last_use: dict[Source, int] = field(default_factory=dict)  # the last step that needs it
-    fingerprints: list[Tensor] = field(default_factory=list)  # of each step's output, if asked for
-    inputs: dict[int, list[tuple[Slot, Tensor]]] = field(default_factory=dict)  # likewise, by step
-
-
 class Tracer(TorchFunctionMode):
     """Tags each tensor that comes from the data. `on_use` gets the operands of every operation."""
 
-    def __init__(self, fingerprints: bool, on_use: Callable[[list[Tensor]], None]) -> None:
+    def __init__(self, takes_fingerprints: bool, on_use: Callable[[list[Tensor]], None]) -> None:
         super().__init__()
-        self.trace, self.is_in_step = Trace(), False
-        self._fingerprints, self._on_use = fingerprints, on_use
+        self.steps: list[nn.Module] = []
+        self.last_use: dict[Source, int] = {}  # the last step that needs it
+        self.slots: dict[int, list[Slot]] = defaultdict(list)  # used in a step, or just before it
+        # Of the layers' inputs within each step, and then of its output.
+        self.fingerprints: dict[int, list[Tensor]] = defaultdict(list)
+        self.is_in_step = self.is_paused = False
+        self._takes_fingerprints, self._on_use = takes_fingerprints, on_use
         self._tags: Any = WeakIdKeyDictionary()
-        self._is_paused = False
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = before
 
     def tag_of(self, tensor: Tensor) -> Tag:
         tag: Tag = self._tags.get(tensor, Tag())
         return tag
 
-    def note_product(self, output: Any, input: Tensor) -> None:
-        """Record that `output` is the product of a weight and `input`."""
-        depth = self.tag_of(input).depth + 1
+    def note_input(self, slot: Slot, input: Tensor) -> None:
+        self._use([input])
+        self.slots[len(self.steps)].append(slot)
+        self._take_fingerprint(input)
+
+    def note_output(self, product: Product, output: Any) -> None:
+        depth = self.tag_of(product.input).depth + 1
         for tensor in tensors_in(output):
             tag = self.tag_of(tensor)
             self._tags[tensor] = tag._replace(depth=max(tag.depth, depth))
 
-    def use(self, tensors: Iterable[Tensor], until: int | None = None) -> None:
-        until, last_use = len(self.trace.steps) if until is None else until, self.trace.last_use
-        for tensor in tensors:
-            for source in self.tag_of(tensor).sources:
-                last_use[source] = max(last_use.get(source, 0), until)
-
-    def note_input(self, slot: Slot, input: Tensor) -> None:
-        self.use([input])
-        if self._fingerprints and self.is_in_step:
-            with self.paused():
-                inputs = self.trace.inputs.setdefault(len(self.trace.steps), [])
-                inputs.append((slot, fingerprint(input)))
-
-    def skip(self, count: int) -> int:
-        return 0
-
-    def step(self, unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def step(self, unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
-        self.use(given)
+        self._use(given)
         for tensor in given:
             self._tags[tensor] = self.tag_of(tensor)
         is_routed = any(self.tag_of(tensor).is_routed for tensor in given)
-        index_of, self.is_in_step = watch_arguments(given), True
-        output = call_with_hooks(unit, *args, **kwargs)
-        self.is_in_step = False
+        index_of = watch_arguments(given)
+        with temporarily(self, "is_in_step", True):
+            output = call_with_hooks(unit, *args, **kwargs)
+            self._take_fingerprint(output)
         for index, leaf in enumerate(tree_leaves(output)):
             if isinstance(leaf, Tensor) and index_of(leaf) is None:
-                source = frozenset([(len(self.trace.steps), index)])
                 is_choice = self.tag_of(leaf).is_routed and not leaf.is_floating_point()
+                source = frozenset([(len(self.steps), index)])
                 self._tags[leaf] = Tag(source, 0, is_routed or is_choice)
-        self.trace.steps.append(unit)
-        if self._fingerprints:
-            with self.paused():
-                self.trace.fingerprints.append(fingerprint(output))
+        self.steps.append(unit)
         return output
+
+    def _use(self, tensors: Iterable[Tensor], until: int = 0) -> None:
+        for tensor in tensors:
+            for source in self.tag_of(tensor).sources:
+                self.last_use[source] = max(self.last_use.get(source, 0), len(self.steps), until)
+
+    def _take_fingerprint(self, tensors: Any) -> None:
+        if self._takes_fingerprints and self.is_in_step:
+            with temporarily(self, "is_paused", True):
+                self.fingerprints[len(self.steps)].append(fingerprint(tensors))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -116,7 +99,7 @@ class Tracer(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         made = tensors_in(args[0] if name == "__setitem__" else result)
-        if self._is_paused or not (made or name in _TO_PYTHON):
+        if self.is_paused or not (made or name in _TO_PYTHON):
             return result
         given = tensors_in((args, kwargs))
         self._on_use(given)
@@ -129,9 +112,9 @@ class Tracer(TorchFunctionMode):
         has_floats = any(tensor.is_floating_point() for tensor in tagged)
         has_choice = has_floats and not all(tensor.is_floating_point() for tensor in made)
         if self.is_in_step:
-            self.use(tagged)
+            self._use(tagged)
         elif name in _TO_PYTHON or has_choice:  # control flow may depend on the true values
-            self.use(tagged, sys.maxsize)
+            self._use(tagged, sys.maxsize)
         written = [base_of(tensor) for tensor in made if given and tensor is given[0]]
         for tensor in (*made, *(base for base in written if base is not None)):
             is_choice = has_floats and not tensor.is_floating_point()
@@ -142,16 +125,16 @@ class Tracer(TorchFunctionMode):
 
 def watch_arguments(given: list[Tensor]) -> Callable[[Tensor], int | None]:
     """A function that gives an output's index in `given`, if the call returned it unchanged."""
-    versions = [_version(tensor) for tensor in given]
+    versions = [version(tensor) for tensor in given]
 
     def place_of(leaf: Tensor) -> int | None:
         place = next((place for place, tensor in enumerate(given) if tensor is leaf), None)
-        return place if place is not None and versions[place] == _version(leaf) else None
+        return place if place is not None and versions[place] == version(leaf) else None
 
     return place_of
 
 
-def _version(tensor: Tensor) -> int | None:
+def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else version_of(tensor)
 
 
@@ -168,25 +151,16 @@ def fingerprint(output: Any) -> Tensor:
 class NormFinder:
     """Finds the BatchNorm that alone reads a layer's output, and reads nothing else."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._norms = [
-            module
-            for module in model.modules()
-            if all(isinstance(module._buffers.get(name), Tensor) for name in _STATISTICS)
-        ]
+    def __init__(self, model: nn.Module, hooks: contextlib.ExitStack) -> None:
         self._producers: Any = WeakIdKeyDictionary()  # of the layers' outputs
         self._consumers: dict[Slot, set[nn.Module | None]] = defaultdict(set)
         self._sources: dict[nn.Module, set[Slot | None]] = defaultdict(set)
         self._unclaimed: Counter[Slot] = Counter()
         self._is_in_norm = False
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for norm in self._norms:
-                hooks.enter_context(norm.register_forward_pre_hook(self._enter))
-                hooks.enter_context(norm.register_forward_hook(self._leave))
-            yield
+        for module in model.modules():
+            if all(isinstance(module._buffers.get(name), Tensor) for name in _STATISTICS):
+                hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                hooks.enter_context(module.register_forward_hook(self._leave))
 
     def note_output(self, product: Product, output: Any) -> None:
         slot = product.slot
@@ -196,8 +170,8 @@ class NormFinder:
             self._producers[output] = slot
 
     def note_use(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self._norms and not self._is_in_norm else ():
-            if tensor in self._producers:
+        for tensor in tensors:
+            if not self._is_in_norm and tensor in self._producers:
                 self._consumers[self._producers[tensor]].add(None)
 
     def norm_after(self, slot: Slot) -> nn.Module | None:

@@ -6,12 +6,9 @@ A ridge solve alternates with keeping the largest entries, while the sparsity ri
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
-from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.methods.base import Job, Method, register
 from sparselayers.pruning.methods.moments import Moments
 
@@ -62,14 +59,13 @@ def _prepare(hessian: Tensor, inputs_per_row: float) -> tuple[Tensor, Tensor, Te
 def _admm(
     start: Tensor, cross_term: Tensor, present: Tensor, inverse: Tensor, job: Job
 ) -> tuple[Tensor, Tensor]:
-    absent, surplus = ~present, int(present.count_nonzero()) - job.nnz
+    surplus = int(present.count_nonzero()) - job.nnz
     kept, sparse, dual = present, start, torch.zeros_like(start)
     for iteration in range(1, _ITERATIONS + 1):
         right_side = (sparse - dual).sub_(start).mul_(_PENALTY).add_(cross_term)
         w_plus_dual = torch.addmm(start, right_side, inverse).add_(dual)
         left = int(surplus * max(1 - iteration / _RAMP, 0) ** 3) // job.unit * job.unit
-        scores = w_plus_dual.square().masked_fill_(absent, -math.inf)
-        kept = select(scores, job.nnz + left, job.structure, job.n, job.m)
+        kept = job.select(w_plus_dual.square(), present, job.nnz + left)
         sparse = w_plus_dual * kept
         dual = w_plus_dual.sub_(sparse)
     return kept, sparse

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.nn.entries import Entries
 from sparselayers.nn.slot import Slot
+from sparselayers.pruning.allocation.structures import keep, select
 from sparselayers.pruning.methods.moments import Moments
 from sparselayers.pruning.methods.regrowth import Rewiring
 from sparselayers.recipe.rules import GROWTH_NAMES, METHOD_NAMES
@@ -35,6 +37,15 @@ class Job:
     def unit(self) -> int:
         """How many weights are kept or removed together."""
         return self.n * self.m if self.structure == "block" else 1
+
+    def keep(self, scores: Entries, nnz: int) -> Tensor:
+        """The 1-D mask of the `nnz` best entries that the structure allows."""
+        return keep(scores, nnz, self.structure, self.n, self.m, self.slot.layout.positions)
+
+    def select(self, scores: Tensor, present: Tensor, nnz: int | None = None) -> Tensor:
+        """The mask of the best entries `present`, by (out, in) `scores`, which are overwritten."""
+        scores = scores.masked_fill_(~present, -math.inf).contiguous()
+        return select(scores, self.nnz if nnz is None else nnz, self.structure, self.n, self.m)
 
 
 class Method:

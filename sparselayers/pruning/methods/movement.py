@@ -14,6 +14,7 @@ from torch import Tensor
 from sparselayers.nn.entries import Entries
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.methods.base import Method, register
+from sparselayers.pruning.methods.moments import widened
 
 _STANDARD_ERRORS = 3
 
@@ -24,7 +25,7 @@ class Movement(Method):
 
     def on_gradient(self, slot: Slot, gradient: Tensor) -> None:
         values, state = slot.parameter.detach(), slot.sparse.state
-        term = values.to(torch.promote_types(values.dtype, torch.float32)) * gradient.to_dense()
+        term = widened(values) * gradient.to_dense()
         # A step whose gradient overflowed is skipped, here as by the scaler.
         term = torch.where(term.isfinite().all(), term, 0)
         sums = {"movement": -term, "variance": term.square()}

@@ -8,13 +8,10 @@ straight from H = R Rᵀ, so only small diagonal blocks are ever inverted.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.methods.base import Job, Method, register
 from sparselayers.pruning.methods.moments import Moments
 
@@ -29,7 +26,33 @@ class SparseGPT(Method):
     def prune(
         self, weight: Tensor, present: Tensor, moments: Moments, job: Job
     ) -> tuple[Tensor, Tensor]:
-        return _sweep(weight, present, moments.of_hessian(factorise), job)
+        factor = moments.of_hessian(factorise).to(weight)
+        # Each step reads and writes whole columns, so they are laid out as rows.
+        original, present = weight.t().contiguous(), present.t().contiguous()
+        # A first choice over the whole matrix fixes how many weights each group of columns keeps.
+        kept = _choose(original, present, factor.diagonal(), job.nnz, job)
+        change = torch.empty_like(original)
+        width = job.m * max(_STRIP // job.m, 1)
+        group = job.m if job.structure == "n:m" else width
+        by_column = F.pad(kept.count_nonzero(1), (0, -len(kept) % group))
+        counts = by_column.view(-1, group).sum(1).tolist()  # at once, or a GPU is waited for often
+        for start in range(0, len(original), width):
+            strip = slice(start, start + width)
+            block, stays, allowed = factor[strip, strip], kept[strip], present[strip]
+            identity = torch.eye(len(block), dtype=block.dtype, device=block.device)
+            inverse = torch.linalg.solve_triangular(block, identity, upper=True)
+            earlier_errors = factor[:start, strip].t() @ change[:start]
+            columns = original[strip] - inverse.t() @ earlier_errors
+            sensitivity = 1 / inverse.diagonal()
+            shares = inverse * sensitivity[:, None]
+            for index, column in enumerate(columns):
+                if index % group == 0:
+                    own, nnz = slice(index, index + group), counts[(start + index) // group]
+                    stays[own] = _choose(columns[own], allowed[own], sensitivity[own], nnz, job)
+                removed = column.masked_fill(stays[index], 0)
+                columns[index + 1 :].addr_(shares[index, index + 1 :], removed, alpha=-1)
+            change[strip] = columns.masked_fill_(~stays, 0) - original[strip]
+        return kept.t(), change.add_(original).t()
 
 
 def factorise(hessian: Tensor) -> Tensor:
@@ -50,57 +73,7 @@ def factorise(hessian: Tensor) -> Tensor:
     raise RuntimeError("the Hessian of the calibration inputs cannot be factorised.")
 
 
-def _sweep(weight: Tensor, present: Tensor, factor: Tensor, job: Job) -> tuple[Tensor, Tensor]:
-    """The mask, and the weight that has been adjusted for all that lies outside it."""
-    factor = factor.to(weight)
-    # Each step reads and writes whole columns, so they are laid out as rows.
-    original, present = weight.t().contiguous(), present.t().contiguous()
-    # A first choice over the whole matrix fixes how many weights each group of columns keeps.
-    kept = _choose(original, present, factor.diagonal(), job.nnz, job)
-    change = torch.empty_like(original)
-    width = job.m * max(_STRIP // job.m, 1)
-    group = job.m if job.structure == "n:m" else width
-    counts = _counts_by_group(kept, group)
-    for start in range(0, len(original), width):
-        strip = slice(start, start + width)
-        block = factor[strip, strip]
-        identity = torch.eye(len(block), dtype=block.dtype, device=block.device)
-        inverse = torch.linalg.solve_triangular(block, identity, upper=True)
-        earlier_errors = factor[:start, strip].t() @ change[:start]
-        columns = original[strip] - inverse.t() @ earlier_errors
-        _prune_columns(columns, present[strip], kept[strip], inverse, job, group, counts)
-        change[strip] = columns - original[strip]
-    return kept.t(), change.add_(original).t()
-
-
-def _counts_by_group(kept: Tensor, width: int) -> Iterator[int]:
-    """Read all at once, since a GPU would be waited for at each."""
-    by_column = torch.nn.functional.pad(kept.count_nonzero(1), (0, -len(kept) % width))
-    return iter(by_column.view(-1, width).sum(1).tolist())
-
-
-def _prune_columns(
-    columns: Tensor,
-    present: Tensor,
-    kept: Tensor,
-    inverse: Tensor,
-    job: Job,
-    width: int,
-    counts: Iterator[int],
-) -> None:
-    """Revise `kept` for each `width` columns, and prune `columns` by it, both in place."""
-    sensitivity = 1 / inverse.diagonal()
-    shares = inverse * sensitivity[:, None]
-    for index, column in enumerate(columns):
-        if index % width == 0:
-            group, nnz = slice(index, index + width), next(counts)
-            kept[group] = _choose(columns[group], present[group], sensitivity[group], nnz, job)
-        removed = column.masked_fill(kept[index], 0)
-        columns[index + 1 :].addr_(shares[index, index + 1 :], removed, alpha=-1)
-    columns.masked_fill_(~kept, 0)
-
-
 def _choose(columns: Tensor, present: Tensor, sensitivity: Tensor, nnz: int, job: Job) -> Tensor:
     """Keep what would cost most to remove."""
-    costs = (columns * sensitivity[:, None]).square_().masked_fill_(~present, -math.inf)
-    return select(costs.t().contiguous(), nnz, job.structure, job.n, job.m).t().contiguous()
+    costs = (columns * sensitivity[:, None]).square_()
+    return job.select(costs.t(), present.t(), nnz).t().contiguous()

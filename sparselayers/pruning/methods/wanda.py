@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
-from sparselayers.pruning.allocation.structures import select
 from sparselayers.pruning.methods.base import Job, Method, register
 from sparselayers.pruning.methods.moments import Moments
 
@@ -26,14 +23,14 @@ class Wanda(Method):
     ) -> tuple[Tensor, Tensor]:
         norms = moments.squared_norms().sqrt().to(weight)
         norms = (norms / norms.max()).nan_to_num_(nan=1.0).clamp_(min=_DEAD_NORM)
-        scores = (weight.abs() * norms).masked_fill_(~present, -math.inf)
         if job.structure == "unstructured":
-            return _select_by_row(scores, present, job.nnz), weight
-        return select(scores, job.nnz, job.structure, job.n, job.m), weight
+            return _select_by_row(weight.abs() * norms, present, job.nnz), weight
+        return job.select(weight.abs() * norms, present), weight
 
 
 def _select_by_row(scores: Tensor, present: Tensor, nnz: int) -> Tensor:
     """Every row keeps equally many, as far as it has them. The best next ones make up the rest."""
+    scores.masked_fill_(~present, -torch.inf)
     ranked, order = scores.sort(dim=1, descending=True, stable=True)
     kept = present.gather(1, order)
     quota = int((kept.sum(0).cumsum(0) <= nnz).sum())

@@ -18,7 +18,7 @@ from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.events import replica_group
 from sparselayers.nn.conversion.optimizer_state import as_optimizers, gradient_watchers
 from sparselayers.nn.entries import count_of
-from sparselayers.pruning.allocation.sensitivity import check_batches
+from sparselayers.pruning.allocation.probing import check_batches
 from sparselayers.pruning.calibration import check_calibration
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.selection.masks import read_masks

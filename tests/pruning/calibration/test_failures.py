@@ -4,12 +4,13 @@ from collections import UserDict
 
 import pytest
 import torch
-from calibration_oracle import halving_jobs, prune_calibrated, run
+from calibration_oracle import halving_jobs, run
 from torch import nn
 from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.progress import track
+from sparselayers.pruning.calibration import prune_sequentially
 
 
 def make_model():
@@ -30,7 +31,7 @@ def traits(model):
 def refuse(model, jobs, batches, error, message):
     before, applied = traits(model), []
     with pytest.raises(error, match=message):
-        prune_calibrated(model, jobs, batches, lambda *call: applied.append(call))
+        prune_sequentially(model, jobs, batches, lambda *call: applied.append(call))
     assert not applied
     assert traits(model) == before
     assert torch.is_grad_enabled()

@@ -64,7 +64,10 @@ def test_each_group_of_a_convolution_has_its_own_inputs(method):
 def test_large_images_are_sampled_alike_each_time():
     layer, images = nn.Conv2d(2, 4, 3), torch.randn(3, 2, 66, 66)
     job = Job("", Slot(layer), METHODS["sparsegpt"], 1)
-    first, second = (next(iter(list(measure(layer, [job], [images]))))[1] for _ in range(2))
+    found = []
+    for _ in range(2):
+        measure(layer, [job], [images], lambda _, inputs: found.append(inputs))
+    first, second = found
     assert first.moments[0].count == pytest.approx(3 * 256, rel=0.15)
     assert torch.equal(first.moments[0].hessian(), second.moments[0].hessian())
 

@@ -3,13 +3,14 @@ import gc
 
 import pytest
 import torch
-from calibration_oracle import halving_jobs, prune_calibrated, run, surgeon, wanda_half, weight_of
+from calibration_oracle import halving_jobs, run, surgeon, wanda_half, weight_of
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.nn.slot import Slot
+from sparselayers.pruning.calibration import prune_sequentially
 from sparselayers.pruning.methods import METHODS, Job
 from sparselayers.pruning.methods.moments import Moments
 
@@ -118,7 +119,7 @@ def test_only_one_blocks_hessians_are_alive_and_a_shared_input_has_one():
         alive.append(sum(type(thing) is Moments for thing in gc.get_objects()))
 
     gc.collect()
-    prune_calibrated(model, halving_jobs(model, "sparsegpt"), random_batches(), apply)
+    prune_sequentially(model, halving_jobs(model, "sparsegpt"), random_batches(), apply)
     assert alive == [2, 2, 1] * 2
 
 

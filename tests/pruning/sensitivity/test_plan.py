@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparselayers as sl
-from sparselayers.pruning.allocation.planning import timing
+from sparselayers.pruning.allocation import speedups
 
 SPARSE_COST, OTHER_WORK = 1.5, 20_000
 
@@ -65,7 +65,7 @@ def trials(monkeypatch):
         cost = 1.0 if hasattr(rivals[0], "in_features") else SPARSE_COST
         return [work_of(rival, run, cost) for rival in rivals]
 
-    monkeypatch.setattr(timing, "seconds_of", seconds_of)
+    monkeypatch.setattr(speedups, "seconds_of", seconds_of)
     return timed
 
 
@@ -126,7 +126,7 @@ def test_every_kind_is_timed_sparse_under_any_name(monkeypatch, make, batch, nam
     def size_of(model):
         return sum(each.numel() for each in model.parameters())
 
-    monkeypatch.setattr(timing, "seconds_of", lambda rivals, *_: list(map(size_of, rivals)))
+    monkeypatch.setattr(speedups, "seconds_of", lambda rivals, *_: list(map(size_of, rivals)))
     dense = make() if name is None else nn.Sequential(OrderedDict({name: make()}))
     batches = [batch().clone() for _ in range(4)]
     model = pruned(dense, sl.plan(dense, batches, speedup=3), batches)

@@ -16,8 +16,8 @@ from torch.nn.utils import prune
 import sparselayers as sl
 from sparselayers.nn.entries import entries_of
 from sparselayers.nn.slot import Slot, sparse_slots
-from sparselayers.pruning.allocation.sensitivity import measure_curves
-from sparselayers.pruning.allocation.sensitivity.allocation import Options, cheapest
+from sparselayers.pruning.allocation.budget import Options, cheapest
+from sparselayers.pruning.allocation.curves import measure_curves
 from sparselayers.pruning.methods import METHODS, Job
 
 RULE = {"sparsity": 0.7, "distribution": "sensitivity"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,18 +18,15 @@ from sparselayers.core.validation import nnz_for
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.entries import Entries, count_of, entries_of
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.allocation.planning.layers import Layer, layers_of
-from sparselayers.pruning.allocation.planning.timing import Timer, falling
-from sparselayers.pruning.allocation.sensitivity import (
-    LEAST_SHARE,
-    Curve,
-    check_batches,
-    measure_curves,
-)
-from sparselayers.pruning.allocation.sensitivity.allocation import Options, cheapest
-from sparselayers.pruning.calibration import as_batches
+from sparselayers.pruning.allocation.budget import Options, cheapest
+from sparselayers.pruning.allocation.curves import Curve, measure_curves
+from sparselayers.pruning.allocation.probing import check_batches
+from sparselayers.pruning.allocation.sensitivity import LEAST_SHARE
+from sparselayers.pruning.allocation.speedups import falling, model_speedup, module_savings
+from sparselayers.pruning.calibration.batches import as_arguments, as_batches, tensors_in
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.selection.targets import select_by_rules, unwrapped
+from sparselayers.pruning.selection.matching import prunable_kind
+from sparselayers.pruning.selection.targets import Target, select_by_rules, unwrapped
 from sparselayers.pruning.updates import job_for
 from sparselayers.recipe import Recipe, Rule
 from sparselayers.recipe.source import FieldError
@@ -43,6 +41,36 @@ _IF_BUSY = "If the machine was busy, plan again when it is idle."
 _AIM, _LEEWAY = 1.025, 0.025  # a trial is good if it measures up to 5% more than was asked
 
 
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """What one rule can name, with all its weights at one sparsity."""
+
+    modules: Mapping[str, nn.Module]  # several only where they share a weight
+    targets: Sequence[Target]
+
+    @property
+    def name(self) -> str:
+        return " = ".join(name or "(the model)" for name in self.modules)
+
+    @property
+    def numel(self) -> int:
+        return sum(math.prod(target.slot.layout.shape) for target in self.targets)
+
+    def counts_at(self, sparsities: Any) -> list[Any]:
+        """Each weight's nnz. A weight that is already sparser stays as it is."""
+        shares = 1 - np.asarray(sparsities)
+        slots = (target.slot for target in self.targets)
+        return [np.round(math.prod(s.layout.shape) * shares).clip(max=count_of(s)) for s in slots]
+
+    def nnz_at(self, sparsities: Any) -> Any:
+        return sum(self.counts_at(sparsities))
+
+    def error_at(self, sparsities: Any, curves: Mapping[Slot, Curve]) -> Any:
+        pairs = zip(self.targets, self.counts_at(sparsities), strict=True)
+        errors = [curves[each.slot].error_at(nnz) for each, nnz in pairs if each.slot in curves]
+        return sum(errors, np.zeros_like(sparsities, float))
+
+
 @dataclass(frozen=True)
 class Plan:
     """`sparsities` has every layer, with 0 for one that stays as it is."""
@@ -55,8 +83,7 @@ class Plan:
 
     @property
     def recipe(self) -> Recipe:
-        rules = (layer.rule(each, self.method) for layer, each in self.sparsities.items() if each)
-        return Recipe(prune=tuple(rules))
+        return Recipe(prune=_rules(self.sparsities, self.method))
 
     @property
     def sparsity(self) -> float:
@@ -115,9 +142,8 @@ def make_plan(
     if not selection.targets:
         reason = next(iter(selection.skipped.values()), "all are ignored")
         raise ValueError(f"expected layers to plan for, but none can be pruned: {reason}.")
-    layers = layers_of(model, selection.targets)
+    layers = _layers_of(model, selection.targets)
     if speedup is not None:
-        check_batches(model, dict(enumerate(batches)))
         return _for_speedup(model, layers, batches, rule, speedup)
     assert sparsity is not None
     return _for_sparsity(model, layers, batches, rule, sparsity)
@@ -145,6 +171,36 @@ def check_goal(sparsity: Any, speedup: Any) -> float | None:
     return share
 
 
+def _layers_of(model: nn.Module, targets: Sequence[Target]) -> list[Layer]:
+    names = {module: name for name, module in model.named_modules()}
+    # A rule for attention takes its projection too. Outer modules come last, and so they win.
+    outer = {
+        inner: module
+        for module in reversed(names)
+        if prunable_kind(module)
+        for inner in module.modules()
+    }
+    layer_of: dict[nn.Module, Layer] = {}
+    for target in targets:
+        holders = [outer[slot.module] for slot in (target.slot, *target.tied)]
+        known = dict.fromkeys(layer_of[module] for module in holders if module in layer_of)
+        holders = [*(module for layer in known for module in layer.modules.values()), *holders]
+        own = [*(each for layer in known for each in layer.targets), target]
+        layer_of |= dict.fromkeys(holders, Layer({names[each]: each for each in holders}, own))
+    return list(dict.fromkeys(layer_of.values()))
+
+
+def _rules(sparsities: Mapping[Layer, float], method: str) -> tuple[Rule, ...]:
+    def pattern(name: str) -> str:  # that matches this name alone; the model's own is empty
+        return name if re.fullmatch(r"[\w.-]+", name) else f"re:^{re.escape(name)}$"
+
+    return tuple(
+        Rule(targets=tuple(map(pattern, layer.modules)), sparsity=sparsity, method=method)
+        for layer, sparsity in sparsities.items()
+        if sparsity
+    )
+
+
 def _for_sparsity(
     model: nn.Module, layers: Sequence[Layer], batches: Sequence[Any], rule: Rule, sparsity: float
 ) -> Plan:
@@ -162,9 +218,7 @@ def _for_sparsity(
             f"a sparsity of {sparsity:.1%} cannot be reached, since some layers' errors are "
             f"unknown. The best is {1 - least / numel:.1%}."
         )
-    chosen = {
-        each: float(grid[at]) for each, at in zip(layers, cheapest(options, budget), strict=True)
-    }
+    chosen = dict(zip(layers, grid[cheapest(options, budget)].tolist(), strict=True))
     # The options are steps, so a few weights are left over. The largest layer gets them back.
     over = budget - sum(layer.nnz_at(each) for layer, each in chosen.items())
     largest = max(layers, key=lambda each: each.nnz_at(0) - each.nnz_at(chosen[each]))
@@ -176,12 +230,16 @@ def _for_sparsity(
 def _for_speedup(
     model: nn.Module, layers: Sequence[Layer], batches: Sequence[Any], rule: Rule, speedup: float
 ) -> Plan:
-    timer, grid = Timer(model, layers, batches), _grid(_LOWEST, rule.sparsity)
-    savings = timer.savings(grid)
+    check_batches(model, dict(enumerate(batches)))
+    sizes = [sum(t.numel() for t in tensors_in(as_arguments(model, each))) for each in batches]
+    batch = batches[np.argsort(sizes, kind="stable")[len(batches) // 2]]
+    grid = _grid(_LOWEST, rule.sparsity)
+    by_module = module_savings(model, batch, [m for x in layers for m in x.modules.values()], grid)
+    savings = {x: np.sum([by_module[m] for m in x.modules.values()], axis=0) for x in layers}
     for layer, saved in savings.items():  # what a layer seems to gain while unchanged is noise
         saved[layer.nnz_at(grid) == layer.nnz_at(0)] = 0
     fastest = {layer: float(grid[saved.argmax()]) for layer, saved in savings.items()}
-    best = timer.speedup(fastest)
+    best = model_speedup(model, batch, _rules(fastest, rule.method))
     if best < speedup:
         raise ValueError(
             f"a speedup of {speedup:g} cannot be reached on this machine with batches of this "
@@ -196,17 +254,13 @@ def _for_speedup(
     for _ in track(range(_MOST_TRIALS), "Timing the model"):
         known = sorted(shares)
         wanted = np.interp(-1 / aim, -falling([shares[each] for each in known]), known)
-        picks = cheapest(options, -wanted)
-        chosen = {layer: float(grid[at]) for layer, at in zip(layers, picks, strict=True)}
-        measured = timer.speedup(chosen)
+        chosen = dict(zip(layers, grid[cheapest(options, -wanted)].tolist(), strict=True))
+        measured = model_speedup(model, batch, _rules(chosen, rule.method))
         trials.append(Plan(chosen, curves, rule.sparsity, rule.method, measured))
         if abs(measured / aim - 1) <= _LEEWAY:
             break
         shares[wanted] = 1 / measured
-    return _closest(trials, speedup)
 
-
-def _closest(trials: Sequence[Plan], speedup: float) -> Plan:
     def miss(trial: Plan) -> float:
         ratio = math.log((trial.speedup or 1) / speedup)
         return ratio if ratio >= 0 else 2 * _LEEWAY - 3 * ratio  # too slow is worse than too fast
@@ -216,7 +270,7 @@ def _closest(trials: Sequence[Plan], speedup: float) -> Plan:
         warnings.warn(
             f"the plan measures a speedup of {closest.speedup:.2f}, short of {speedup:g}. "
             f"{_IF_BUSY}",
-            stacklevel=5,
+            stacklevel=4,
         )
     return closest
 

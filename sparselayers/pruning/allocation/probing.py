@@ -8,10 +8,9 @@ layer, and the errors of all layers are in one unit.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,51 +18,41 @@ from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import evaluating
+from sparselayers.pruning.calibration.batches import evaluating, temporarily
 from sparselayers.pruning.calibration.gains import random_signs
 from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.fidelity.losses import class_divergence, relative_error
 from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
+from sparselayers.pruning.methods.moments import widened
 
 # Gets a gradient like the slot's Parameter, and the factor that its squares are to be taken with.
-Receiver = Callable[[Slot, Tensor, float], None]
+Receiver = Callable[[Tensor, float], None]
 _FEWEST_DIRECTIONS = 4
 _MASKED_LOGIT = 6e4  # stands for the infinite logit of a class that is ruled out, and fits float16
 
 
-def probe(
-    model: nn.Module, slots: Sequence[Slot], batches: Mapping[int, Any], receive: Receiver
-) -> None:
-    """Call `receive` with each slot's gradients for the batches. The model stays as it is."""
+def probe(model: nn.Module, receivers: Mapping[Slot, Receiver], batches: Mapping[int, Any]) -> None:
+    """Give each slot's gradients for the batches to its receiver. The model stays as it is."""
     repeats = math.ceil(_FEWEST_DIRECTIONS / len(batches))
-    factor = 0.0
 
-    def take(slot: Slot, leaf: Tensor) -> None:
+    def take(receive: Receiver, leaf: Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None  # so that only one is held at a time
         if gradient is not None:
-            receive(slot, gradient.to_dense(), factor)
+            receive(widened(gradient.to_dense()), 1 / (rows * repeats * len(batches)))
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(evaluating(model))
-        stack.enter_context(Snapshot(model).swapped_in([model]))
-        stack.enter_context(torch.enable_grad())
-        # cuDNN has no backward pass for a recurrent layer in eval mode.
-        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-        torch.backends.cudnn.enabled = False
-        leaves = [slot.parameter.requires_grad_() for slot in slots]
-        for slot, leaf in zip(slots, leaves, strict=True):
-            leaf.register_post_accumulate_grad_hook(functools.partial(take, slot))
+    # cuDNN has no backward pass for a recurrent layer in eval mode.
+    without_cudnn = temporarily(torch.backends.cudnn, "enabled", False)
+    with evaluating(model), Snapshot(model).swapped_in([model]), torch.enable_grad(), without_cudnn:
+        leaves = [slot.parameter.requires_grad_() for slot in receivers]
+        for receive, leaf in zip(receivers.values(), leaves, strict=True):
+            leaf.register_post_accumulate_grad_hook(functools.partial(take, receive))
         for number, batch in track(batches.items(), "Measuring sensitivities"):
             outputs, is_logits = _outputs(model, number, batch)
             outputs = [output for output in outputs if output.requires_grad and len(output)]
-            if not outputs:
-                continue
-            rows = sum(map(len, outputs))
-            factor = 1 / (rows * repeats * len(batches))
-            generator = torch.Generator().manual_seed(number)
+            rows, generator = sum(map(len, outputs)), torch.Generator().manual_seed(number)
             draw = _along_logits if is_logits else _along_features
-            for left in reversed(range(repeats)):
-                directions = [draw(each.detach(), generator).to(each) for each in outputs]
+            for left in reversed(range(repeats if outputs else 0)):
+                directions = [draw(widened(each.detach()), generator).to(each) for each in outputs]
                 torch.autograd.backward(outputs, directions, retain_graph=left > 0, inputs=leaves)
 
 
@@ -98,11 +87,10 @@ def _outputs(model: nn.Module, number: int, batch: Any) -> tuple[list[Tensor], b
 
 def _along_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
     """Its covariance is half the softmax's Fisher information."""
-    probabilities = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    probabilities = logits.softmax(1)
     scaled = random_signs(probabilities, generator).mul_((probabilities / 2).sqrt_())
     return scaled.addcmul_(probabilities, scaled.sum(1, keepdim=True), value=-1)
 
 
 def _along_features(output: Tensor, generator: torch.Generator) -> Tensor:
-    wide = output.to(torch.promote_types(output.dtype, torch.float32))
-    return random_signs(wide, generator).div_(float(wide.square().sum(1).mean().sqrt()) or 1.0)
+    return random_signs(output, generator).div_(float(output.square().sum(1).mean().sqrt()) or 1.0)

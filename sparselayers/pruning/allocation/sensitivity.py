@@ -18,16 +18,10 @@ from sparselayers.core.positions import positions_of
 from sparselayers.core.validation import nnz_for
 from sparselayers.nn.entries import count_of, entries_of
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.allocation import structures
-from sparselayers.pruning.allocation.sensitivity.allocation import Options, cheapest
-from sparselayers.pruning.allocation.sensitivity.curves import (
-    MOST_BATCHES,
-    Curve,
-    Scorer,
-    measure_curves,
-)
-from sparselayers.pruning.allocation.sensitivity.probing import output_error
-from sparselayers.pruning.calibration import fits_dense, sequential_pruning
+from sparselayers.pruning.allocation.budget import Options, cheapest
+from sparselayers.pruning.allocation.curves import MOST_BATCHES, Curve, Scorer, measure_curves
+from sparselayers.pruning.allocation.probing import output_error
+from sparselayers.pruning.calibration import prune_sequentially
 from sparselayers.pruning.calibration.batches import evaluating, random_subset
 from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.methods import Job
@@ -117,26 +111,18 @@ def _error_after(
     fitting = [batches[number] for number in numbers[::2]]
     validation = numbers[1::2][:_VALIDATION_BATCHES] or numbers
     calibrated = [job for job in jobs if job.method.is_calibrated]
-    others = [job for job in jobs if not job.method.is_calibrated]
-    early, late = (others, []) if fits_dense(calibrated, {}) else ([], others)
+
+    def prune_others() -> None:
+        for job in (job for job in jobs if not job.method.is_calibrated):
+            entries, kept = entries_of(job.slot), indices_of(job.keep(scores(job), job.nnz))
+            _zero_the_rest(job, entries.pattern_of(kept), entries.values[kept])
+
     with evaluating(model), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they come again when the model itself is pruned
         unpruned = Snapshot(model)
         with Snapshot(model).swapped_in([model]):
-            if calibrated:
-                with sequential_pruning(model, calibrated, fitting, {}) as blocks:
-                    _prune_by_scores(early, scores)
-                    blocks.prune(_zero_the_rest)
-            _prune_by_scores(late, scores)
+            prune_sequentially(model, calibrated, fitting, _zero_the_rest, {}, prune_others)
             return sum(output_error(model, unpruned, n, batches[n]) for n in validation)
-
-
-def _prune_by_scores(jobs: Sequence[Job], scores: Scorer) -> None:
-    for job in jobs:
-        entries = entries_of(job.slot)
-        structure = (job.structure, job.n, job.m, job.slot.layout.positions)
-        kept = indices_of(structures.keep(scores(job), job.nnz, *structure))
-        _zero_the_rest(job, entries.pattern_of(kept), entries.values[kept])
 
 
 def _zero_the_rest(job: Job, pattern: SparsityPattern, values: Tensor) -> None:
