@@ -11,6 +11,7 @@ if(MSVC OR (WIN32 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
 endif()
 
 option(SL_SELF_TEST "Also build the stand-alone checks of the kernels" OFF)
+set(SL_UNSANITIZED "" CACHE STRING "With SL_SELF_TEST, instruction sets to build without sanitizers")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -88,6 +89,11 @@ install(TARGETS sparselayers_kernels LIBRARY DESTINATION ${home} RUNTIME DESTINA
 # They link the library itself, so they also check what it exports.
 if(SL_SELF_TEST)
   find_package(Threads REQUIRED)
+  foreach(part ${parts})
+    if(SL_UNSANITIZED AND part MATCHES "${SL_UNSANITIZED}")
+      target_compile_options(${part} PRIVATE -fno-sanitize=all)
+    endif()
+  endforeach()
   set(programs self_test int8_test)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     list(APPEND programs limit_test)

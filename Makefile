@@ -7,9 +7,9 @@ PIP := -m pip --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 KERNEL_SOURCES := CMakeLists.txt $(wildcard cmake/* csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 
-.PHONY: demo test test-slow lint test-torch-sparse test-sanitizers test-neon test-install test-gpu \
-	test-windows build-macos test-triton rehearse-gpu gpu-build gpu-test-triton gpu-test-others \
-	gpu-sources benchmark
+.PHONY: demo test test-slow test-all lint test-torch-sparse test-sanitizers test-neon test-install \
+	test-windows build-macos test-triton test-gpu rehearse-gpu gpu-build gpu-test-triton \
+	gpu-test-others gpu-sources benchmark
 
 demo: $(VENV)/package.stamp
 	$(BIN)/python examples/prune_finetune.py configs/digits.yaml
@@ -20,6 +20,10 @@ test: $(VENV)/dev.stamp
 # The rest of the suite: wide sweeps, and tests that start new processes.
 test-slow: $(VENV)/dev.stamp
 	$(PYTEST) -m slow $(ARGS)
+
+# Both in one run, which collects the tests and makes their shared fixtures only once.
+test-all: $(VENV)/dev.stamp
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check
@@ -41,8 +45,9 @@ test-triton: $(VENV)/dev.stamp
 	TRITON_INTERPRET=1 $(PYTEST) tests/contract --dist worksteal --backends triton -k triton
 	$(BIN)/python scripts/compile_triton_kernels.py
 
+# This checks the packaging, so the kernels get the optimisation that compiles soonest.
 test-install: $(VENV)/dev.stamp
-	$(BIN)/python scripts/check_install.py $(ARGS)
+	SKBUILD_CMAKE_DEFINE=CMAKE_CXX_FLAGS_RELEASE=-O1 $(BIN)/python scripts/check_install.py $(ARGS)
 
 $(VENV)/package.stamp: requirements/demo.txt pyproject.toml $(KERNEL_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -60,14 +65,17 @@ define build_self_test
 	$(BIN)/cmake -S . -B $(1) -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja -DSL_SELF_TEST=ON $(2)
 	$(BIN)/cmake --build $(1)
 endef
-SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# Instrumenting takes most of that build's time, and is wasted on kernels that cannot run here.
+UNSANITIZED = $(shell grep -qs avx2 /proc/cpuinfo && ! grep -q avx512f /proc/cpuinfo && echo avx512)
 FOR_ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 WITH_ZIG := -DPython_EXECUTABLE=$(abspath $(BIN))/python -DSL_ZIG_TARGET
 
 test-sanitizers: $(VENV)/dev.stamp
-	$(call build_self_test,build/sanitizers,-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE)")
+	$(call build_self_test,build/sanitizers,-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE)" \
+		-DSL_UNSANITIZED=$(UNSANITIZED))
 	build/sanitizers/self_test
 	build/sanitizers/int8_test
 	build/sanitizers/limit_test

@@ -1,8 +1,9 @@
 """Install torch-scatter and torch-sparse, built for this interpreter's torch.
 
 PyPI has only their source and a build takes a quarter of an hour on one core, so their libraries
-are built side by side. The wheels are kept in a cache outside the checkout, one folder for each
-combination of Python, torch and device.
+are built side by side. A build for the CPU optimises only the sparse product, which is all that the
+tests and benchmarks multiply with. The wheels are kept in a cache outside the checkout, one folder
+for each combination of Python, torch and device.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch.utils.cpp_extension import CUDA_HOME
+from torch.utils.cpp_extension import CUDA_HOME, include_paths
 
 PACKAGES = {"torch_scatter": "2.1.2", "torch_sparse": "0.6.18"}
 JOB_BYTES = 3 * 2**30  # of memory, for one compiler
@@ -26,10 +27,16 @@ JOB_BYTES = 3 * 2**30  # of memory, for one compiler
 # compiler object that torch swaps nvcc into.
 BUILD_SHARE = """
 import runpy, setuptools, sys
-share, shares, setup = *map(int, sys.argv[1:]), setuptools.setup
-setuptools.setup = lambda ext_modules, **rest: setup(
-    ext_modules=sorted(ext_modules, key=lambda each: each.name)[share::shares], **rest
-)
+share, shares = map(int, sys.argv[1:3])
+shortcuts, setup = sys.argv[3:], setuptools.setup
+
+def setup_share(ext_modules, **rest):
+    for each in ext_modules:
+        if "_spmm_" not in each.name:
+            each.extra_compile_args["cxx"] += shortcuts
+    setup(ext_modules=sorted(ext_modules, key=lambda each: each.name)[share::shares], **rest)
+
+setuptools.setup = setup_share
 sys.argv = ["setup.py", "build_ext", "--build-temp", f"build/share{share}"]
 sys.argv += ["build_py"] if share == 0 else []
 runpy.run_path("setup.py", run_name="__main__")
@@ -83,7 +90,29 @@ def job_count() -> int:
     return max(min(cores, memory // JOB_BYTES), 1)
 
 
+def shortcut_flags(folder: Path) -> list[str]:
+    """No optimisation, and torch's headers precompiled, since each source file includes them.
+
+    GCC uses the precompiled ones if these flags are the build's, and otherwise warns.
+    """
+    header = folder / "precompiled.h"
+    header.write_text("#include <torch/torch.h>\n#include <torch/script.h>\n", encoding="utf-8")
+    shared = ["-O0", "-std=c++20", "-DNDEBUG"]
+    flags = [
+        *shared,
+        "-fPIC",
+        "-fopenmp",
+        "-DAT_PARALLEL_OPENMP",
+        "-DTORCH_API_INCLUDE_EXTENSION_H",
+    ]
+    flags += [f"-I{path}" for path in (*include_paths(), sysconfig.get_path("include"))]
+    subprocess.run(["g++", *flags, "-x", "c++-header", header], check=True)
+    return [*shared, "-Winvalid-pch", "-include", str(header)]
+
+
 def build_wheels(trees: list[Path], cache: Path, for_cuda: bool) -> None:
+    is_plain_gcc = sys.platform == "linux" and not for_cuda and "CXX" not in os.environ
+    shortcuts = shortcut_flags(trees[0].parent) if is_plain_gcc else []
     # Debug information doubles the compile time and is stripped when linking.
     environment = {name: f"{os.environ.get(name, '')} -g0" for name in ("CFLAGS", "CXXFLAGS")}
     # The CUDA libraries hold the CPU kernels too, and by default both sets are built.
@@ -91,7 +120,7 @@ def build_wheels(trees: list[Path], cache: Path, for_cuda: bool) -> None:
     environment["MAX_JOBS"] = "1"  # ninja's own
 
     def build_share(tree: Path, share: int, shares: int) -> int:
-        command = [sys.executable, "-c", BUILD_SHARE, str(share), str(shares)]
+        command = [sys.executable, "-c", BUILD_SHARE, str(share), str(shares), *shortcuts]
         return subprocess.run(command, cwd=tree, env={**os.environ, **environment}).returncode
 
     jobs = job_count()
