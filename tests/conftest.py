@@ -52,13 +52,24 @@ def pytest_configure(config):
 
 
 def mark_sweeps(items):
-    """Mark as slow all but the representative cases of each test that is marked `sweep`."""
-    first_cases = {}
+    """Leave to `make test` a sample of each sweep's cases, and mark the others as slow.
+
+    A test of several backends or instruction sets runs only one case on each but the first.
+    """
+    first_backends, first_cases = {}, {}
     for item in items:
-        if (sweep := item.get_closest_marker("sweep")) and hasattr(item, "callspec"):
-            first = first_cases.setdefault(item.function, item.callspec.id)
-            if item.callspec.id not in (sweep.args or [first]):
-                item.add_marker("slow")
+        if not hasattr(item, "callspec"):
+            continue
+        case, parameters = item.callspec.id, item.callspec.params
+        backend = parameters.get("backend") or parameters.get("gpu_backend")
+        is_first_backend = backend == first_backends.setdefault(item.function, backend)
+        is_first_case = case == first_cases.setdefault((item.function, backend), case)
+        if sweep := item.get_closest_marker("sweep"):
+            is_sampled = case in sweep.args if sweep.args else is_first_backend and is_first_case
+        else:
+            is_sampled = is_first_backend or is_first_case
+        if not is_sampled:
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -78,10 +89,7 @@ def pytest_generate_tests(metafunc):
         # Without the compiled library this leaves a bare "native", which then fails.
         natives = [f"native-{name}" for name in native.instruction_sets()] or ["native"]
         variants = [each for name in names for each in (natives if name == "native" else [name])]
-        # `make test` takes only the best instruction set.
-        marks = dict.fromkeys(natives[1:], pytest.mark.slow)
-        cases = [pytest.param(each, marks=marks.get(each, ())) for each in variants]
-        metafunc.parametrize("backend", cases, indirect=True)
+        metafunc.parametrize("backend", variants, indirect=True)
     if "gpu_backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backends").split(",")
         metafunc.parametrize("gpu_backend", [n for n in names if n != "native"], indirect=True)

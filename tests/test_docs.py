@@ -16,6 +16,7 @@ from sparselayers.pruning.methods import METHODS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+HOWTOS = [page for page in PAGES if page.parent.name == "howto"]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.S | re.M)
 
 
@@ -26,7 +27,7 @@ def text_of(page):
 def follow(page):
     """Run a page's Python. In a how-to, also save its named files and run its commands."""
     text, namespace = text_of(page), {"__name__": "__main__"}
-    is_howto = page.parent.name == "howto"
+    is_howto = page in HOWTOS
     if is_howto:
         howto_inputs.write_those_named_in(text)
     for block in BLOCK.finditer(text):
@@ -104,7 +105,12 @@ OUTCOMES = {
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in text_of(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page in HOWTOS else ())
+        for page in PAGES
+        if "```python" in text_of(page)
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -146,9 +152,7 @@ def test_the_pages_that_the_code_names_exist():
     assert [name for name in names if not (ROOT / name).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.parent.name == "howto"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", HOWTOS, ids=lambda page: page.name)
 def test_a_howto_needs_no_file_of_the_checkout(page):
     code = " ".join(body for _, body in BLOCK.findall(text_of(page)))
     assert re.findall(r"\b(?:examples|configs|benchmarks|scripts|tests)/\S*", code) == []

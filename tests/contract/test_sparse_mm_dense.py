@@ -62,6 +62,7 @@ def test_zeros_are_really_skipped(backend, device):
 
 
 @pytest.mark.parametrize(("rows", "density"), [(1, 0), (1, 0.01), (3, 0.015), (8, 0.015), (8, 1)])
+@pytest.mark.sweep
 def test_the_default_backend_on_a_large_product(device, rows, density):
     a, b = spikes((rows, 4096), density, device), torch.randn(4096, 2048, device=device).double()
     check(sparse_mm_dense, torch.matmul, a, b)
