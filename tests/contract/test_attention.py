@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import sparselayers as sl
+from sparselayers.nn.conversion.convert import adapt_parents
 
 pytestmark = [never_dense, pytest.mark.filterwarnings("ignore:Support for mismatched")]
 OPTIONS = [
@@ -118,7 +119,7 @@ def test_torchs_function_with_static_keys():
 def test_inside_a_transformer(device, mode, batch_first, sparse):
     stock = nn.Transformer(8, 2, 2, 1, 12, dropout=0, batch_first=batch_first)
     twins = Twins(stock.train(mode == "train"), lambda key: sparse in key, device)
-    sl.nn.convert.adapt_parents(twins.sparse)
+    adapt_parents(twins.sparse)
     padding = torch.arange(5) >= torch.tensor([[5], [3], [2]])
     causal = nn.Transformer.generate_square_subsequent_mask(4, dtype=torch.float64)
     masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
