@@ -19,7 +19,6 @@ except ModuleNotFoundError as error:
 require_version("transformers>=5.27", 'sl.hf needs it: pip install --upgrade "sparselayers[hf]"')
 
 from sparselayers.integrations import hooks
-from sparselayers.integrations.hf import quantizer  # noqa: F401  (it registers the loader)
 from sparselayers.integrations.hf.callback import PruningCallback
 from sparselayers.integrations.hf.pretrained import from_pretrained, save_pretrained
 from sparselayers.nn.conversion import events

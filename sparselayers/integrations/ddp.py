@@ -26,6 +26,7 @@ from sparselayers.nn.slot import Slot
 
 # Each wrapper, and the ids of the parameters that it averages.
 _wrappers: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+_IN_BACKWARD = "_in_backward_optimizers"
 
 
 def notice(wrapper: Any) -> None:
@@ -47,7 +48,7 @@ def _notice_copy(stock: Stock, wrapper: Any, state: Any) -> None:
     stock(wrapper, state)
     notice(wrapper)
     if any(map(sparse_weights, wrapper.modules())):
-        _upkeep_of(wrapper)
+        wrapper._pre_forward = _PreForward(wrapper)
 
 
 def replica_group(model: nn.Module) -> Any:
@@ -56,15 +57,16 @@ def replica_group(model: nn.Module) -> Any:
     return next((wrapper.process_group for wrapper in wrappers), None)
 
 
-class _Upkeep:
+class _PreForward:
     """Replaces a wrapper's `_pre_forward`. A forward hook would miss `wrapper.forward(x)`."""
 
-    def __init__(self, wrapper: Any) -> None:
-        self.wrapper = weakref.ref(wrapper)
-        self.is_stale = True
-        self.slots: dict[str, Slot] = {}
+    def __init__(self, wrapper: Any, slots: dict[str, Slot] | None = None) -> None:
+        """`slots` are the sparse weights, if all ranks are known to have the same patterns."""
+        self.wrapper, self.slots = weakref.ref(wrapper), slots or {}
+        self.agreed = [fingerprint(slot.pattern) for slot in self.slots.values()]
         self.frozen: list[Tensor] = []  # what the buckets were last built without
-        self.agreed: list[tuple[int, ...]] = []
+        # DDP expects a sparse gradient only of torch's own embeddings.
+        self.is_stale = slots is None or bool(_sparse_gradients(slots))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.wrapper(), "_pre_forward")  # DDP's own, until `_notice_copy`
@@ -77,7 +79,6 @@ class _Upkeep:
     @uncompiled
     def update(self, wrapper: Any) -> None:
         if self.is_stale or any(parameter.requires_grad for parameter in self.frozen):
-            notice(wrapper)
             self.slots = _claim_weights(wrapper, wrapper.module)
             self.frozen = [each for each in wrapper._module_parameters if not each.requires_grad]
             wrapper._assign_modules_buffers()
@@ -85,32 +86,22 @@ class _Upkeep:
                 with torch.inference_mode(False):
                     _rebuild_reducer(wrapper, self.slots)
             self.is_stale = False
-        # Only training is sure to run on every rank.
-        if torch.is_grad_enabled() and self._fingerprints() != self.agreed:
-            if names := _differing(self.slots, wrapper.process_group):
-                raise RuntimeError(
-                    f"expected every rank to hold the same pattern in {', '.join(names)}, got "
-                    "different ones. Load the same state on all ranks, or wrap the model in "
-                    "DistributedDataParallel afterwards, which takes rank 0's."
-                )
-            self.note_agreed()
-
-    def note_agreed(self) -> None:
-        self.agreed = self._fingerprints()
-
-    def _fingerprints(self) -> list[tuple[int, ...]]:
-        return [fingerprint(slot.pattern) for slot in self.slots.values()]
-
-
-def _upkeep_of(wrapper: Any) -> _Upkeep:
-    if not isinstance(wrapper.__dict__.get("_pre_forward"), _Upkeep):
-        wrapper._pre_forward = _Upkeep(wrapper)
-    upkeep: _Upkeep = wrapper._pre_forward
-    return upkeep
+        if not torch.is_grad_enabled():  # only training is sure to run on every rank
+            return
+        patterns = {name: slot.pattern for name, slot in self.slots.items()}
+        present = list(map(fingerprint, patterns.values()))
+        if present != self.agreed and (names := differing(patterns, wrapper.process_group)):
+            raise RuntimeError(
+                f"expected every rank to hold the same pattern in {', '.join(names)}, got "
+                "different ones. Load the same state on all ranks, or wrap the model in "
+                "DistributedDataParallel afterwards, which takes rank 0's."
+            )
+        self.agreed = present
 
 
 def _claim_weights(wrapper: Any, model: nn.Module) -> dict[str, Slot]:
     """The sparse weights that DDP averages. It must not broadcast any indices itself."""
+    notice(wrapper)
     slots = {}
     for path, module in model.named_modules():
         for name, weight in sparse_weights(module).items():
@@ -121,10 +112,6 @@ def _claim_weights(wrapper: Any, model: nn.Module) -> dict[str, Slot]:
                 indices.append(values)
             wrapper.parameters_to_ignore.update(f"{path}.{key}".lstrip(".") for key in indices)
     return slots
-
-
-def _differing(slots: dict[str, Slot], group: Any) -> list[str]:
-    return differing({name: slot.pattern for name, slot in slots.items()}, group)
 
 
 def _sparse_gradients(slots: dict[str, Slot]) -> set[int]:
@@ -154,25 +141,19 @@ def _wrappers_of(parameter: Tensor) -> list[Any]:
     return [wrapper for wrapper in holding if "module" in wrapper._modules]
 
 
-def _fixed_size_option(wrapper: Any) -> str | None:
-    """An option that keeps buffers of the parameters' sizes, or buckets, outside the reducer."""
-    if wrapper._join_config.enable:  # a rank that has run out of input misses the update
-        return "Join (give every rank the same number of batches)"
-    if wrapper.mixed_precision is not None:
-        return "mixed_precision (use torch.autocast)"
-    if wrapper._delay_all_reduce_params:
-        return "delay_all_reduce_named_params"
-    if any(hasattr(held, "_in_backward_optimizers") for held in wrapper._module_parameters):
-        return "an optimizer that runs in backward"
-    for _, state in getattr(wrapper, "_comm_hooks", ()):
-        if hasattr(state, "error_dict"):
-            return "the PowerSGD hook"
-    return None
-
-
 def check_can_move(parameter: Tensor) -> None:
+    """Refuse the options that keep buffers of the parameters' sizes outside the reducer."""
     for wrapper in _wrappers_of(parameter):
-        if option := _fixed_size_option(wrapper):
+        held, hooks = wrapper._module_parameters, getattr(wrapper, "_comm_hooks", ())
+        options = {
+            # A rank that has run out of input would miss the update.
+            "Join (give every rank the same number of batches)": wrapper._join_config.enable,
+            "mixed_precision (use torch.autocast)": wrapper.mixed_precision,
+            "delay_all_reduce_named_params": wrapper._delay_all_reduce_params,
+            "an optimizer that runs in backward": any(hasattr(p, _IN_BACKWARD) for p in held),
+            "the PowerSGD hook": any(hasattr(state, "error_dict") for _, state in hooks),
+        }
+        if option := next(filter(options.get, options), None):
             raise RuntimeError(
                 f"a pattern cannot change under DistributedDataParallel with {option}. "
                 "Finish pruning before the model is wrapped."
@@ -181,23 +162,18 @@ def check_can_move(parameter: Tensor) -> None:
 
 def on_move(parameter: Tensor) -> None:
     for wrapper in _wrappers_of(parameter):
-        _upkeep_of(wrapper).is_stale = True
+        if not isinstance(wrapper._pre_forward, _PreForward):
+            wrapper._pre_forward = _PreForward(wrapper)
+        wrapper._pre_forward.is_stale = True
 
 
-def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def on_module(wrapper: Any, name: str, model: nn.Module | None) -> None:
     """DDP registers its module before it compares and broadcasts the parameters."""
-    if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
-        _on_wrap(parent, child)
-
-
-def _on_wrap(wrapper: Any, model: nn.Module) -> None:
-    notice(wrapper)
+    if name != "module" or not isinstance(wrapper, DistributedDataParallel) or model is None:
+        return
     slots, group = _claim_weights(wrapper, model), wrapper.process_group
-    for name in _differing(slots, group):
-        pattern = first_ranks_pattern(slots[name].pattern, group)
-        change(slots[name], pattern, agree(slots[name].parameter, pattern.device, group))
+    for label in differing({label: slot.pattern for label, slot in slots.items()}, group):
+        pattern = first_ranks_pattern(slots[label].pattern, group)
+        change(slots[label], pattern, agree(slots[label].parameter, pattern.device, group))
     if slots:
-        upkeep = _upkeep_of(wrapper)
-        # DDP expects a sparse gradient only of torch's own embeddings.
-        upkeep.is_stale, upkeep.slots = bool(_sparse_gradients(slots)), slots
-        upkeep.note_agreed()
+        vars(wrapper)["_pre_forward"] = _PreForward(wrapper, slots)

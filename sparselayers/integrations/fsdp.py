@@ -53,7 +53,9 @@ def _on_first_shard(slot: Slot, shard: Any) -> None:
         if not differing({"": slot.pattern}, group):
             continue
         pattern = first_ranks_pattern(slot.pattern, group)
-        if _any_rank(pattern.nnz != slot.pattern.nnz, pattern.device, group):
+        misfits = torch.tensor([int(pattern.nnz != slot.pattern.nnz)], device=pattern.device)
+        torch.distributed.all_reduce(misfits, group=group)
+        if misfits:
             raise RuntimeError(
                 f"expected every rank to shard a {type(slot.module).__name__} of the same size, "
                 f"got different numbers of weights ({slot.pattern.nnz} here). Prune or load it "
@@ -89,16 +91,9 @@ def _on_gather(slot: Slot, sharding: _Sharding) -> None:
     sharding.agreed = slot.pattern
 
 
-def _any_rank(condition: bool, device: torch.device, group: Any) -> bool:
-    count = torch.tensor([int(condition)], device=device)
-    torch.distributed.all_reduce(count, group=group)
-    return bool(count)
-
-
-def refuse_fsdp1(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name != "_fsdp_wrapped_module" or child is None:
-        return
-    if any(map(sparse_weights, child.modules())):
+def refuse_fsdp1(parent: nn.Module, name: str, child: Any) -> None:
+    is_wrapping = name == "_fsdp_wrapped_module" and child is not None
+    if is_wrapping and any(map(sparse_weights, child.modules())):
         raise RuntimeError(
             "FullyShardedDataParallel cannot hold sparse layers. Use "
             "torch.distributed.fsdp.fully_shard or DistributedDataParallel."

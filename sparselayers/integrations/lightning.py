@@ -108,9 +108,9 @@ class PruningCallback(_Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: nn.Module, checkpoint: Any) -> None:
         """`configure_optimizers` must see dense weights again, or it may group them differently."""
         self._state = {}
-        if self._sparse_at_setup is None or "pruner" not in self._state_in(checkpoint):
+        if self._sparse_at_setup is None:
             return
-        pruned = self._state_in(checkpoint)["pruner"]["nnz"]
+        pruned = checkpoint["callbacks"].get(self.state_key, {}).get("pruner", {}).get("nnz", ())
         for path, slot in list(sparse_slots(pl_module)):
             if slot.label(path) in pruned and slot.is_sparse and slot not in self._sparse_at_setup:
                 own = slot.pattern
@@ -170,10 +170,6 @@ class PruningCallback(_Callback):
     def _stop(self) -> None:
         """Keep the position, for another `fit`, and let go of the model and its optimizers."""
         self._state, self._pruner = self.state_dict(), None
-
-    def _state_in(self, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-        state: Mapping[str, Any] = checkpoint["callbacks"].get(self.state_key, {})
-        return state
 
 
 def _run_length(trainer: Any, per_batch: int) -> float:

@@ -23,9 +23,12 @@ from sparselayers.pruning.training.resuming import check_has_pruner
 
 
 def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    # A compiled step leaves its graph for this hook only if it trains a sparse weight.
-    if torch.compiler.is_compiling() and not _any_sparse(*[id(p) for p in _held_by(optimizer)]):
-        return None
+    # A compiled step leaves its graph for this hook only if it trains a sparse weight. The
+    # compiler guards on `was_moved`, so a step that was compiled before pruning is traced again.
+    if torch.compiler.is_compiling():
+        held = _held_by(optimizer)
+        if not (any(map(was_moved, held)) or _any_sparse(*map(id, held))):
+            return None
     return _before_step(optimizer, args, kwargs)
 
 
@@ -69,16 +72,12 @@ def _show_gradients(optimizer: Optimizer) -> None:
 def catch_up(optimizer: Optimizer) -> None:
     """Move the state that is still laid out for a dense weight to that weight's pattern."""
     for parameter, state in list(optimizer.state.items()):
-        if not (was_moved(parameter) and (slots := _sparse_slots(parameter))):
-            continue
-        slot, tensors = slots[0], per_weight(state).values()
-        is_dense = all(
-            t.shape == slot.layout.stock_shape and t.is_floating_point() for t in tensors
-        )
-        if (tensors and is_dense) or optimizer_state.is_factored(state):
-            move = functools.partial(_at_pattern, slot)
-            moved = optimizer_state.moved_state(optimizer, parameter, move, parameter.shape)
-            optimizer.state[parameter] = moved
+        for slot in _sparse_slots(parameter)[:1] if was_moved(parameter) else ():
+            forms = {(t.shape, t.is_floating_point()) for t in per_weight(state).values()}
+            if forms == {(slot.layout.stock_shape, True)} or optimizer_state.is_factored(state):
+                move = functools.partial(_at_pattern, slot)
+                moved = optimizer_state.moved_state(optimizer, parameter, move, parameter.shape)
+                optimizer.state[parameter] = moved
 
 
 def _at_pattern(slot: Slot, stock: Tensor) -> Tensor:
@@ -93,11 +92,8 @@ def _check_state(optimizer: Optimizer) -> None:
                 f"{name} has state for parameters that were on the meta device. Make the optimizer "
                 "after the model is loaded."
             )
-        if (
-            was_moved(parameter)
-            and parameter.requires_grad
-            and (key := misfit(state, parameter.shape))
-        ):
+        is_suspect = was_moved(parameter) and parameter.requires_grad
+        if is_suspect and (key := misfit(state, parameter.shape)):
             raise RuntimeError(
                 f"expected {name}'s state {key!r} to have its parameter's shape "
                 f"{tuple(parameter.shape)}, got {tuple(state[key].shape)}: it belongs to another "
@@ -129,8 +125,10 @@ def _check_weight_decay(optimizer: Optimizer, seen_dense: set[int]) -> None:
     spared = [group["params"] for group in groups if not group.get("weight_decay")]
     if any(decaying):  # a group of nothing but sparse weights was made on purpose
         spared = [params for params in spared if not all(map(modules_holding, params))]
-    sparse = [each for params in spared for each in params if _is_sparse_matrix(each)]
-    if missed := sum(id(each) not in seen_dense for each in sparse):
+    trained = (each for params in spared for each in params if each.requires_grad)
+    weights = (_sparse_slots(each) for each in trained if id(each) not in seen_dense)
+    # Lookup tables are often spared on purpose.
+    if missed := sum(not any(slot.kind.is_table for slot in slots) for slots in weights if slots):
         raise ValueError(
             f"{type(optimizer).__name__} decays only parameters of two or more dimensions, which "
             f"leaves out {missed} of the sparse weights, whose `values` have one. Make the "
@@ -138,12 +136,6 @@ def _check_weight_decay(optimizer: Optimizer, seen_dense: set[int]) -> None:
             '`p.ndim >= 2 or name.endswith("values")`. To spare them on purpose, give them a '
             "group of their own."
         )
-
-
-def _is_sparse_matrix(parameter: Tensor) -> bool:
-    """Lookup tables are often spared on purpose."""
-    slots = _sparse_slots(parameter)
-    return parameter.requires_grad and bool(slots) and not any(s.kind.is_table for s in slots)
 
 
 def _sparse_slots(parameter: Tensor) -> list[Slot]:

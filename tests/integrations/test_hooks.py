@@ -35,6 +35,7 @@ def gpt2():
     return hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=8, n_head=2, n_layer=1, vocab_size=12))
 
 
+@pytest.mark.slow
 def test_a_fresh_process(tmp_path):
     script = Path(__file__).with_name("fresh_user.py")
     subprocess.run([sys.executable, "-I", script], cwd=tmp_path, check=True)

@@ -4,6 +4,7 @@ import copy
 import sys
 
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 import torch
@@ -14,7 +15,6 @@ from torch.testing import assert_close
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import sparselayers as sl
-from sparselayers.integrations.onnx import initializers
 from sparselayers.nn.conversion.stock_view import as_stock, dense_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -26,6 +26,10 @@ def run(path, *inputs):
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
     return [torch.from_numpy(output) for output in session.run(None, feed)]
+
+
+def operators(path):
+    return {node.op_type for node in onnx.load(path).graph.node}
 
 
 class EveryKind(nn.ModuleDict):
@@ -90,10 +94,36 @@ def test_a_small_file_that_takes_other_sizes(build, tmp_path):
     types = ["all", "Embedding"] if build is encoder else "all"
     sl.sparsify(model, {"types": types, "sparsity": 0.9})
     sl.export_onnx(model, (make_input(2),), path, dynamic_shapes=(axes,))
-    onnx.checker.check_model(path)
+    onnx.checker.check_model(path, full_check=True)
     assert path.stat().st_size < 0.35 * sum(each.nbytes for each in dense.parameters())
     input = make_input(3)
     assert_close(run(path, input)[0], masked(dense, model)(input).logits, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_other_tools_check_read_and_fold_the_weights(dtype, tmp_path):
+    model = nn.Sequential(sl.SparseLinear(400, 500, sparsity=0.9), nn.Linear(500, 400)).eval()
+    model[1].weight.data[1:-1] = 0  # more zeros in a row than 16 bits can count
+    path, again, x = tmp_path / "model.onnx", tmp_path / "again.onnx", torch.randn(2, 400).to(dtype)
+    sl.export_onnx(model.to(dtype), (x,), path)
+    onnx.checker.check_model(path, full_check=True)
+    assert path.stat().st_size < (20_000 + 1000) * (dtype.itemsize + 2)
+    onnx_ir.save(onnx_ir.load(path), again)
+    if dtype == torch.float32:
+        assert_close(run(again, x), [model(x)])
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(folded := tmp_path / "folded.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    onnxruntime.InferenceSession(again, options, providers=["CPUExecutionProvider"])
+    assert "ScatterElements" in operators(again) - operators(folded)
+    weights = onnx_ir.load(folded).graph.initializers.values()
+    matrices = {
+        each.const_value.shape[0]: each.const_value.numpy()
+        for each in weights
+        if len(each.const_value.shape) == 2
+    }
+    assert torch.equal(torch.tensor(matrices[500]).to(dtype), model[0].to_dense())
+    assert torch.equal(torch.tensor(matrices[400]).to(dtype), model[1].weight)
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
@@ -103,7 +133,7 @@ def test_dense_weights_for_other_tools(dynamo, tmp_path):
     with pytest.raises(RuntimeError, match=r"sl\.export_onnx"):
         torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
     sl.export_onnx(model, (x,), tmp_path / "model.onnx", sparse=False, dynamo=dynamo)
-    assert not onnx.load(tmp_path / "model.onnx").graph.sparse_initializer
+    assert "ScatterElements" not in operators(tmp_path / "model.onnx")
     expected = second.to_dense() @ (x @ first.to_dense().T + first.bias)
     assert_close(run(tmp_path / "model.onnx", x), [expected])
     assert {node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node} == {""}
@@ -117,7 +147,7 @@ def test_int8_goes_out_in_float_and_dense_weights_move_aside_when_too_large(tmp_
     )
     model, x = nn.Sequential(*layers).eval(), batch(0, torch.float32)
     sl.quantize(model[0])
-    monkeypatch.setattr(initializers, "_LARGEST_FILE", 10_000)
+    monkeypatch.setattr("sparselayers.integrations.onnx._LARGEST_FILE", 10_000)
     with pytest.warns(UserWarning, match="exported with float weights"):
         sl.export_onnx(model, (x,), tmp_path / "model.onnx")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]

@@ -84,13 +84,13 @@ class PruningCallback(TrainerCallback):
         # The name tells this run's file from that of another run in the same folder.
         name = f"pruning_method_{uuid.uuid4().hex[:8]}.pt"
         self._methods_file = {"name": name, "output_dir": os.path.abspath(args.output_dir)}
-        self._record(state)
+        self._record(self._pruner, state)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pruner is None:
             raise RuntimeError("add the PruningCallback before calling trainer.train().")
         self._pruner.step()
-        self._record(state)
+        self._record(self._pruner, state)
         # Step 1 too, since a model that was evaluated before it may be dense.
         if state.stateful_callbacks[_STATE_KEY]["step"] <= max(self._end, 1):
             state.best_metric = state.best_model_checkpoint = state.best_global_step = None
@@ -107,13 +107,11 @@ class PruningCallback(TrainerCallback):
         if self._pruner is not None:
             training.warn_if_interrupted(state.stateful_callbacks[_STATE_KEY]["step"], self._end)
 
-    def _record(self, state: Any) -> None:
+    def _record(self, pruner: Pruner, state: Any) -> None:
         """Trainer writes this into each checkpoint's trainer_state.json."""
-        if self._pruner is not None:
-            own = self._pruner.state_dict()
-            # JSON cannot hold the methods' tensors, so it names the file that `on_save` writes.
-            own |= {"methods": self._methods_file} if "methods" in own else {}
-            state.stateful_callbacks[_STATE_KEY] = own
+        own = state.stateful_callbacks[_STATE_KEY] = pruner.state_dict()
+        if "methods" in own:  # JSON cannot hold tensors, so it names the file that `on_save` writes
+            own["methods"] = self._methods_file
 
 
 def _checkpoint_folder(output_dir: str, state: Any) -> Path:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.errors import CheckpointError
+from sparselayers.integrations.hf.weights import read_weights
 from sparselayers.nn.conversion.ties import find_ties, why_not_with_ties
 from sparselayers.nn.slot import slots_of
 from sparselayers.pruning.one_shot import sparsify
@@ -18,7 +21,6 @@ from sparselayers.pruning.selection.matching import prunable_kind
 
 # Where its releases, and SparseML before them, have put their settings in a config.
 CONFIG_KEYS = ("quantization_config", "compression_config", "sparsity_config")
-_METHOD = "compressed-tensors"
 _BITMASK_FORMATS = ("sparse-bitmask", "sparse-24-bitmask")
 _FORMATS = (*_BITMASK_FORMATS, "dense")
 # Training leaves next to no exact zeros, so a weight with this share of them was pruned.
@@ -32,32 +34,44 @@ def sparsity_format(entries: Mapping[str, Any]) -> str | None:
     return str(sparsity.get("format")) if sparsity and isinstance(sparsity, Mapping) else None
 
 
-def check_readable(entries: Mapping[str, Any], source: str) -> None:
-    settings = _settings(entries)
+def load(model_class: Any, config: Any, entries: Mapping[str, Any], files: list[Path]) -> Any:
+    """Load the model dense, since only transformers can convert its keys, and make it sparse."""
+    source = os.path.commonpath(files)
     if (format := sparsity_format(entries)) not in _FORMATS:
         raise CheckpointError(
             f"{source}: expected one of the sparsity formats {', '.join(_FORMATS)}, "
             f"got {reprlib.repr(format)}."
         )
     extras = ("config_groups", "kv_cache_scheme", "transform_config")
-    if found := [key for key in extras if settings.get(key)]:
+    if found := [key for key in extras if _settings(entries).get(key)]:
         raise CheckpointError(
             f"{source}: expected a model that is only pruned, got one that is also quantised or "
             f"transformed (its config has {found[0]}). Start from the float checkpoint; "
             "sl.quantize can then make it int8."
         )
+    state = _decompressed(read_weights(files), source)
+    model, facts = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    if wrong := sorted({*facts["missing_keys"], *(key for key, *_ in facts["mismatched_keys"])}):
+        raise CheckpointError(
+            f"{source} does not fit the model: expected weights of the config's sizes for "
+            f"{', '.join(wrong[:3])}, got none."
+        )
+    sparsify(model, masks=_masks(model, format))
+    return model
 
 
-def decompressed(tensors: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
+def _decompressed(state: dict[str, Tensor], source: str) -> dict[str, Tensor]:
     """The dense state dict. A pruned weight is 0.0 in it, and a kept one that is zero is -0.0.
 
     The sign carries the mask through transformers' renaming, merging and transposing of weights.
     """
-    state = dict(tensors)
-    for key in tensors:
-        name, _, part = key.rpartition(".")
-        if part != "compressed":
-            continue
+    for name in [key.removesuffix(".compressed") for key in state if key.endswith(".compressed")]:
         state.pop(f"{name}.row_offsets", None)  # the bitmask implies them
         try:
             parts = (state.pop(f"{name}.{each}") for each in ("compressed", "bitmask", "shape"))
@@ -71,20 +85,20 @@ def decompressed(tensors: Mapping[str, Tensor], source: str) -> dict[str, Tensor
     return state
 
 
-def adopt_pruning(model: Any, format: str) -> None:
-    """Make the pruned weights of a model that was loaded from `decompressed` sparse."""
+def _masks(model: Any, format: str | None) -> dict[str, Tensor]:
+    """The kept positions of each weight that was pruned."""
     ties, masks = find_ties(model), {}
     for path, module in model.named_modules():
         for slot in slots_of(module) if prunable_kind(module) else ():
             if why_not_with_ties(slot, ties):
                 continue
             weight = slot.stock_tensor().detach()
-            # A product with a mask leaves -0.0 too, so only `decompressed` gives it a meaning.
+            # A product with a mask leaves -0.0 too, so only `_decompressed` gives it a meaning.
             kept = (weight != 0) | weight.signbit() if format in _BITMASK_FORMATS else weight != 0
             least = _LEAST_TABLE_SPARSITY if slot.kind.is_table or slot in ties else _LEAST_SPARSITY
             if 0 < kept.count_nonzero() <= (1 - least) * kept.numel():
                 masks[slot.label(path)] = kept
-    sparsify(model, masks=masks)
+    return masks
 
 
 def why_stock_loader_fails(entries: Mapping[str, Any]) -> str | None:

@@ -9,11 +9,10 @@ import copy
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from sparselayers.checkpoint.capture import capture
 from sparselayers.checkpoint.encoding import encode
@@ -31,7 +30,6 @@ _WEIGHTS = re.compile(
 )
 CONFIG_NAME = "config.json"
 GENERATION_CONFIG_NAME = "generation_config.json"
-INDEX_SUFFIX = ".index.json"
 # By this entry of the config transformers finds the loader that `sl.hf` registers. It skips one
 # that it does not know.
 LOADER_KEY, LOADER_NAME = "quantization_config", "sparselayers"
@@ -41,7 +39,6 @@ REFUSAL_KEY = "transformers_weights"
 REFUSAL = "this model is sparse; load it with sparselayers.hf.from_pretrained"
 # The attribute in which a loaded model keeps the `weight_counts` of its folder.
 LOADED_COUNTS = "_loaded_weight_counts"
-_OTHER_WAY = ", or run `import sparselayers.hf` first"
 
 
 def write_folder(
@@ -60,6 +57,9 @@ def write_folder(
     `write_more` adds files to the same save, by writing into the folder that it is given. The
     result names what was written.
     """
+    from huggingface_hub import split_torch_state_dict_into_shards
+    from transformers.dynamic_module_utils import custom_object_save
+
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError(
             "expected a model that transformers has not quantized. Call model.dequantize() first."
@@ -71,17 +71,31 @@ def write_folder(
         live = model.state_dict(keep_vars=True)
         state_dict = {k: v for k, v in state_dict.items() if k in live or not is_empty_weight(v)}
     tensors, version = encode(capture(model, state_dict, format=format), format)
+    whole, index = _weight_names("model", "safetensors", variant)
+    split = split_torch_state_dict_into_shards(
+        tensors,
+        filename_pattern=whole.removesuffix(".safetensors") + "{suffix}.safetensors",
+        max_shard_size=sys.maxsize if max_shard_size is None else max_shard_size,
+    )
     with staging_folder(folder) as stage:
         write_more(stage)
-        _write_config(model, stage)
+        if model._auto_class is not None:
+            custom_object_save(model, stage, config=model.config)
+        copy.deepcopy(model.config).save_pretrained(stage)
+        architectures = mark_config(stage / CONFIG_NAME, model)["architectures"]
         if model.can_generate() and getattr(model, "generation_config", None) is not None:
             # Its save_pretrained rejects settings that many published models come with.
             model.generation_config.to_json_file(stage / GENERATION_CONFIG_NAME, use_diff=True)
-        key_name = _write_weights(tensors, version, stage, _stem(variant), max_shard_size)
+        for name, keys in split.filename_to_tensors.items():
+            write_tensors({key: tensors[key] for key in keys}, version, stage / name)
+        if split.is_sharded:
+            entries = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            _write_json(stage / index, entries)
         written = sorted(file.name for file in stage.iterdir())
-        publish_folder(stage, folder, [*model_files(folder, variant), *obsolete], key_name)
+        obsolete = [*model_files(folder, variant), *obsolete]
+        publish_folder(stage, folder, obsolete, index if split.is_sharded else whole)
     # As after the stock method, a later model.config.save_pretrained(folder) keeps the class.
-    model.config.architectures = _architectures(model)
+    model.config.architectures = architectures
     return written
 
 
@@ -118,12 +132,18 @@ def check_holds_one_model(file: Path) -> None:
 
 def _saves(folder: Path, variant: str | None = None) -> Iterator[list[Path]]:
     """The files of each set of weights, in the order in which transformers looks for them."""
-    tag = _variant_suffix(variant)
     for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
-        if (whole := folder / f"{stem}{tag}.{suffix}").exists():
+        whole, index = (folder / name for name in _weight_names(stem, suffix, variant))
+        if whole.exists():
             yield [whole]
-        if (index := folder / f"{stem}.{suffix}.index{tag}.json").exists():
+        if index.exists():
             yield [folder / shard for shard in shard_names(index)]
+
+
+def _weight_names(stem: str, suffix: str, variant: str | None) -> tuple[str, str]:
+    """The names of the whole file, and of the index of its shards."""
+    tag = "" if variant is None else f".{variant}"
+    return f"{stem}{tag}.{suffix}", f"{stem}.{suffix}.index{tag}.json"
 
 
 def _variant_of(file: Path) -> str | None:
@@ -156,61 +176,16 @@ def weight_counts(model: Any) -> list[tuple[str, int]]:
     return [(form, count) for path, form, count in counts if "modules_to_save" not in path]
 
 
-def loader_entry() -> dict[str, Any]:
-    return {LOADER_KEY: {"quant_method": LOADER_NAME}}
-
-
-def mark_config(file: Path, model: Any) -> None:
+def mark_config(file: Path, model: Any) -> dict[str, Any]:
     """Say in a config's file what model it belongs to, and that this one is sparse."""
-    entries = json.loads(file.read_text(encoding="utf-8")) | loader_entry()
-    entries[REFUSAL_KEY] = REFUSAL + _OTHER_WAY
-    entries["architectures"] = _architectures(model)
+    entries: dict[str, Any] = json.loads(file.read_text(encoding="utf-8"))
+    entries[LOADER_KEY] = {"quant_method": LOADER_NAME}
+    entries[REFUSAL_KEY] = f"{REFUSAL}, or run `import sparselayers.hf` first"
+    entries["architectures"] = [type(model).__name__.removeprefix("FSDP")]
     entries["dtype"] = str(model.dtype).removeprefix("torch.")
+    _write_json(file, entries)
+    return entries
+
+
+def _write_json(file: Path, entries: Mapping[str, Any]) -> None:
     file.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def unmark(config: Any) -> None:
-    if vars(config).get(LOADER_KEY) == loader_entry()[LOADER_KEY]:
-        delattr(config, LOADER_KEY)
-
-
-def _architectures(model: Any) -> list[str]:
-    return [type(model).__name__.removeprefix("FSDP")]
-
-
-def _variant_suffix(variant: str | None) -> str:
-    return "" if variant is None else f".{variant}"
-
-
-def _stem(variant: str | None) -> str:
-    return "model" + _variant_suffix(variant)
-
-
-def _write_config(model: Any, stage: Path) -> None:
-    if model._auto_class is not None:
-        from transformers.dynamic_module_utils import custom_object_save
-
-        custom_object_save(model, stage, config=model.config)
-    copy.deepcopy(model.config).save_pretrained(stage)
-    mark_config(stage / CONFIG_NAME, model)
-
-
-def _write_weights(
-    tensors: dict[str, Tensor], version: int, stage: Path, stem: str, limit: int | str | None
-) -> str:
-    """Gives the name of the file that a loader looks for."""
-    if limit is not None:
-        from huggingface_hub import split_torch_state_dict_into_shards
-
-        split = split_torch_state_dict_into_shards(
-            tensors, filename_pattern=stem + "{suffix}.safetensors", max_shard_size=limit
-        )
-    if limit is None or not split.is_sharded:
-        write_tensors(tensors, version, stage / f"{stem}.safetensors")
-        return f"{stem}.safetensors"
-    for name, keys in split.filename_to_tensors.items():
-        write_tensors({key: tensors[key] for key in keys}, version, stage / name)
-    index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-    name = f"{WEIGHTS_NAME}.index{stem.removeprefix('model')}.json"
-    (stage / name).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    return name

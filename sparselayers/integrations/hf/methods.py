@@ -1,7 +1,7 @@
 """Make transformers' own `save_pretrained`, and so Trainer, safe for sparse models.
 
 Left alone, it writes a folder that `from_pretrained` loads with the sparse layers at random
-values. transformers has an extension point for loading, which `quantizer.py` uses, but none for a
+values. transformers has an extension point for loading, which `loader.py` uses, but none for a
 model that changes afterwards. A layer does not know which model holds it, so importing this wraps
 methods of the base classes. For a dense model they do as before.
 """
@@ -11,35 +11,35 @@ from __future__ import annotations
 import contextlib
 import inspect
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import CommitOperationAdd, HfApi
 from transformers.configuration_utils import PretrainedConfig
 from transformers.modeling_utils import PreTrainedModel
+from transformers.utils.hub import create_and_tag_model_card
 
-from sparselayers.checkpoint.contents import key_of
 from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.checkpoint.files import as_path
 from sparselayers.checkpoint.restore import restore
 from sparselayers.core.torch_compat import IncompatibleKeys
-from sparselayers.integrations.hf.folder import mark_config, unmark, write_folder
+from sparselayers.integrations.hf.folder import LOADER_KEY, LOADER_NAME, mark_config, write_folder
 from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion import events
-from sparselayers.nn.slot import Slot, is_converted, slots_of
+from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
+from sparselayers.nn.slot import Slot, is_converted
 
 _is_saving_model = ContextVar("_is_saving_model", default=False)
 _converted_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+@events.after_conversion.append
 def _note_models(model: Any) -> None:
     """Remember the transformers models in one that has just been pruned, quantised or loaded."""
     _converted_models.update(each for each in model.modules() if isinstance(each, PreTrainedModel))
-
-
-events.after_conversion.append(_note_models)
 
 
 def has_converted(model: Any) -> bool:
@@ -48,14 +48,15 @@ def has_converted(model: Any) -> bool:
 
 @wrap(PreTrainedModel, "save_pretrained")
 def _save_pretrained(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
-    saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
     before = _is_saving_model.set(True)
     try:
-        if saves_only_adapters or not has_converted(self):
-            unmark(self.config)  # it may have been read from a sparse model's folder
-            return stock(self, *args, **kwargs)
-        given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
-        return _save(self, {**given, **kwargs})
+        if has_converted(self) and not getattr(self, "_hf_peft_config_loaded", False):
+            return _save(
+                self, inspect.signature(stock).bind(self, *args, **kwargs).arguments | kwargs
+            )
+        if vars(self.config).get(LOADER_KEY) == {"quant_method": LOADER_NAME}:
+            delattr(self.config, LOADER_KEY)  # it was read from a sparse model's folder
+        return stock(self, *args, **kwargs)
     finally:
         _is_saving_model.reset(before)
 
@@ -66,22 +67,18 @@ def _save(model: Any, given: Mapping[str, Any]) -> None:
             "a sparse model cannot be saved with distributed_checkpoint. "
             "Use torch.distributed.checkpoint directly."
         )
-    if not given.get("is_main_process", True):
-        return
-    folder = as_path(given["save_directory"])
-    options: dict[str, Any] = {
-        key: given.get(key) for key in ("format", "max_shard_size", "variant")
-    }
-    names = write_folder(model, folder, given.get("state_dict"), **options)
-    if given.get("push_to_hub"):
-        _upload(model, folder, names, given)
+    if given.get("is_main_process", True):
+        folder = as_path(given["save_directory"])
+        options = {
+            key: given[key] for key in ("format", "max_shard_size", "variant") if key in given
+        }
+        names = write_folder(model, folder, given.get("state_dict"), **options)
+        if given.get("push_to_hub"):
+            _upload(model, folder, names, given)
 
 
 def _upload(model: Any, folder: Path, names: list[str], given: Mapping[str, Any]) -> None:
     """As the stock method does: the files of this save, and a model card."""
-    from huggingface_hub import CommitOperationAdd, HfApi
-    from transformers.utils.hub import create_and_tag_model_card
-
     token = given.get("token")
     hub, name = HfApi(token=token), given.get("repo_id") or folder.absolute().name
     repository = hub.create_repo(name, private=given.get("private"), exist_ok=True).repo_id
@@ -141,27 +138,5 @@ def _get_parameter_or_buffer(stock: Stock, self: Any, target: str) -> Any:
 @wrap(PreTrainedModel, "get_expanded_tied_weights_keys")
 def _get_tied_keys(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     """`tie_weights` raises unless its patterns match the names of parameters, as BERT's must."""
-    return stock(_UnderStockNames(self) if has_converted(self) else self, *args, **kwargs)
-
-
-class _UnderStockNames:
-    """A model that lists each sparse or int8 weight as the one parameter that it once was."""
-
-    def __init__(self, model: Any) -> None:
-        self._model, self._new_keys = model, dict[str, str | None]()
-        for path, module in model.named_modules(remove_duplicate=False):
-            for slot in (slot for slot in slots_of(module) if slot.converted):
-                self._new_keys |= {key_of(path, key): None for key in slot.keys}
-                self._new_keys[key_of(path, slot.key)] = key_of(path, slot.name)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> list[tuple[str, Any]]:
-        return self._renamed(self._model.named_parameters(*args, **kwargs))
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> list[tuple[str, Any]]:
-        return self._renamed(self._model.named_buffers(*args, **kwargs))
-
-    def _renamed(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        return [(new, each) for key, each in tensors if (new := self._new_keys.get(key, key))]
+    with as_stock(self, hollow_weight):
+        return stock(self, *args, **kwargs)

@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib
 import json
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from sparselayers.checkpoint.capture import inner_model
 from sparselayers.checkpoint.files import as_path
 from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations.hf import compressed
-from sparselayers.integrations.hf.folder import (
-    CONFIG_NAME,
-    GENERATION_CONFIG_NAME,
-    INDEX_SUFFIX,
-    REFUSAL_KEY,
-    WEIGHTS_NAME,
-    check_holds_one_model,
-    shard_names,
-    weight_files,
-    write_folder,
-)
-from sparselayers.integrations.hf.skeleton import build_skeleton, fill
-from sparselayers.integrations.hf.weights import are_ours, checkpoint_for, read_weights
+from sparselayers.integrations.hf import folder as files
+from sparselayers.integrations.hf.loader import SparseConfig
 
 
 def save_pretrained(
@@ -57,7 +46,7 @@ def save_pretrained(
         raise TypeError(
             f"expected a transformers model, got {type(model).__name__}. sl.save takes any module."
         )
-    write_folder(model, folder, format=format)
+    files.write_folder(model, folder, format=format)
 
 
 def from_pretrained(
@@ -86,47 +75,68 @@ def from_pretrained(
         0.75
     """
     name, folder = os.path.expanduser(folder), local_folder(folder)
-    entries = _read_config(folder)
-    model_class = model_class or exported_class(entries.get("architectures"))
-    if model_class is None:
+    entries = _read_config(folder / CONFIG_NAME)
+    cls: Any = model_class or exported_class(entries.get("architectures"))
+    if cls is None:
         raise CheckpointError(
             f"{folder / CONFIG_NAME}: expected `architectures` to name a model class of "
             f"transformers, got {reprlib.repr(entries.get('architectures'))}. "
             "Pass your own class as model_class."
         )
-    if not _is_model_class(model_class):
+    if not _is_model_class(cls):
         raise TypeError(
-            f"expected a subclass of PreTrainedModel, got {model_class!r}. "
+            f"expected a subclass of PreTrainedModel, got {cls!r}. "
             "No Auto class is needed: without model_class, the saved class is returned."
         )
-    if format := compressed.sparsity_format(entries):
-        compressed.check_readable(entries, name)
-    files = weight_files(folder)
-    if not format:
-        check_holds_one_model(files[0])
-    tensors = read_weights(files)
-    source = os.fspath(files[0]) if len(files) == 1 else name
-    if not (format or are_ours(tensors)):
-        raise CheckpointError(
-            f"{source}: expected a file from sl.save or a sparse model's state dict, got a dense "
-            "model. Load it with transformers; sl.sparsify(model) then adopts any zeros."
-        )
+    weight_files = files.weight_files(folder)
     options = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
-    with _building(model_class, folder):
-        config_class: Any = model_class.config_class
-        config = config_class.from_pretrained(folder, local_files_only=True, **options)
-        for key in (REFUSAL_KEY, *compressed.CONFIG_KEYS):
+    try:
+        config = cls.config_class.from_pretrained(folder, **options)
+        for key in (files.REFUSAL_KEY, *compressed.CONFIG_KEYS):
             vars(config).pop(key, None)
-        model: Any = None if format else build_skeleton(model_class, config)
-    if format:
-        model = _from_compressed(model_class, config, tensors, format, source)
-    else:
-        fill(model, checkpoint_for(model, tensors, source))
-    model.name_or_path = model.config.name_or_path = name
-    with _building(model_class, folder):
+        if compressed.sparsity_format(entries):
+            model = compressed.load(cls, config, entries, weight_files)
+        else:
+            model = _keeping_constants(cls).from_pretrained(
+                folder, config=config, quantization_config=SparseConfig(True), use_kernels=False
+            )
         if model.can_generate() and (folder / GENERATION_CONFIG_NAME).exists():
             model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model.eval()
+    except (CheckpointError, ImportError):
+        raise
+    except Exception as error:  # transformers rejects a folder with every kind of exception
+        raise CheckpointError(
+            f"{folder}: cannot build a {cls.__name__} from it: {error}"
+        ) from error
+    model.name_or_path = model.config.name_or_path = name
+    return model
+
+
+def _keeping_constants(model_class: Any) -> Any:
+    """The class, or for a user's own a subclass that builds it with only its parameters empty.
+
+    transformers builds on the meta device, and only its own classes recompute their constants.
+    """
+    if model_class.__module__.startswith("transformers."):
+        return model_class
+    accelerate = importlib.import_module("accelerate")
+
+    class Builder(model_class):
+        def __new__(cls, config: Any) -> Any:
+            with (
+                torch.device("cpu"),
+                torch.random.fork_rng([]),
+                accelerate.init_empty_weights(False),
+            ):
+                model = model_class(config)
+            if lost := [key for key, each in model.named_non_persistent_buffers() if each.is_meta]:
+                raise ValueError(
+                    f"its buffer {lost[0]} is neither saved nor computed. Build the model "
+                    "yourself, and load model.safetensors into it with sl.load."
+                )
+            return model
+
+    return Builder
 
 
 def local_folder(name: str | os.PathLike[str]) -> Path:
@@ -137,17 +147,13 @@ def local_folder(name: str | os.PathLike[str]) -> Path:
         raise CheckpointError(
             f"{name}: expected a folder from sl.hf.save_pretrained, got no folder."
         )
-
-    def fetch(file: str) -> str | None:
-        is_needed = file not in (WEIGHTS_NAME, GENERATION_CONFIG_NAME)
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=is_needed)
-
     try:
-        folder = Path(str(fetch(CONFIG_NAME))).parent
-        fetch(GENERATION_CONFIG_NAME)
-        if not fetch(WEIGHTS_NAME):
-            for shard in shard_names(Path(str(fetch(WEIGHTS_NAME + INDEX_SUFFIX)))):
-                fetch(shard)
+        folder = Path(str(cached_file(name, CONFIG_NAME))).parent
+        cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False)
+        if not cached_file(name, files.WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+            index = cached_file(name, f"{files.WEIGHTS_NAME}.index.json")
+            for shard in files.shard_names(Path(str(index))):
+                cached_file(name, shard)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
@@ -157,48 +163,14 @@ def local_folder(name: str | os.PathLike[str]) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def _building(model_class: type, folder: Path) -> Iterator[None]:
+def _read_config(file: Path) -> dict[str, Any]:
     try:
-        yield
-    except ImportError:
-        raise
-    except Exception as error:  # transformers rejects a config with every kind of exception
-        raise CheckpointError(
-            f"{folder}: cannot build a {model_class.__name__} from the saved settings: {error}"
-        ) from error
-
-
-def _from_compressed(
-    model_class: Any, config: Any, tensors: Mapping[str, Tensor], format: str, source: str
-) -> Any:
-    """Its keys are those of the model's original form, which only transformers can convert."""
-    model, facts = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=compressed.decompressed(tensors, source),
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
-    if wrong := sorted({*facts["missing_keys"], *(key for key, *_ in facts["mismatched_keys"])}):
-        raise CheckpointError(
-            f"{source} does not fit the model: expected weights of the config's sizes for "
-            f"{', '.join(wrong[:3])}, got none."
-        )
-    compressed.adopt_pruning(model, format)
-    return model
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    try:
-        entries = json.loads((folder / CONFIG_NAME).read_bytes())
+        entries = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise CheckpointError(f"{folder / CONFIG_NAME}: cannot read it: {cause}.") from None
+        raise CheckpointError(f"{file}: cannot read it: {cause}.") from None
     if not isinstance(entries, dict):
-        raise CheckpointError(
-            f"{folder / CONFIG_NAME}: expected a JSON object, got {reprlib.repr(entries)}."
-        )
+        raise CheckpointError(f"{file}: expected a JSON object, got {reprlib.repr(entries)}.")
     return entries
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
@@ -19,7 +20,6 @@ from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.checkpoint.files import read_tensors
 from sparselayers.checkpoint.state_dicts import StateReader
 from sparselayers.core.errors import CheckpointError
-from sparselayers.nn.slot import Slot
 
 _OUR_ENDINGS = (MANIFEST, "crow_indices", ".packed", "_packed_0")
 
@@ -27,16 +27,15 @@ _OUR_ENDINGS = (MANIFEST, "crow_indices", ".packed", "_packed_0")
 def read_weights(files: Sequence[str | os.PathLike[str]]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in map(os.fsdecode, files):
-        is_pickle = file.endswith(".bin")
-        tensors |= _unpickled(file) if is_pickle else read_tensors(file, must_be_ours=False)
+        if not file.endswith(".bin"):
+            tensors |= read_tensors(file, must_be_ours=False)
+            continue
+        seen: dict[object, Tensor] = {}  # tied keys are unpickled as views of one storage
+        for key, each in load_state_dict(file).items():
+            tensors[key] = seen.setdefault(
+                (each.data_ptr() or key, each.shape, each.stride()), each
+            )
     return tensors
-
-
-def _unpickled(file: str) -> dict[str, Tensor]:
-    """Tied keys come back as views of one storage, and become one object again."""
-    state, seen = load_state_dict(file), dict[object, Tensor]()
-    views = ((key, (each.data_ptr(), each.shape, each.stride())) for key, each in state.items())
-    return {key: seen.setdefault(view if view[0] else key, state[key]) for key, view in views}
 
 
 def are_ours(keys: Iterable[str]) -> bool:
@@ -50,6 +49,11 @@ def checkpoint_for(
     """`place` gives the model's name for a saved module."""
     if MANIFEST in tensors:
         return _renamed(decode(tensors, source), place)
+    if not are_ours(tensors):
+        raise CheckpointError(
+            f"{source}: expected a file from sl.save or a sparse model's state dict, got a dense "
+            "model. Load it with transformers; sl.sparsify(model) then adopts any zeros."
+        )
     state = _renamed(Checkpoint(dict(tensors), {}), place).state
     return replace(StateReader(model, state).as_saved(), source=source)
 
@@ -59,8 +63,8 @@ def adapted_checkpoint(
 ) -> tuple[Checkpoint, set[str]]:
     """The part that a model of any class can take, and the keys that it has no place for."""
     checkpoint = checkpoint_for(model, tensors, source, _place_finder(model))
-    own, slots = model.state_dict(keep_vars=True), _slots(model)
-    unused = stock_keys(checkpoint) - own.keys()
+    own = model.state_dict(keep_vars=True)
+    slots, unused = slots_by_key(model, own), stock_keys(checkpoint) - own.keys()
     if unused == stock_keys(checkpoint):
         raise CheckpointError(
             f"{source}: expected the weights of a {type(model).__name__}, got only others, such "
@@ -82,8 +86,42 @@ def adapted_checkpoint(
         for key, tensor in checkpoint.state.items()
         if key in parts or (key in own and own[key].shape == tensor.shape)
     }
-    taken = replace(checkpoint, state=state, layers=layers, quantized=fitting(checkpoint.quantized))
-    return _with_ties(model, taken), unused
+    quantized = fitting(checkpoint.quantized)
+    taken = replace(checkpoint, state=state, layers=layers, quantized=quantized)
+
+    # Add the keys that the model ties to saved ones, such as a head that the file lacks.
+    present, converted = stock_keys(taken), converted_weights(taken)
+    sources = {id(tensor): key for key, tensor in own.items() if key in present}
+    for key, tensor in own.items():
+        if key in present or (tied_to := sources.get(id(tensor))) is None:
+            continue
+        if (saved := converted.get(tied_to)) is None:
+            state[key] = state[tied_to]
+        elif key in slots:
+            path, _, name = key.rpartition(".")
+            twin = replace(saved, kind=slots[key].kind.name, path=path, weight=name)
+            (layers if isinstance(twin, SavedLayer) else quantized)[twin.label] = twin
+            pairs = zip(saved.keys, twin.keys, strict=True)
+            state |= {new: state[old] for old, new in pairs if old in state}
+    return taken, unused
+
+
+def tie_as_saved(model: Any, checkpoint: Checkpoint) -> None:
+    """Give the model empty parameters with the checkpoint's ties, whatever its config says."""
+    saved = {each.stock_key: checkpoint.state[each.keys[0]] for each in checkpoint.layers.values()}
+    saved |= {each.stock_key: each.values for each in checkpoint.quantized.values()}
+    parameters: dict[int, nn.Parameter] = {}
+    for key, own in list(model.named_parameters(remove_duplicate=False)):
+        path, _, name = key.rpartition(".")
+        empty = nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad)
+        tensor = saved.get(key, checkpoint.state.get(key))
+        if key in saved or (tensor is not None and tensor is not own and tensor.shape == own.shape):
+            empty = parameters.setdefault(id(tensor), empty)
+        model.get_submodule(path)._parameters[name] = empty
+    named, ties = dict(model.named_parameters(remove_duplicate=False)), model.all_tied_weights_keys
+    for target, source in list(ties.items()):
+        if named.get(target) is not named.get(source):
+            del ties[target]
 
 
 def converted_weights(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -96,10 +134,6 @@ def stock_keys(checkpoint: Checkpoint) -> set[str]:
     """The keys of the dense model that it stands for."""
     parts = {key for layer in checkpoint.layers.values() for key in layer.keys}
     return (checkpoint.state.keys() - parts) | converted_weights(checkpoint).keys()
-
-
-def _slots(model: Any) -> dict[str, Slot]:
-    return slots_by_key(model, model.state_dict(keep_vars=True))
 
 
 def _renamed(checkpoint: Checkpoint, new_path: Callable[[str], str]) -> Checkpoint:
@@ -128,24 +162,3 @@ def _place_finder(model: Any) -> Callable[[str], str]:
         return saved
 
     return place
-
-
-def _with_ties(model: Any, checkpoint: Checkpoint) -> Checkpoint:
-    """Add the keys that the model ties to saved ones, such as a head that the file lacks."""
-    present, converted, slots = stock_keys(checkpoint), converted_weights(checkpoint), _slots(model)
-    own = model.state_dict(keep_vars=True)
-    sources = {id(tensor): key for key, tensor in own.items() if key in present}
-    state, layers = dict(checkpoint.state), dict(checkpoint.layers)
-    quantized = dict(checkpoint.quantized)
-    for key, tensor in own.items():
-        if key in present or (source := sources.get(id(tensor))) is None:
-            continue
-        if (saved := converted.get(source)) is None:
-            state[key] = state[source]
-        elif key in slots:
-            path, _, name = key.rpartition(".")
-            twin = replace(saved, kind=slots[key].kind.name, path=path, weight=name)
-            (layers if isinstance(twin, SavedLayer) else quantized)[twin.label] = twin
-            parts = zip(saved.keys, twin.keys, strict=True)
-            state |= {new: state[old] for old, new in parts if old in state}
-    return replace(checkpoint, state=state, layers=layers, quantized=quantized)

@@ -11,7 +11,7 @@ import contextlib
 import copy
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import peft
@@ -22,21 +22,15 @@ from peft.utils import transformers_weight_conversion as conversion
 from torch import nn
 
 from sparselayers.integrations.hf.methods import has_converted
-from sparselayers.integrations.peft import folders, heads  # noqa: F401  (they wrap methods too)
-from sparselayers.integrations.peft.config import SAVED_TYPE, MaskedLoraConfig
-from sparselayers.integrations.peft.layers import LORA_LAYERS, check_can_merge, check_saved_mask
-from sparselayers.integrations.peft.refusals import (
-    base_of,
-    check_targets,
-    converted_parameters,
-    embeddings,
-)
+from sparselayers.integrations.peft import layers, saving  # noqa: F401  (it wraps methods too)
+from sparselayers.integrations.peft.config import SAVED_TYPE, MaskedLoraConfig, unsupported_option
 from sparselayers.integrations.wrapping import Stock, wrap
+from sparselayers.nn.conversion.change import has_stock_class
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.kinds import KINDS
 from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
 from sparselayers.nn.formats.weight import sparse_weights
-from sparselayers.nn.slot import is_converted
+from sparselayers.nn.slot import Slot, int8_slots, is_converted, sparse_slots
 
 
 def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: Any) -> Any:
@@ -49,8 +43,8 @@ def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: 
     is_wrapped = isinstance(model, peft.PeftModel)
     inner = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     config = copy.deepcopy(config)
-    targets = _targets(inner, _resolved(LoraModel, inner, config))
-    if any(sparse_weights(base_of(module)) for module in targets.values()):
+    targets = _converted_targets(inner, _resolved(LoraModel, inner, config))
+    if any(sparse_weights(_base_of(module)) for module in targets.values()):
         config = MaskedLoraConfig.like(config)
     if not is_wrapped:
         return peft.get_peft_model(model, config, adapter_name, **options)
@@ -66,17 +60,19 @@ def _inject(
     if not (isinstance(config, MaskedLoraConfig) or has_converted(model)):
         return stock(self, model, adapter_name, *args, **kwargs)
     resolved = _resolved(type(self), model, config)
-    check_targets(model, _targets(model, resolved), resolved)
+    _check_targets(model, resolved)
     if str(getattr(config, "target_modules", None)).lower() == "all-linear":
         config.target_modules = resolved.target_modules
         for key in {"target_parameters", "rank_pattern", "alpha_pattern"} & vars(config).keys():
             setattr(config, key, getattr(resolved, key))
     if isinstance(config, peft.LoraConfig):
-        config._register_custom_module(_lora_layers())
+        for kind in (kind for kind in KINDS if kind.stock in layers.LORA_LAYERS):
+            classes = filter(None, (kind.layer, kind.int8_layer))
+            config._register_custom_module(dict.fromkeys(classes, layers.LORA_LAYERS[kind.stock]))
     result = stock(self, model, adapter_name, *args, **kwargs)
     for layer in model.modules():
         if isinstance(layer, LoraLayer) and "_checks_masks" not in vars(layer):
-            layer.register_load_state_dict_pre_hook(check_saved_mask)
+            layer.register_load_state_dict_pre_hook(layers.check_saved_mask)
             vars(layer)["_checks_masks"] = True
     return result
 
@@ -93,7 +89,7 @@ def _resolved(tuner: Any, model: nn.Module, config: Any) -> Any:
         return tuners_utils._maybe_include_all_linear_layers(config, model)
 
 
-def _targets(model: nn.Module, config: Any) -> dict[str, nn.Module]:
+def _converted_targets(model: nn.Module, config: Any) -> dict[str, nn.Module]:
     if not getattr(config, "target_modules", None):
         return {}
     wrapped = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
@@ -101,14 +97,84 @@ def _targets(model: nn.Module, config: Any) -> dict[str, nn.Module]:
     return {
         path: module
         for path, module in model.named_modules()
-        if path and module not in inside and tuners_utils.check_target_module_exists(config, path)
+        if path and module not in inside and is_converted(_base_of(module))
+        if tuners_utils.check_target_module_exists(config, path)
     }
 
 
-def _lora_layers() -> dict[Any, Any]:
-    kinds = (kind for kind in KINDS if kind.stock in LORA_LAYERS)
-    pairs = ((cls, kind) for kind in kinds for cls in (kind.layer, kind.int8_layer) if cls)
-    return {cls: LORA_LAYERS[kind.stock] for cls, kind in pairs}
+def _check_targets(model: nn.Module, config: Any) -> None:
+    """Refuse what peft cannot do to sparse and int8 layers, before it changes the model."""
+    if weights := _converted_parameters(model, getattr(config, "target_parameters", None) or ()):
+        raise ValueError(
+            f"target_parameters names {min(weights)!r}, which is sparse or int8 and so is no "
+            "longer one parameter. Name linear layers in target_modules, or leave it out."
+        )
+    tables = [_base_of(each) for each in _embeddings(model)]
+    for option in ("trainable_token_indices", "ensure_weight_tying"):  # these read both weights
+        if getattr(config, option, None) and any(map(is_converted, tables)):
+            raise ValueError(f"{option} needs a table and a head that are dense. Leave it out.")
+    converted = _converted_targets(model, config)
+    for path, module in converted.items():
+        if reason := _why_not(module, config):
+            form = "sparse" if sparse_weights(_base_of(module)) else "int8"
+            raise ValueError(f"cannot adapt {path!r}, which is {form}: {reason}.")
+    has_sparse = any(sparse_weights(_base_of(each)) for each in converted.values())
+    if isinstance(config, MaskedLoraConfig) and not has_sparse:
+        raise ValueError(
+            "this adapter is masked to the patterns of sparse layers, and the layers that it "
+            "targets here are not sparse. Load it into the sparse model that it was trained on, "
+            "as in PeftModel.from_pretrained(sl.hf.from_pretrained(folder), adapter)."
+        )
+    if has_sparse and not isinstance(config, MaskedLoraConfig) and not config.inference_mode:
+        warnings.warn(
+            "this LoRA adapter is not masked to the sparse layers' patterns, so it cannot be "
+            "merged into them. sl.hf.get_peft_model(model, config) makes one that can.",
+            stacklevel=7,
+        )
+
+
+def _converted_parameters(model: nn.Module, names: Iterable[str]) -> set[str]:
+    """Those of peft's `target_parameters` that mean a sparse or int8 weight."""
+    keys = [f".{path}.{slot.name}" for path, slot in (*sparse_slots(model), *int8_slots(model))]
+    return {name for name in names if any(key.endswith(f".{name}") for key in keys)}
+
+
+def _base_of(module: Any) -> Any:
+    return module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+
+
+def _embeddings(model: Any) -> list[nn.Module]:
+    """A transformers model's input table and its head, as far as it has them."""
+    found = []
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            found.append(getattr(model, getter)())
+    return [each for each in found if isinstance(each, nn.Module)]
+
+
+def _why_not(module: nn.Module, config: Any) -> str | None:
+    slot = Slot(base := _base_of(module))
+    if config.peft_type != peft.PeftType.LORA:
+        return f"{type(config).__name__} needs a dense layer. Use LoRA, or sl.densify(model) first"
+    if slot.kind.stock not in layers.LORA_LAYERS:
+        return "only linear layers, convolutions and nn.Embedding take one. Exclude it"
+    if option := unsupported_option(config):
+        return f"{option} needs a dense layer. Leave that option out, or sl.densify(model) first"
+    if module is not base and not isinstance(module, layers.ConvertedLora):
+        return "it has an adapter from when it was dense. Call model.unload() first"
+    if not (isinstance(config, MaskedLoraConfig) and slot.is_sparse):
+        return None
+    if not has_stock_class(slot):
+        return "its class has a forward of its own, which merging might not reproduce. Exclude it"
+    if slot.layout.parts > 1:
+        return (
+            "peft's update of a grouped convolution is no weight that could be masked. Exclude it"
+        )
+    if len(slot.holders()) > 1:
+        return "its weight is tied to another layer's, which merging would change too. Exclude it"
+    if config.lora_bias and getattr(base, "bias", None) is None:
+        return "it has no bias that lora_bias could be merged into. Leave that option out"
+    return None
 
 
 @wrap(conversion, "convert_peft_config_for_transformers")
@@ -121,7 +187,7 @@ def _convert_config(stock: Stock, peft_config: Any, model: Any, conversions: Any
     with as_stock(model, hollow_weight):
         stock(peft_config, model, conversions)
     added = set(getattr(peft_config, "target_parameters", None) or ()) - given
-    if left := converted_parameters(model, added):
+    if left := _converted_parameters(model, added):
         peft_config.target_parameters -= left
         warnings.warn(
             f"sparse and int8 experts take no adapter, so their {' and '.join(sorted(left))} "
@@ -139,25 +205,17 @@ def _merge(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, BaseTunerLayer) and is_converted(layer.get_base_layer()):
             names, own = given.get("adapter_names"), layer._get_available_adapters()
             names = layer.active_adapters if names is None else names
-            check_can_merge(layer, [name for name in names if name in own], repr(path))
-    with _keeping_tie(self.model):
-        return stock(self, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _keeping_tie(model: Any) -> Iterator[None]:
-    """After a merge peft unties a table and a head whose dense weights have different addresses."""
-    config, layers = getattr(model, "config", None), embeddings(model)
-    is_adapted = any(hasattr(each, "adapter_layer_names") for each in layers)
+            layers.check_can_merge(layer, [name for name in names if name in own], repr(path))
+    config, tables = getattr(self.model, "config", None), _embeddings(self.model)
+    is_adapted = any(hasattr(each, "adapter_layer_names") for each in tables)
     is_tied = getattr(config, "tie_word_embeddings", False)
-    if is_adapted or not is_tied or not any(map(is_converted, layers)):
-        yield
-        return
-    try:
-        model.config.tie_word_embeddings = False
-        yield
+    if is_adapted or not is_tied or not any(map(is_converted, tables)):
+        return stock(self, *args, **kwargs)
+    try:  # peft would untie a table and a head whose dense weights have different addresses
+        self.model.config.tie_word_embeddings = False
+        return stock(self, *args, **kwargs)
     finally:
-        model.config.tie_word_embeddings = True
+        self.model.config.tie_word_embeddings = True
 
 
 @wrap(LoraModel, "add_weighted_adapter")

@@ -67,9 +67,9 @@ class ConvertedLora(lora.LoraLayer):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = [name for name in self.active_adapters if name in self.r]
-        is_one_product = names and all(
-            name in self.lora_pattern and not _drops(self.lora_dropout[name]) for name in names
-        )
+        dropouts = (self.lora_dropout[name] for name in names)
+        drops = any(each.training and isinstance(each, nn.Dropout) for each in dropouts)
+        is_one_product = names and not drops and all(name in self.lora_pattern for name in names)
         if not is_one_product or self.disable_adapters or self.merged or args or kwargs:
             output: Tensor = super().forward(x, *args, **kwargs)  # type: ignore[misc]
             return output
@@ -262,10 +262,6 @@ def _note_pattern(layer: ConvertedLora, *_: Any) -> None:
 def _fingerprint(base: Any) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(fingerprint(base.pattern), device=base.values.device)
-
-
-def _drops(dropout: nn.Module) -> bool:
-    return dropout.training and isinstance(dropout, nn.Dropout)
 
 
 def _call_with(layer: nn.Module, weights: Mapping[str, Any], input: Tensor) -> Tensor:

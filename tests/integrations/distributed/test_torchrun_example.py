@@ -23,6 +23,7 @@ train: {data: digits, epochs: 5, batch_size: 128, lr: 1e-2}
 """
 
 
+@pytest.mark.slow
 def test_it_trains_prunes_and_saves(tmp_path):
     recipe, saved = tmp_path / "recipe.yaml", tmp_path / "model.safetensors"
     recipe.write_text(RECIPE)

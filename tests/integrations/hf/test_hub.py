@@ -1,6 +1,6 @@
 """The Hub, a repository's own code and the refusal, in a new interpreter beside a stand-in Hub."""
 
-import importlib
+import importlib.metadata
 import os
 import runpy
 import subprocess
@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import sparselayers.hf
-import transformers
 from local_hub import local_hub
 
 
+@pytest.mark.slow
 def test_a_model_goes_to_the_hub_and_back(tmp_path):
     with local_hub() as (address, repositories):
         environment = {key: each for key, each in os.environ.items() if not key.startswith("HF_")}
@@ -32,6 +32,6 @@ def test_a_model_goes_to_the_hub_and_back(tmp_path):
 
 
 def test_an_old_transformers_is_named(monkeypatch):
-    monkeypatch.setattr(importlib.import_module(transformers.__name__), "__version__", "4.57.6")
-    with pytest.raises(ImportError, match=r"transformers 5 or later, got 4\.57\.6.*pip install"):
-        runpy.run_path(sparselayers.hf._version.__file__)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "4.57.6")
+    with pytest.raises(ImportError, match=r"(?s)transformers>=5.*4\.57\.6.*pip install"):
+        runpy.run_path(sparselayers.hf.__file__)

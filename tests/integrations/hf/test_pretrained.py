@@ -204,12 +204,22 @@ class WithTables(transformers.LlamaForCausalLM):
         self.register_buffer("product", product, persistent=False)
 
 
+class UsedAllocations(Allocations):
+    """Leaves out memory that is only reserved, and never read or written."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.detach):
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def test_constants_from_torch_empty_keep_their_values(llama, tmp_path):
     model = WithTables(llama.config)
     sl.sparsify(model, 0.7)
     sl.hf.save_pretrained(model, tmp_path)
-    with Allocations() as allocations:
+    with UsedAllocations() as allocations:
         loaded = sl.hf.from_pretrained(tmp_path, WithTables)
+    assert type(loaded) is WithTables
     assert loaded.plain.tolist() == [[0.5] * 3] * 2
     assert loaded.total == 12
     assert loaded.product.tolist() == [[6.0] * 3] * 4

@@ -20,7 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparselayers as sl
-from sparselayers.integrations.hf import placement
+from sparselayers.integrations.hf.loader import move
 
 pytestmark = pytest.mark.filterwarnings("error:.*builds the dense", "ignore:sl.quantize leaves")
 WITH_TABLES = {"sparsity": 0.75, "types": ["Linear", "Embedding"]}
@@ -142,7 +142,7 @@ def test_a_device_map_counts_the_sparse_size_and_moves_the_indices(tiny, tmp_pat
         loaded = type(model).from_pretrained(tmp_path / name, **options)
         assert any(parameter.is_meta for parameter in loaded.parameters()) != fits
     # from_pretrained takes no map to the meta device, the one other device that every machine has.
-    placement.move(model, {"": "cpu", "transformer.h": "meta", "transformer.h.1": "disk"})
+    move(model, {"": "cpu", "transformer.h": "meta", "transformer.h.1": "disk"})
     for key, tensor in model.state_dict().items():
         assert tensor.is_meta == key.startswith("transformer.h.0.")
 

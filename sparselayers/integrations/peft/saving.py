@@ -1,30 +1,31 @@
-"""Keep a saved adapter with the model that it was trained on, in transformers' loaders too."""
+"""Save and load adapters: their base's name, their masks, and their copies of whole modules."""
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
+from peft import PeftModel, peft_model
 from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from sparselayers.integrations.hf.folder import (
-    CONFIG_NAME,
-    LOADED_COUNTS,
-    is_marked,
-    weight_counts,
-)
+from sparselayers.checkpoint import convert_as_saved
+from sparselayers.integrations.hf import folder
 from sparselayers.integrations.hf.methods import has_converted
 from sparselayers.integrations.peft.config import MaskedLoraConfig
 from sparselayers.integrations.peft.layers import check_saved_mask
 from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.adapters import MASKED_ADAPTERS
+from sparselayers.nn.conversion.convert import densify
+from sparselayers.nn.slot import int8_slots, is_converted, slots_of
 
 _SAVED_PREFIX = "base_model.model."
 
@@ -54,9 +55,9 @@ def _save_with_true_base(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> 
 def _true_base(model: Any, name: str | None) -> str | None:
     """peft replaces None with the model's source, and leaves an empty name as it is."""
     source = vars(model).get("name_or_path")
-    if not (counts := weight_counts(model)):
+    if not (counts := folder.weight_counts(model)):
         return name
-    if counts == vars(model).get(LOADED_COUNTS):
+    if counts == vars(model).get(folder.LOADED_COUNTS):
         return name if name and not _is_dense(name) else source
     return "" if not name or name == source or _is_dense(name) else name
 
@@ -64,11 +65,10 @@ def _true_base(model: Any, name: str | None) -> str | None:
 def _is_dense(name: str) -> bool:
     """False too where the config is not on this machine."""
     try:
-        file = cached_file(name, CONFIG_NAME, local_files_only=True)
-        entries = json.loads(Path(str(file)).read_bytes())
+        file = cached_file(name, folder.CONFIG_NAME, local_files_only=True)
+        return not folder.is_marked(json.loads(Path(str(file)).read_bytes()))
     except (OSError, ValueError):
         return False
-    return not is_marked(entries)
 
 
 @wrap(PreTrainedModel, "_load_pretrained_model")
@@ -100,3 +100,43 @@ def _check_masks(model: Any, saved: Mapping[str, Any], loading: Iterable[str]) -
         if isinstance(layer, LoraLayer) and place(path) in adapted:
             state = {**keys, f"{path}.{MASKED_ADAPTERS}": masks.get(place(path))}
             check_saved_mask(layer, state, f"{path}.")
+
+
+@wrap(ModulesToSaveWrapper, "update")
+def _copy_as_float(stock: Stock, self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """The copy of an int8 layer is float, so that it trains. The original stays as it is."""
+    is_new = adapter_name not in self.modules_to_save
+    stock(self, adapter_name, *args, **kwargs)
+    if is_new:
+        copy = self.modules_to_save[adapter_name]
+        for module in {slot.module for _, slot in int8_slots(copy)}:
+            densify(module)
+        _save_no_empty_weights(copy)
+
+
+@wrap(peft_model, "set_peft_model_state_dict")
+def _load_copies(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """A copy turns sparse or int8 if it was saved so."""
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    call.apply_defaults()
+    model, state, adapter_name = call.args[:3]
+    for path, module in model.named_modules():
+        if isinstance(module, ModulesToSaveWrapper) and adapter_name in module.modules_to_save:
+            copy, prefix = module.modules_to_save[adapter_name], f"{path}."
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            convert_as_saved(copy, own)
+            _save_no_empty_weights(copy)
+    return stock(*args, **kwargs)
+
+
+def _save_no_empty_weights(copy: nn.Module) -> None:
+    """peft requires each key of the copy's state dict of an adapter, and not all have these."""
+    for module in filter(is_converted, copy.modules()):
+        if _drop_empty_weights not in module._state_dict_hooks.values():
+            module.register_state_dict_post_hook(_drop_empty_weights)
+
+
+def _drop_empty_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for slot in slots_of(module):
+        if slot.converted:
+            state.pop(prefix + slot.name, None)

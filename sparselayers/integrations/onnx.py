@@ -1,18 +1,19 @@
-"""Export a sparse model as the graph of its stock twin."""
+"""Export a sparse model to ONNX, which has no sparse operators, as the graph of its dense twin."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from sparselayers.checkpoint.files import as_path
+from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder
 from sparselayers.nn.conversion.adapters import refuse_masked_adapters
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.device_hooks import is_offloaded
@@ -23,6 +24,8 @@ from sparselayers.nn.slot import Slot, int8_slots, sparse_slots
 # torch.onnx.export's options that decide how the weights are stored, or rule out its graph object.
 _FIXED_OPTIONS = {"dynamo": True, "export_params": True, "keep_initializers_as_inputs": False}
 _FIXED_OPTIONS |= {"external_data": False}
+_LARGEST_FILE = 2**31 - 2**26  # protocol buffers end at 2 GiB, and the graph needs room too
+_NODE_BYTES = 512  # about what the nodes that expand one weight take
 
 
 def export_onnx(
@@ -33,7 +36,7 @@ def export_onnx(
     sparse: bool = True,
     **options: Any,
 ) -> None:
-    """Write an ONNX file that stores each mostly zero weight as a sparse initializer.
+    """Write an ONNX file that stores only the nonzero entries of each mostly zero weight.
 
     The file is small, but ONNX Runtime makes the weights dense as it loads them, and computes
     densely. Int8 layers are written as floats, with a warning.
@@ -42,7 +45,7 @@ def export_onnx(
         model: Any module. It stays as it is.
         args: Example inputs, as in `torch.onnx.export`.
         path: The file to write.
-        sparse: False writes ordinary dense weights, for tools that read no sparse initializers.
+        sparse: False writes ordinary dense weights, for tools that fold no constants.
         **options: As in `torch.onnx.export`, such as `dynamic_shapes`.
 
     Raises:
@@ -66,22 +69,68 @@ def export_onnx(
     target = as_path(path).resolve()
     if target.is_dir() or os.fsdecode(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"expected the path of a file, got the folder {os.fspath(path)}.")
-    try:
-        initializers = importlib.import_module("sparselayers.integrations.onnx.initializers")
-        importlib.import_module("onnxscript")  # torch's exporter needs it
-    except ModuleNotFoundError as error:
+    if missing := [name for name in ("onnx", "onnxscript") if not importlib.util.find_spec(name)]:
         raise ModuleNotFoundError(
-            f'sl.export_onnx needs {error.name}. Install it with: pip install "sparselayers[onnx]"',
-            name=error.name,
-        ) from None
+            f'sl.export_onnx needs {missing[0]}. Install it with: pip install "sparselayers[onnx]"',
+            name=missing[0],
+        )
+    import onnx_ir
+
     with _exportable(model):
         program: Any = torch.onnx.export(model, args, **{"verbose": False, **options})
-    if not initializers.write(program.model, target):
+    graph = program.model.graph
+    weights = enumerate(list(graph.initializers.values()))
+    stored_sparsely = [_store_sparsely(graph, weight, f"sparse{n}") for n, weight in weights]
+    is_large = sum(each.const_value.nbytes for each in graph.initializers.values()) > _LARGEST_FILE
+    with staging_folder(target.parent) as stage:
+        data_file = f"{target.name}.data" if is_large else None
+        onnx_ir.save(program.model, stage / target.name, "protobuf", data_file)
+        publish_folder(stage, target.parent, (), target.name)
+    if not any(stored_sparsely):
         warnings.warn(
             f"no weight has enough zeros to gain from sparse storage, so {target.name} is as large "
             "as a dense file. Prune more than half of the weights first, with sl.sparsify.",
             stacklevel=2,
         )
+
+
+def _store_sparsely(graph: Any, weight: Any, prefix: str) -> bool:
+    """If that is smaller, let constant nodes scatter the weight from its nonzero entries.
+
+    ONNX's own sparse initializers fail its full check, and onnx_ir drops them when it loads.
+    """
+    import onnx_ir as ir
+
+    if not weight.const_value.dtype.is_floating_point():
+        return False
+    dense = weight.const_value.numpy()
+    is_kept = dense.reshape(-1) != 0
+    is_kept[:: 2**16 - 1] = True  # so that the gaps between entries fit in 16 bits
+    gaps = np.diff(np.flatnonzero(is_kept), prepend=0)
+    gaps, values = gaps.astype(np.min_scalar_type(gaps.max(initial=0))), dense.reshape(-1)[is_kept]
+    if gaps.nbytes + values.nbytes + _NODE_BYTES >= dense.nbytes:
+        return False
+    first = graph[0]
+
+    def stored(name: str, array: Any) -> Any:
+        graph.register_initializer(
+            value := ir.val(f"{prefix}_{name}", const_value=ir.tensor(array))
+        )
+        return value
+
+    def node(op: str, *inputs: Any, output: Any = None, **attributes: Any) -> Any:
+        output = output or ir.val(f"{prefix}_{op}")
+        graph.insert_before(first, ir.node(op, inputs, attributes, outputs=[output]))
+        return output
+
+    del graph.initializers[weight.name]
+    weight.const_value = None
+    wide_gaps = node("Cast", stored("gaps", gaps), to=ir.DataType.INT64)
+    positions = node("CumSum", wide_gaps, stored("axis", np.array(0)))
+    zero, size = stored("zero", np.zeros(1, dense.dtype)), stored("size", np.int64([dense.size]))
+    flat = node("ScatterElements", node("Expand", zero, size), positions, stored("values", values))
+    node("Reshape", flat, stored("shape", np.int64(dense.shape)), output=weight)
+    return True
 
 
 @contextlib.contextmanager
