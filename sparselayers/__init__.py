@@ -30,6 +30,7 @@ from sparselayers.nn import (
     SparseMultiheadAttention,
 )
 from sparselayers.nn.conversion.convert import densify
+from sparselayers.nn.module import SparseModule
 from sparselayers.ops.backends import use_backend
 from sparselayers.pruning.allocation.planning import plan
 from sparselayers.pruning.one_shot import sparsify
@@ -56,6 +57,7 @@ __all__ = [
     "SparseLSTM",
     "SparseLinear",
     "SparseMatrix",
+    "SparseModule",
     "SparseMultiheadAttention",
     "SparsityPattern",
     "as_sparse",
@@ -78,6 +80,9 @@ __all__ = [
 
 _hooks.connect()
 _old_paths.register()
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type):
+        _public.__module__ = __name__  # pickles name it by the path that never changes
 
 
 def __getattr__(name: str) -> _types.ModuleType:

@@ -1,4 +1,7 @@
-"""The module paths that released versions wrote into pickles, and where their classes are now."""
+"""The module paths that released versions wrote into pickles, and where their classes are now.
+
+Today's pickles name only public classes, so these tables do not grow.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +11,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
-_MOVED = {
+_LAYERS = ("attention", "bmm", "convolution", "embedding", "experts", "linear", "recurrent")
+_OF_PUBLIC_CLASSES = ("errors", "matrix", "pattern", "pruner", *(f"nn.{each}" for each in _LAYERS))
+_MOVED = dict.fromkeys(_OF_PUBLIC_CLASSES, "") | {
     "averaging": "integrations.averaging",
-    "errors": "core.errors",
     "hf.callback": "integrations.hf.callback",
-    "matrix": "core.matrix",
-    "nn.attention": "nn.layers.attention",
-    "nn.bmm": "nn.layers.bmm",
-    "nn.convolution": "nn.layers.convolution",
-    "nn.embedding": "nn.layers.embedding",
-    "nn.experts": "nn.layers.experts",
-    "nn.int8_weight": "nn.formats.int8_weight",
-    "nn.linear": "nn.layers.linear",
-    "nn.recurrent": "nn.layers.recurrent",
-    "nn.transformers_conv1d": "nn.layers.transformers_conv1d",
+    "nn.int8_weight": "nn.formats.int8",
     "nn.weight": "nn.formats.weight",
-    "pattern": "core.pattern",
-    "pruner": "pruning.training.pruner",
     "pruning.distillation": "distillation",
     "pruning.distillation.distillation": "distillation.distillation",
     "pruning.distillation.lessons": "distillation.recording",
@@ -48,4 +41,7 @@ def register() -> None:
 def _find(present: str, name: str) -> Any:
     if name.startswith("__"):  # as by tools that look through all loaded modules
         raise AttributeError(name)
-    return getattr(importlib.import_module(f"sparselayers.{present}"), name)
+    module = importlib.import_module(f"sparselayers.{present}".rstrip("."))
+    if name == "_unfilled":  # it made empty experts, whose state now gives them their class
+        return lambda *classes: module.SparseModule()
+    return getattr(module, "SparseModule" if name.startswith("Int8") and not present else name)

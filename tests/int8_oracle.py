@@ -6,7 +6,7 @@ import torch
 from kind_samples import EVERYTHING, sample
 
 import sparselayers as sl
-from sparselayers.nn.slot import int8_slots
+from sparselayers.nn.slot import quantized_slots
 
 QUANTIZABLE = ["linear", "Conv1D", "conv1d", "conv2d", "conv3d", "experts"]
 
@@ -20,7 +20,7 @@ def pruned_sample(name, seed=0, dtype=torch.float32, sparsity=0.6):
 def quantized_with_twin(model, **options):
     """The model quantised, and a dense float64 copy with each row rounded to 255 levels."""
     twin = sl.densify(copy.deepcopy(model)).double()
-    for path, slot in int8_slots(sl.quantize(model, **options)):
+    for path, slot in quantized_slots(sl.quantize(model, **options)):
         module = twin.get_submodule(path)
         matrix = slot.layout.as_matrix(getattr(module, slot.name).detach())
         step = (matrix.abs().amax(1, keepdim=True) / 127).clamp(min=1e-300)

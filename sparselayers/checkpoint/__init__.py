@@ -23,31 +23,41 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], *, format: int | None = None) -> None:
-    """Write the model's state. If that fails or is killed, a file already at `path` stays whole.
+    """Write the state of `model` to the safetensors file `path`.
 
-    A float model at 80% sparsity or more is written in format 1, which every release reads, and
-    any other in the smaller format 2. Int8 layers with input factors need format 3. `format` asks
-    for one of them.
+    If that fails or is killed, a file that is already there stays whole. A float model at 80%
+    sparsity or more is written in format 1, which every release reads, and any other in the
+    smaller format 2. Int8 layers with input factors need format 3. `format` asks for one of them.
+
+    >>> sl.save(sl.SparseLinear(64, 32), "model.safetensors")
     """
     write(capture(model, format=format), path, format)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
-    """Load a file from `save` into `model`, making its layers sparse or int8 as the file's are.
+    """Load the file `path` into `model`, make its layers sparse or int8 as saved, and return it.
 
     The model keeps its devices and dtypes; tensors on the meta device take the file's. A file that
     is damaged or does not fit raises `CheckpointError`, and the model stays as it was.
+
+    >>> sl.save(sl.SparseLinear(64, 32, sparsity=0.75), "model.safetensors")
+    >>> sl.load(nn.Linear(64, 32), "model.safetensors").nnz
+    512
     """
     restore(inner_model(model), read(path))
     return model
 
 
 def load_state_dict(model: _Model, state: Mapping[str, Any], *, rewind: bool = False) -> _Model:
-    """Load a state dict into `model`, making its layers sparse or int8 as the state's are.
+    """Load the dict `state` into `model`, make its layers sparse or int8 as saved, and return it.
 
     With `rewind` the model keeps its patterns instead, and takes the state's values at those
     positions, as for a lottery ticket. A position that a sparse state lacks takes zero.
     A state that does not fit raises `CheckpointError`, and the model stays as it was.
+
+    >>> state = sl.SparseLinear(64, 32, sparsity=0.75).state_dict()
+    >>> sl.load_state_dict(nn.Linear(64, 32), state).nnz
+    512
     """
     check_is_module(model)
     if not isinstance(state, Mapping):
@@ -60,7 +70,7 @@ def load_state_dict(model: _Model, state: Mapping[str, Any], *, rewind: bool = F
         if not rewind:
             restore(inner, checkpoint)
             return model
-        if checkpoint.quantized:
+        if checkpoint.is_quantized:
             raise CheckpointError("expected float weights to rewind to, got int8 ones.")
         state = checkpoint.state
     reader = StateReader(inner, state)

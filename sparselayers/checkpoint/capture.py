@@ -1,4 +1,4 @@
-"""Take a model's state as a Checkpoint. Only int8 weights are copied, as they are unpacked."""
+"""Take a model's state as a Checkpoint. Only quantised weights are copied, as they are unpacked."""
 
 from __future__ import annotations
 
@@ -10,14 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparselayers.checkpoint.contents import Checkpoint, SavedInt8, SavedLayer, key_of
+from sparselayers.checkpoint.contents import Checkpoint, SavedWeight, key_of
 from sparselayers.checkpoint.encoding import check_format
-from sparselayers.checkpoint.masks import smallest_form
-from sparselayers.core.matrix import check_values
-from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.validation import check_value_dtype
-from sparselayers.nn.formats.int8_weight import Int8Weight
-from sparselayers.nn.slot import Slot, int8_slots, slots_of
+from sparselayers.nn.slot import Slot, quantized_slots, slots_of
 from sparselayers.pruning.selection.targets import unwrapped
 
 _OTHER_QUANTIZER = (
@@ -31,23 +26,16 @@ def capture(
 ) -> Checkpoint:
     """`state_dict`, if given, stands for the model's own, as when it was gathered from shards."""
     model = inner_model(model)
-    check_format(format, is_quantized=any(int8_slots(model)))
+    check_format(format, is_quantized=any(quantized_slots(model)))
     live = model.state_dict(keep_vars=True)
     state: dict[str, Tensor] = {}
     seen: dict[Hashable, Tensor] = {}
     for key, tensor in (live if state_dict is None else state_dict).items():
         _check_savable(key, tensor)
         state[key] = seen.setdefault(_identity(tensor), tensor.detach())
-    layers, slots = {}, slots_by_key(model, live)
-    for key, slot in slots.items():
-        if slot.is_sparse:
-            path = key.rpartition(".")[0]
-            layer = SavedLayer(slot.kind.name, slot.layout.shape, path, slot.name, slot.pattern)
-            _check_consistent(layer, state)
-            layers[layer.label] = layer
     paths = {path: plain_path(path) for path in (key.rpartition(".")[0] for key in state)}
-    quantized = _take_int8(slots, state)
-    return Checkpoint(state, layers, quantized).renamed(paths)
+    weights = _saved_weights(slots_by_key(model, live), state)
+    return Checkpoint(state, weights).renamed(paths)
 
 
 def plain_path(path: str) -> str:
@@ -76,54 +64,31 @@ def slots_by_key(model: nn.Module, live: Mapping[str, Any]) -> dict[str, Slot]:
     return {key: slot for key, queue in queues if queue and (slot := queue.popleft())}
 
 
-def _take_int8(slots: Mapping[str, Slot], state: dict[str, Tensor]) -> dict[str, SavedInt8]:
-    """Move the int8 weights out of `state`, into a form that owes nothing to the kernels."""
+def _saved_weights(slots: Mapping[str, Slot], state: dict[str, Tensor]) -> dict[str, SavedWeight]:
+    """Quantised weights leave `state`. What `load` would refuse must not replace a good file."""
     paths = {slot: key.rpartition(".")[0] for key, slot in slots.items()}
-    quantized, made = {}, dict[Hashable, SavedInt8]()
+    weights, made = {}, dict[Hashable, SavedWeight]()
     held = dict(state)  # keeps the tensors, and so their ids, alive
     for key, slot in slots.items():
-        if not slot.is_int8:
+        if (weight := slot.converted) is None:
             continue
-        path, source = key.rpartition(".")[0], slot.int8.source
+        path, source = key.rpartition(".")[0], weight.source
         keys = [key_of(path, each) for each in slot.keys]
-        if missing := [each for each in keys if state.pop(each, None) is None]:
+        if missing := [each for each in keys if each not in state]:
             raise ValueError(f"expected {missing[0]} in the state dict, got none.")
-        placeholder, *buffers = (held[each] for each in keys)
-        if (identity := (slot.layout, *map(id, buffers))) not in made:
+        tensors = [state.pop(each) if weight.is_quantized else held[each] for each in keys]
+        own = tensors[1:] if weight.is_quantized else tensors
+        if (identity := (slot.kind, slot.layout, *map(id, own))) not in made:
             try:
-                made[identity] = unpacked_int8(slot, slot.int8, buffers, placeholder.dtype)
-            except ValueError as error:
+                saved = SavedWeight.of(slot, path, type(weight), tensors)
+            except (TypeError, ValueError) as error:
                 label = slot.label(path)
                 raise ValueError(f"cannot save the inconsistent layer {label!r}: {error}") from None
+            made[identity] = replace(saved, positions=slot.pattern) if slot.is_sparse else saved
         copy_of = key_of(paths[source], source.name) if source in paths else None
         saved = replace(made[identity], path=path, weight=slot.name, copy_of=copy_of)
-        quantized[saved.label] = saved
-    return quantized
-
-
-def unpacked_int8(
-    slot: Slot, weight: Int8Weight, buffers: list[Tensor], dtype: torch.dtype
-) -> SavedInt8:
-    """What the buffers hold, with no path yet. Raises ValueError if they are damaged."""
-    mask, integers, scales, factors = weight.unpacked(*buffers)
-    assert mask is not None
-    # NumPy needs no index for each entry to do this.
-    values = torch.from_numpy(integers.cpu().numpy()[mask.cpu().numpy()])
-    place = slot.kind.name, slot.layout.shape, "", slot.name
-    stored = smallest_form(mask.view(place[1]))
-    return SavedInt8(*place, stored, values, scales, factors, dtype, None)
-
-
-def _check_consistent(layer: SavedLayer, state: Mapping[str, Tensor]) -> None:
-    """What `load` would refuse must not replace a good file."""
-    if missing := [key for key in layer.keys if key not in state]:
-        raise ValueError(f"expected {missing[0]} in the state dict, got none.")
-    values, crow, col = (state[key] for key in layer.keys)
-    try:
-        check_value_dtype("values", values.dtype)
-        check_values(SparsityPattern(crow, col, layer.pattern.shape), values)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"cannot save the inconsistent layer {layer.label!r}: {error}") from None
+        weights[saved.label] = saved
+    return weights
 
 
 def _identity(tensor: Tensor) -> Hashable:

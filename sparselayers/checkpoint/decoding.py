@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparselayers.checkpoint.contents import Checkpoint, SavedInt8, SavedLayer, SavedWeight
-from sparselayers.checkpoint.encoding import CHECKSUM, FACTORS, MANIFEST, VERSIONS, checksum_of
+from sparselayers.checkpoint.contents import Checkpoint, SavedWeight
+from sparselayers.checkpoint.encoding import CHECKSUM, MANIFEST, VERSIONS, checksum_of
 from sparselayers.checkpoint.masks import ENCODINGS, StoredMask, read_form
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.validation import check_value_dtype
 from sparselayers.nn.conversion.kinds import kinds_by_name
-from sparselayers.nn.formats.int8_weight import check_factors, check_scales
+from sparselayers.nn.formats.weight import FORMATS
 
 _MAX_MANIFEST_BYTES = 64 * 2**20
 _UPGRADE = "If a newer release wrote the file, upgrade sparselayers."
+_PARTLY_SHARED = "expected it to share all of a pattern or none, got part."
 
 
 def decode(tensors: Mapping[str, Tensor], source: str) -> Checkpoint:
@@ -34,13 +36,9 @@ def decode(tensors: Mapping[str, Tensor], source: str) -> Checkpoint:
     except CheckpointError as error:
         raise CheckpointError(f"{source}: {error}") from None
     state = {key: tensor for key, tensor in reader.state.items() if key not in reader.used_up}
-    layers = {name: each for name, each in weights.items() if isinstance(each, SavedLayer)}
-    quantized = {name: each for name, each in weights.items() if isinstance(each, SavedInt8)}
-    for layer in layers.values():
-        state[layer.keys[0]] = reader.state[layer.keys[0]]
-        state[layer.keys[1]] = layer.pattern.crow_indices
-        state[layer.keys[2]] = layer.pattern.col_indices
-    return Checkpoint(state, layers, quantized, source, reader.version)
+    for saved in weights.values():
+        state |= saved.state() if saved.keys else {}
+    return Checkpoint(state, weights, source, reader.version)
 
 
 def why_unreadable_version(version: object) -> str | None:
@@ -101,50 +99,43 @@ class _Reader:
         self.used_up: set[str] = set()  # the keys that are no part of a model's state
         self._patterns: dict[int, SparsityPattern] = {}
         self._masks: dict[int, tuple[StoredMask, int]] = {}  # each with its count
-        self._checked: set[tuple[int, object]] = set()
+        self._checked: set[object] = set()
 
-    def read(self, name: str, entry: Any) -> SavedLayer | SavedInt8:
+    def read(self, name: str, entry: Any) -> SavedWeight:
         try:
             saved = _described(name, entry)
-            placeholder, values = self._take(saved.stock_key), self._tensor(saved.keys[0])
+            placeholder, values = self._take(saved.stock_key), self._take(saved.keys[0])
             if placeholder.numel():
                 raise ValueError(f"expected an empty weight, got {placeholder.numel()}.")
-            if self.version == 1 or not entry.keys() & {"positions", "quantized"}:
-                return self._indexed(saved, values)
-            mask = self._mask(saved, entry, values)
-            if "quantized" in entry:
-                return self._int8(saved, entry, mask, values, placeholder.dtype)
-            return self._masked(saved, mask, values)
+            has_mask = self.version > 1 and entry.keys() & {"positions", "quantized"}
+            mask = self._mask(saved, entry, values) if has_mask else None
+            if mask and "quantized" in entry:
+                return self._quantized(
+                    replace(saved, positions=mask, dtype=placeholder.dtype), entry
+                )
+            pattern = self._masked(saved, mask, values) if mask else self._indexed(saved, values)
+            check_value_dtype("values", values.dtype)
+            return replace(saved, positions=pattern, tensors={"values": values})
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"layer {name[:200]!r}: {error}") from None
 
-    def _tensor(self, key: str) -> Tensor:
+    def _take(self, key: str) -> Tensor:
         if key not in self.state:
             raise ValueError(f"expected the tensor {key[-200:]!r}, got none.")
+        self.used_up.add(key)
         return self.state[key]
 
-    def _take(self, key: str) -> Tensor:
-        self.used_up.add(key)
-        return self._tensor(key)
-
-    def _take_checked(self, key: str, check: Callable[[Tensor, Any], None], size: object) -> Tensor:
-        if (id(tensor := self._take(key)), size) not in self._checked:
-            check(tensor, size)
-            self._checked.add((id(tensor), size))
-        return tensor
-
-    def _indexed(self, saved: SavedWeight, values: Tensor) -> SavedLayer:
-        crow, col = map(self._tensor, saved.keys[1:])
-        shape, patterns = _matrix_shape(saved), self._patterns
-        check_value_dtype("values", values.dtype)
+    def _indexed(self, saved: SavedWeight, values: Tensor) -> SparsityPattern:
+        crow, col = map(self._take, saved.keys[1:])
+        shape, patterns = saved.matrix_shape, self._patterns
         if id(crow) not in patterns and id(col) not in patterns:
             wide = col.int() if col.dtype == torch.uint16 else col
             patterns[id(crow)] = patterns[id(col)] = SparsityPattern(crow, wide, shape)
         pattern = patterns.get(id(crow))
         if pattern is None or pattern is not patterns.get(id(col)) or pattern.shape != shape:
-            raise ValueError("expected it to share all of a pattern or none, got part.")
+            raise ValueError(_PARTLY_SHARED)
         _check_count(values, pattern.nnz)
-        return SavedLayer(**vars(saved), pattern=pattern)
+        return pattern
 
     def _mask(self, saved: SavedWeight, entry: dict[str, Any], values: Tensor) -> StoredMask:
         if (encoding := entry.get("positions")) not in ENCODINGS:
@@ -159,48 +150,43 @@ class _Reader:
             self._masks[identity] = own, own.count()
         mask, count = self._masks[identity]
         if (mask.encoding, mask.shape, mask.block) != (own.encoding, own.shape, own.block):
-            raise ValueError("expected it to share all of a pattern or none, got part.")
+            raise ValueError(_PARTLY_SHARED)
         _check_count(values, count)
         return mask
 
-    def _masked(self, saved: SavedWeight, mask: StoredMask, values: Tensor) -> SavedLayer:
-        check_value_dtype("values", values.dtype)
-        shape = _matrix_shape(saved)
+    def _masked(self, saved: SavedWeight, mask: StoredMask, values: Tensor) -> SparsityPattern:
+        shape = saved.matrix_shape
         if shape[0] > len(values):  # nothing else in the file would bound the row offsets
             raise ValueError(f"expected at least as many values as its {shape[0]} rows.")
         if id(mask) not in self._patterns:
             self._patterns[id(mask)] = pattern_at(mask.to_positions(), shape)
         if self._patterns[id(mask)].shape != shape:
-            raise ValueError("expected it to share all of a pattern or none, got part.")
-        return SavedLayer(**vars(saved), pattern=self._patterns[id(mask)])
+            raise ValueError(_PARTLY_SHARED)
+        return self._patterns[id(mask)]
 
-    def _int8(
-        self,
-        saved: SavedWeight,
-        entry: dict[str, Any],
-        mask: StoredMask,
-        values: Tensor,
-        dtype: torch.dtype,
-    ) -> SavedInt8:
-        if entry["quantized"] != "int8" or kinds_by_name()[saved.kind].int8_layer is None:
-            found = f"a {saved.kind} in {reprlib.repr(entry['quantized'])}"
-            raise ValueError(f"expected a layer that can be in int8, got {found}. {_UPGRADE}")
-        if values.dtype != torch.int8:
-            raise ValueError(f"expected values of torch.int8, got {values.dtype}.")
-        check_value_dtype("its empty weight", dtype)
-        self.used_up.add(saved.keys[0])
-        scales = self._take_checked(saved.key("scales"), check_scales, _matrix_shape(saved)[0])
-        factors = None
-        if FACTORS in entry:
-            if self.version < 3 or entry[FACTORS] is not True:
-                raise ValueError(f"expected {FACTORS} only in format 3, and only as true.")
-            is_stack = kinds_by_name()[saved.kind].packs_each_part
-            shape = (saved.shape[0], saved.shape[2]) if is_stack else (1, saved.shape[1])
-            factors = self._take_checked(saved.key(FACTORS), check_factors, shape)
+    def _quantized(self, saved: SavedWeight, entry: dict[str, Any]) -> SavedWeight:
+        kind, name, shape = kinds_by_name()[saved.kind], entry["quantized"], saved.shape
+        formats: dict[str, Any] = {key: each for key, each in FORMATS.items() if each.is_quantized}
+        if name not in list(formats) or kind.generic_layer is None:
+            wanted, found = " or ".join(formats), f"a {saved.kind} in {reprlib.repr(name)}"
+            raise ValueError(f"expected a layer that can be in {wanted}, got {found}. {_UPGRADE}")
+        check_value_dtype("its empty weight", saved.dtype)
+        format, rows = formats[name], saved.matrix_shape[0]
+        optional = {part: first for part, first in format.optional_extras.items() if part in entry}
+        for part, version in optional.items():
+            if self.version < version or entry[part] is not True:
+                raise ValueError(f"expected {part} only in format {version}, and only as true.")
+        sizes = (shape[0], rows, shape[2]) if kind.packs_each_part else (1, rows, shape[1])
+        tensors = {
+            each: self._take(saved.key(each)) for each in ("values", *format.extras, *optional)
+        }
+        for part, tensor in tensors.items():
+            if (case := (format, part, id(tensor), sizes)) not in self._checked:
+                format.check_saved(part, tensor, sizes)
+                self._checked.add(case)
         if not isinstance(copy_of := entry.get("copy_of"), str | None):
             raise ValueError(f"expected copy_of to be a key, got {reprlib.repr(copy_of)}.")
-        place = saved.kind, saved.shape, saved.path, saved.weight
-        return SavedInt8(*place, mask, values, scales, factors, dtype, copy_of)
+        return replace(saved, format=format, tensors=tensors, copy_of=copy_of)
 
 
 def _described(name: str, entry: Any) -> SavedWeight:
@@ -223,10 +209,6 @@ def _described(name: str, entry: Any) -> SavedWeight:
     if weight != last:
         raise ValueError(f"expected its weight's name, got {reprlib.repr(weight)}.")
     return SavedWeight(kind, tuple(shape), path, weight)
-
-
-def _matrix_shape(saved: SavedWeight) -> tuple[int, int]:
-    return kinds_by_name()[saved.kind].matrix_shape(saved.shape)
 
 
 def _check_count(values: Tensor, count: int) -> None:

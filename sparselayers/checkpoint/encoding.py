@@ -15,13 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, SavedWeight
+from sparselayers.checkpoint.contents import Checkpoint, SavedWeight
 from sparselayers.checkpoint.masks import StoredMask, smallest_form
 
 VERSIONS = (1, 2, 3)
 MANIFEST = "__sparselayers_manifest__"
 CHECKSUM = "__sparselayers_crc32__"
-FACTORS = "input_factors"
 _SHORT_COLUMNS = 2**16
 # 80%, less what a whole number of weights for each row or block may miss it by.
 _FORMAT_1_SPARSITY = 0.795
@@ -41,34 +40,19 @@ def check_format(format: object, *, is_quantized: bool = False) -> None:
 
 def encode(checkpoint: Checkpoint, format: int | None = None) -> tuple[dict[str, Tensor], int]:
     """Contiguous CPU tensors, no two of which share memory, and the version of their format."""
-    check_format(format, is_quantized=bool(checkpoint.quantized))
-    factored = [name for name, each in checkpoint.quantized.items() if each.factors is not None]
-    if format == 2 and factored:
-        raise ValueError(
-            f"format 2 cannot hold the input factors of the int8 layer {factored[0]!r}. "
-            "Leave out `format`."
-        )
+    check_format(format, is_quantized=checkpoint.is_quantized)
     may_compact = format != 1 if format else not _suits_format_1(checkpoint)
     masks = _smaller_masks(checkpoint) if may_compact else {}
     if format == 1:
         _warn_if_larger_than_dense(checkpoint)
-    state, entries, short = dict(checkpoint.state), {}, set()
-    for name, layer in checkpoint.layers.items():
-        entries[name] = _add_weight(state, layer, masks.get(name), torch.float32)
-        if name in masks:
-            del state[layer.keys[1]], state[layer.keys[2]]
-        elif layer.pattern.shape[1] <= _SHORT_COLUMNS:
-            short.add(layer.keys[2])
-    for name, saved in checkpoint.quantized.items():
-        entries[name] = _add_weight(state, saved, saved.mask, saved.dtype) | {"quantized": "int8"}
-        entries[name] |= {"copy_of": saved.copy_of} if saved.copy_of else {}
-        _add(state, saved.key("values"), saved.values)
-        _add(state, saved.key("scales"), saved.scales)
-        if saved.factors is not None:
-            entries[name] |= {FACTORS: True}
-            _add(state, saved.key(FACTORS), saved.factors)
+    state, entries, short, version = dict(checkpoint.state), {}, set(), format or 1
+    for name, saved in checkpoint.weights.items():
+        mask = saved.positions if saved.format.is_quantized else masks.get(name)
+        entries[name], needed = _add_weight(state, saved, mask, format)
+        version = max(version, needed)
+        if mask is None and saved.pattern.shape[1] <= _SHORT_COLUMNS:
+            short.add(saved.keys[2])
     tensors, aliases = _stored_once(state, short)
-    version = format or (3 if factored else 2 if masks or checkpoint.quantized else 1)
     return sealed(tensors, {"version": version, "layers": entries, "aliases": aliases}), version
 
 
@@ -91,20 +75,19 @@ def checksum_of(tensors: Mapping[str, Tensor]) -> int:
     return checksum
 
 
-def _distinct_layers(checkpoint: Checkpoint) -> list[SavedLayer]:
-    layers = checkpoint.layers.values()
-    return list({id(checkpoint.state[layer.keys[0]]): layer for layer in layers}.values())
+def _distinct(checkpoint: Checkpoint) -> list[SavedWeight]:
+    return list({id(saved.values): saved for saved in checkpoint.weights.values()}.values())
 
 
 def _suits_format_1(checkpoint: Checkpoint) -> bool:
     """Such a model gains little from format 2, which earlier releases cannot read."""
-    layers = _distinct_layers(checkpoint)
-    nnz = sum(len(checkpoint.state[layer.keys[0]]) for layer in layers)
+    layers = _distinct(checkpoint)
+    nnz = sum(len(layer.values) for layer in layers)
     numel = sum(math.prod(layer.shape) for layer in layers)
-    return not checkpoint.quantized and nnz - len(layers) <= (1 - _FORMAT_1_SPARSITY) * numel
+    return not checkpoint.is_quantized and nnz - len(layers) <= (1 - _FORMAT_1_SPARSITY) * numel
 
 
-def _index_bytes(layer: SavedLayer, state: Mapping[str, Tensor]) -> int:
+def _index_bytes(layer: SavedWeight, state: Mapping[str, Tensor]) -> int:
     crow, col = (state[key] for key in layer.keys[1:])
     return crow.nbytes + (2 * len(col) if layer.pattern.shape[1] <= _SHORT_COLUMNS else col.nbytes)
 
@@ -112,7 +95,9 @@ def _index_bytes(layer: SavedLayer, state: Mapping[str, Tensor]) -> int:
 def _smaller_masks(checkpoint: Checkpoint) -> dict[str, StoredMask]:
     """By the names of the float layers whose indices take more bytes."""
     masks, made = {}, dict[object, StoredMask]()
-    for name, layer in checkpoint.layers.items():
+    for name, layer in checkpoint.weights.items():
+        if layer.format.is_quantized:
+            continue
         rows, cols = layer.pattern.shape
         crow, col = (checkpoint.state[key] for key in layer.keys[1:])
         # A reader takes the values for proof of the row count.
@@ -130,11 +115,9 @@ def _smaller_masks(checkpoint: Checkpoint) -> dict[str, StoredMask]:
 
 
 def _warn_if_larger_than_dense(checkpoint: Checkpoint) -> None:
-    stored = dense = 0
-    for layer in _distinct_layers(checkpoint):
-        values = checkpoint.state[layer.keys[0]]
-        stored += values.nbytes + _index_bytes(layer, checkpoint.state)
-        dense += math.prod(layer.shape) * values.element_size()
+    layers = _distinct(checkpoint)
+    stored = sum(each.values.nbytes + _index_bytes(each, checkpoint.state) for each in layers)
+    dense = sum(math.prod(each.shape) * each.values.itemsize for each in layers)
     if stored > dense:
         warnings.warn(
             f"in format 1 the sparse layers take {stored:,} bytes, more than the {dense:,} of "
@@ -144,22 +127,33 @@ def _warn_if_larger_than_dense(checkpoint: Checkpoint) -> None:
 
 
 def _add_weight(
-    state: dict[str, Tensor], saved: SavedWeight, mask: StoredMask | None, dtype: torch.dtype
-) -> dict[str, Any]:
-    """Add its placeholder and its mask, and give its entry in the manifest."""
-    # A loader that skips unknown keys would leave a dense layer random. This makes it raise.
-    _add(state, saved.stock_key, torch.empty(0, dtype=dtype, device="cpu"))
+    state: dict[str, Tensor], saved: SavedWeight, mask: StoredMask | None, format: int | None
+) -> tuple[dict[str, Any], int]:
+    """Add what the file holds of it. Gives its entry in the manifest, and the version it needs."""
     entry: dict[str, Any] = {"kind": saved.kind, "shape": list(saved.shape)}
     entry |= {} if saved.weight == "weight" else {"weight": saved.weight}
+    # A loader that skips unknown keys would leave a dense layer random. This makes it raise.
+    added, version = {saved.stock_key: torch.empty(0, dtype=saved.dtype, device="cpu")}, 1
     if mask is not None:
-        _add(state, saved.key(mask.encoding), mask.data)
+        added[saved.key(mask.encoding)], version = mask.data, 2
         entry |= {"positions": mask.encoding, "block": list(mask.block)}
-    return entry
-
-
-def _add(state: dict[str, Tensor], key: str, tensor: Tensor) -> None:
-    if state.setdefault(key, tensor) is not tensor:
-        raise ValueError(f"expected no {key} in the model's state: the file needs that name.")
+        for key in saved.keys[1:]:
+            del state[key]
+    if saved.format.is_quantized:
+        added |= {saved.key(part): tensor for part, tensor in saved.tensors.items()}
+        entry["quantized"] = saved.format.format
+        entry |= {"copy_of": saved.copy_of} if saved.copy_of else {}
+        for part in (part for part in saved.format.optional_extras if part in saved.tensors):
+            entry[part], version = True, max(version, saved.format.optional_extras[part])
+            if format and format < version:
+                raise ValueError(
+                    f"format {format} cannot hold the {part.replace('_', ' ')} of the "
+                    f"{saved.format.format} layer {saved.label!r}. Leave out `format`."
+                )
+    if taken := [key for key in added if key in state]:
+        raise ValueError(f"expected no {taken[0]} in the model's state: the file needs that name.")
+    state |= added
+    return entry, version
 
 
 def _stored_once(

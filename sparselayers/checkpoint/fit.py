@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.checkpoint.capture import slots_by_key
-from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, SavedWeight, key_of
+from sparselayers.checkpoint.contents import Checkpoint, SavedWeight, key_of
 from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.conversion.change import check_can_change, intact_pattern
 from sparselayers.nn.conversion.kinds import kinds_by_name
+from sparselayers.nn.conversion.obstacles import why_not_format
 from sparselayers.nn.conversion.ties import Tie, find_ties, why_not_with_ties
-from sparselayers.nn.formats.int8_change import why_not_int8
-from sparselayers.nn.formats.weight import keys_of
+from sparselayers.nn.formats.weight import SparseWeight
 from sparselayers.nn.slot import Slot
 
 _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."
@@ -24,9 +24,8 @@ _OTHER_MODEL = "Build the model as it was built before it was pruned and saved."
 class Fit(NamedTuple):
     """Where the saved weights go, by their names."""
 
-    sparse: dict[str, list[Slot]]  # each one's slot, and any tied to it
-    quantized: dict[str, Slot]
-    sources: dict[str, Slot]  # of the int8 weights that are copies
+    slots: dict[str, Slot]
+    sources: dict[str, Slot]  # of the quantised weights that are copies
     ties: dict[Slot, Tie]
 
 
@@ -41,110 +40,98 @@ def check_fit(model: nn.Module, checkpoint: Checkpoint) -> Fit:
 def _match(model: nn.Module, checkpoint: Checkpoint) -> Fit:
     ties, medium = find_ties(model), checkpoint.medium
     receivers = dict(model.state_dict(keep_vars=True))  # each key's tensor, or its forerunner
-    by_key, slots = slots_by_key(model, receivers), {}
-    for key, slot in by_key.items():
+    by_stock_key, slots = {}, {}
+    for key, slot in slots_by_key(model, receivers).items():
         path = key.rpartition(".")[0]
+        by_stock_key[key_of(path, slot.name)] = slot
         is_dense = key_of(path, slot.name) in checkpoint.state
-        is_float = is_dense or key_of(path, keys_of(slot.name)[0]) in checkpoint.state
-        if (slot.is_sparse and is_dense) or (slot.is_int8 and is_float):
-            saved_form, form = ("dense", "sparse") if slot.is_sparse else ("float", "int8")
+        is_float = is_dense or key_of(path, SparseWeight.keys_for(slot.name)[0]) in checkpoint.state
+        if (slot.is_sparse and is_dense) or (slot.is_quantized and is_float):
+            there, here = (
+                ("dense", "sparse") if slot.is_sparse else ("float", slot.converted.format)
+            )
             raise CheckpointError(
-                f"layer {slot.label(path)!r} is {saved_form} in the {medium} and {form} in the "
+                f"layer {slot.label(path)!r} is {there} in the {medium} and {here} in the "
                 "model. Load into a freshly built dense model, or call sl.densify(model) first."
             )
-    by_stock_key = {key_of(key.rpartition(".")[0], s.name): s for key, s in by_key.items()}
-    quantized, sources = _match_int8(by_stock_key, checkpoint)
-    for name, slot in quantized.items():
-        for key in slot.keys:
-            receivers.pop(key_of(checkpoint.quantized[name].path, key), None)
-    for name, saved in checkpoint.layers.items():
-        slots[name] = found = _found(name, by_key.get(saved.keys[0]) or by_key.get(saved.stock_key))
-        _check_layer(name, found, saved, ties, medium)
-        if not found.is_sparse:
-            receivers |= dict.fromkeys(saved.keys) | {saved.keys[0]: receivers.pop(saved.stock_key)}
+    for name, saved in checkpoint.weights.items():
+        slots[name] = slot = _checked_slot(by_stock_key.get(saved.stock_key), saved, ties, medium)
+        if saved.format.is_quantized or not slot.is_sparse:
+            own, *_ = (receivers.pop(key_of(saved.path, key), None) for key in slot.keys)
+            receivers |= zip(saved.keys, (own, None, None), strict=False)
+    sources = _match_quantized(by_stock_key, slots, checkpoint)
     _check_keys(receivers.keys(), checkpoint.state.keys(), medium)
-    resizable = {key for saved in checkpoint.layers.values() for key in saved.keys}
+    resizable = {key for saved in checkpoint.weights.values() for key in saved.keys}
     for key, own in receivers.items():
         if own is not None and own is not checkpoint.state[key]:
             _check_tensor(key, own, checkpoint.state[key], resizable=key in resizable)
     _check_ties(receivers, slots, checkpoint)
-    leaving = set(quantized.values())
-    sparse = {
-        name: [slot, *(s for s in (ties[slot].slots if slot in ties else ()) if s not in leaving)]
-        for name, slot in slots.items()
-    }
-    return Fit(sparse, quantized, sources, ties)
+    return Fit(slots, sources, ties)
 
 
-def _found(name: str, slot: Slot | None) -> Slot:
+def _checked_slot(
+    slot: Slot | None, saved: SavedWeight, ties: Mapping[Slot, Tie], medium: str
+) -> Slot:
+    name, format = saved.label[:200], saved.format
     if slot is None:
         raise CheckpointError(
-            f"it has no layer {name[:200]!r} with a weight that can be sparse. {_OTHER_MODEL}"
+            f"it has no layer {name!r} with a weight that can be sparse. {_OTHER_MODEL}"
         )
-    return slot
-
-
-def _match_int8(
-    by_stock_key: Mapping[str, Slot], checkpoint: Checkpoint
-) -> tuple[dict[str, Slot], dict[str, Slot]]:
-    slots, sources, contents = {}, {}, dict[Slot, tuple[int, ...]]()
-    for name, saved in checkpoint.quantized.items():
-        slots[name] = slot = _found(name, by_stock_key.get(saved.stock_key))
-        if reason := why_not_int8(slot):
-            raise CheckpointError(
-                f"layer {name!r} is int8 in the {checkpoint.medium}, and cannot be here: {reason}."
-            )
-        _check_kind(name, slot, saved)
-        own = (id(saved.mask), id(saved.values), id(saved.scales), id(saved.factors))
-        if contents.setdefault(slot, own) != own:
-            raise CheckpointError(f"layer {name!r} has another name, and differs under that one.")
-    # A module turns int8 with all its weights, and under all its names.
-    modules = {slot.module for slot in contents}
-    keys = {saved.stock_key for saved in checkpoint.quantized.values()}
-    for key, slot in by_stock_key.items():
-        if slot.module in modules and key not in keys:
-            raise CheckpointError(f"expected all or none of the module of {key} in int8, got part.")
-    for name, saved in checkpoint.quantized.items():
-        if saved.copy_of is None:
-            continue
-        source, shape = by_stock_key.get(saved.copy_of), slots[name].layout.stock_shape
-        if source is None or source in contents or _stock_shape(source) != shape:
-            raise CheckpointError(
-                f"expected a float weight {saved.copy_of[:200]!r} of shape {shape}, of which "
-                f"layer {name!r} is a copy. {_OTHER_MODEL}"
-            )
-        sources[name] = source
-    return slots, sources
-
-
-def _stock_shape(slot: Slot) -> tuple[int, ...]:
-    if slot.converted:
-        return slot.layout.stock_shape
-    return () if nn.parameter.is_lazy(slot.parameter) else tuple(slot.parameter.shape)
-
-
-def _check_kind(name: str, slot: Slot, saved: SavedWeight) -> None:
+    if format.is_quantized:
+        form, reason = format.format, why_not_format(slot, format)
+    else:
+        form, reason = "sparse", None if slot.is_sparse else why_not_with_ties(slot, ties)
+    if reason:
+        raise CheckpointError(
+            f"layer {name!r} is {form} in the {medium}, and cannot be here: {reason}."
+        )
     if (slot.kind.name, slot.layout.shape) != (saved.kind, saved.shape):
         raise CheckpointError(
             f"expected layer {name!r} to fit the model's {type(slot.module).__name__} of shape "
             f"{slot.layout.shape}, got a {kinds_by_name()[saved.kind].layer.__name__} of shape "
             f"{saved.shape}. {_OTHER_MODEL}"
         )
-
-
-def _check_layer(
-    name: str, slot: Slot, saved: SavedLayer, ties: Mapping[Slot, Tie], medium: str
-) -> None:
-    if not slot.is_sparse and (reason := why_not_with_ties(slot, ties)):
-        raise CheckpointError(
-            f"layer {name!r} is sparse in the {medium}, and cannot be here: {reason}."
-        )
-    _check_kind(name, slot, saved)
     try:
-        if slot.is_sharded or intact_pattern(slot) != saved.pattern:
+        if not format.is_quantized and (slot.is_sharded or intact_pattern(slot) != saved.pattern):
             check_can_change(slot, to=saved.pattern)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"layer {name!r}: {error}") from None
+    return slot
+
+
+def _match_quantized(
+    by_stock_key: Mapping[str, Slot], slots: Mapping[str, Slot], checkpoint: Checkpoint
+) -> dict[str, Slot]:
+    """Check that a module takes one format with all its weights and names. Gives the sources."""
+    quantized = [each for each in checkpoint.weights.values() if each.format.is_quantized]
+    formats = {slots[each.label].module: each.format for each in quantized}
+    by_key = {each.stock_key: each.format for each in quantized}
+    for key, slot in by_stock_key.items():
+        if (format := formats.get(slot.module)) and by_key.get(key) is not format:
+            raise CheckpointError(
+                f"expected all or none of the module of {key} in {format.format}, got part."
+            )
+    sources, identities = {}, dict[Slot, object]()
+    for saved in quantized:
+        name, slot = saved.label, slots[saved.label]
+        if identities.setdefault(slot, saved.identity) != saved.identity:
+            raise CheckpointError(f"layer {name!r} has another name, and differs under that one.")
+        if saved.copy_of is None:
+            continue
+        source, shape = by_stock_key.get(saved.copy_of), slot.layout.stock_shape
+        if source is None or source.module in formats or _stock_shape(source) != shape:
+            raise CheckpointError(
+                f"expected a float weight {saved.copy_of[:200]!r} of shape {shape}, of which "
+                f"layer {name!r} is a copy. {_OTHER_MODEL}"
+            )
+        sources[name] = source
+    return sources
+
+
+def _stock_shape(slot: Slot) -> tuple[int, ...]:
+    if slot.converted:
+        return slot.layout.stock_shape
+    return () if nn.parameter.is_lazy(slot.parameter) else tuple(slot.parameter.shape)
 
 
 def _check_keys(expected: Iterable[str], saved: Iterable[str], medium: str) -> None:
@@ -228,12 +215,11 @@ def _check_ties(
                 f"{checkpoint.medium}. Build the model without tying them."
             )
     first_names: dict[int, str] = {}
-    for name, slot in slots.items():
-        first = first_names.setdefault(id(slot.parameter), name)
-        patterns = [checkpoint.layers[each].pattern for each in (first, name)]
-        if patterns[0] != patterns[1] and patterns != [
-            intact_pattern(slots[first]),
-            intact_pattern(slot),
+    for name in (name for name in slots if not checkpoint.weights[name].format.is_quantized):
+        first = first_names.setdefault(id(slots[name].parameter), name)
+        saved = [checkpoint.weights[each].pattern for each in (first, name)]
+        if saved[0] != saved[1] and saved != [
+            intact_pattern(slots[each]) for each in (first, name)
         ]:
             raise CheckpointError(
                 f"layers {first!r} and {name!r} share their values in the model, so they cannot "

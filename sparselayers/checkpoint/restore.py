@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.checkpoint.capture import inner_model, plain_path
-from sparselayers.checkpoint.contents import Checkpoint, SavedInt8
+from sparselayers.checkpoint.contents import Checkpoint
 from sparselayers.checkpoint.fit import Fit, check_fit, holds_already, is_extra_state
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.pattern import trusted_pattern
 from sparselayers.core.process import finish
 from sparselayers.nn.conversion import optimizer_state
-from sparselayers.nn.conversion.change import Step, change
+from sparselayers.nn.conversion.change import Holding, Step, change, packed, steps_to_quantize
 from sparselayers.nn.conversion.convert import adapt_parents
-from sparselayers.nn.formats.int8_change import freezing, steps_to_int8
-from sparselayers.nn.formats.int8_weight import Rounded
+from sparselayers.nn.conversion.ties import tied_to
 from sparselayers.nn.slot import Slot
 
 
@@ -33,7 +32,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def convert(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Take only the checkpoint's sparse and int8 weights, and run no module's loading code."""
+    """Take only the checkpoint's sparse and quantised weights, and run no module's loading code."""
     checkpoint = checkpoint.renamed(_compiled_paths(model))
     finish(*_conversion(model, check_fit(model, checkpoint), checkpoint))
 
@@ -74,37 +73,31 @@ def _steps(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> list[Step]:
 
 
 def _conversion(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> list[Step]:
-    """The int8 weights are packed now, while a failure still leaves the model as it was."""
+    """Quantised weights are packed now, while a failure still leaves the model as it was."""
     holders: dict[object, dict[Slot, str]] = defaultdict(dict)
-    for name, slot in fit.quantized.items():
-        saved = checkpoint.quantized[name]
-        parts = (slot.parameter, saved.mask, saved.values, saved.scales, saved.factors)
-        holders[(slot.layout, *map(id, parts))][slot] = name
-    weights = []
+    for name, slot in fit.slots.items():
+        if (saved := checkpoint.weights[name]).format.is_quantized:
+            holders[slot.layout, id(slot.parameter), saved.identity][slot] = name
+    holdings: dict[Slot, Holding] = {}
     for names in holders.values():
         slot, name = next(iter(names.items()))
-        saved, source = checkpoint.quantized[name], fit.sources.get(name)
-        matrix = _rounded(saved, slot.layout.matrix_shape)
-        weights.append(freezing(list(names), matrix, fit.ties, source, saved.dtype))
-    return [*steps_to_int8(weights), lambda: _make_sparse(model, fit, checkpoint)]
-
-
-def _rounded(saved: SavedInt8, shape: tuple[int, int]) -> Rounded:
-    values, scales = saved.values.cpu(), saved.scales.cpu()
-    factors = None if saved.factors is None else saved.factors.cpu()
-    if len(values) == shape[0] * shape[1]:
-        return Rounded(None, values.view(shape), scales, factors)
-    mask = saved.mask.to_mask().reshape(shape)
-    return Rounded(mask, values.new_zeros(shape).masked_scatter_(mask, values), scales, factors)
+        saved, source, tied = (
+            checkpoint.weights[name],
+            fit.sources.get(name),
+            tied_to(slot, fit.ties),
+        )
+        holdings |= packed(list(names), saved.format, saved.quantized(), tied, source, saved.dtype)
+    return [*steps_to_quantize(holdings), lambda: _make_sparse(model, fit, checkpoint)]
 
 
 def _make_sparse(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> None:
     taken: set[int] = set()
-    for name, (slot, *tied) in fit.sparse.items():
-        if slot.is_sparse and not slot.parameter.is_meta:
+    for name, slot in fit.slots.items():
+        if slot.is_quantized or (slot.is_sparse and not slot.parameter.is_meta):
             continue
-        saved = checkpoint.layers[name]
-        pattern, values = saved.pattern, checkpoint.state[saved.keys[0]].detach().clone()
+        saved = checkpoint.weights[name]
+        pattern, values = saved.pattern, saved.values.detach().clone()
+        tied = [each for each in tied_to(slot, fit.ties) if each and not each.is_quantized]
         if id(pattern) in taken:  # only the holders of one weight may share index buffers
             pattern = trusted_pattern(pattern.crow_indices, pattern.col_indices, pattern.shape)
         taken.add(id(pattern))
@@ -116,11 +109,9 @@ def _load_tensors(model: nn.Module, checkpoint: Checkpoint) -> None:
     _materialize(model, checkpoint)
     state = model.state_dict(keep_vars=True)  # it also carries the modules' versions
     for key, tensor in checkpoint.state.items():
-        if not isinstance(tensor, Tensor):
-            state[key] = tensor
-        elif is_extra_state(key):  # it is kept as given, and may be a view of the file
-            state[key] = tensor.clone()
-        elif not holds_already(state[key], tensor):
+        if isinstance(tensor, Tensor) and is_extra_state(key):
+            state[key] = tensor.clone()  # it is kept as given, and may be a view of the file
+        elif not (isinstance(tensor, Tensor) and holds_already(state[key], tensor)):
             state[key] = tensor
     nn.Module.load_state_dict(model, state)
 

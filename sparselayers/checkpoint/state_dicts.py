@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparselayers.checkpoint.capture import plain_path, slots_by_key, unpacked_int8
-from sparselayers.checkpoint.contents import Checkpoint, SavedInt8, SavedLayer, key_of
+from sparselayers.checkpoint.capture import plain_path, slots_by_key
+from sparselayers.checkpoint.contents import Checkpoint, SavedWeight, key_of
 from sparselayers.core.errors import CheckpointError
-from sparselayers.core.matrix import SparseMatrix, check_values
-from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.positions import positions_of, sources_between
-from sparselayers.core.validation import check_value_dtype
 from sparselayers.nn.conversion.change import intact_pattern
-from sparselayers.nn.conversion.obstacles import obstacle
-from sparselayers.nn.formats.int8_change import FROZEN, why_not_int8
-from sparselayers.nn.formats.int8_weight import Int8Weight, int8_keys
-from sparselayers.nn.formats.weight import keys_of
+from sparselayers.nn.conversion.obstacles import why_not_format
+from sparselayers.nn.formats.quantized import FROZEN
+from sparselayers.nn.formats.weight import FORMATS, SparseWeight, Weight
 from sparselayers.nn.loading import is_empty_weight, shape_key
 from sparselayers.nn.slot import Slot
 
 SOURCE = "the state dict"
 _WRAPPER_PREFIX = "module."  # of DDP and DataParallel
-
-
-class _Form(Enum):
-    DENSE, SPARSE, INT8 = auto(), auto(), auto()
+_Form = type[Weight] | None  # None is dense
 
 
 @dataclass(frozen=True)
@@ -43,22 +36,15 @@ class _Place:
 
     @property
     def form(self) -> _Form:
-        slot = self.slot
-        return _Form.INT8 if slot.is_int8 else _Form.SPARSE if slot.is_sparse else _Form.DENSE
+        return type(self.slot.converted) if self.slot.converted else None
 
     @property
     def own_keys(self) -> list[str]:
         return [key_of(self.path, key) for key in self.slot.keys]
 
-    @property
-    def int8_keys(self) -> tuple[str, ...]:
-        slot = self.slot
-        return int8_keys(slot.name, slot.layout.parts if slot.kind.packs_each_part else 1)
-
     def keys(self, form: _Form) -> list[str]:
-        name = self.slot.name
-        own = {_Form.DENSE: (name,), _Form.SPARSE: keys_of(name), _Form.INT8: self.int8_keys}
-        return [key_of(self.path, key) for key in own[form]]
+        own = form.keys_for(self.slot.name, self.slot.pieces) if form else [self.slot.name]
+        return [key_of(self.path, key) for key in own]
 
     def error(self, problem: object) -> CheckpointError:
         label = self.slot.label(self.path)
@@ -76,14 +62,17 @@ class StateReader:
         for key, slot in slots_by_key(model, live).items():
             place = _Place(plain_path(key.rpartition(".")[0]), slot)
             self._holders[id(slot.parameter)].append(place)
-            if is_empty_weight(self._state.get(stock_key := place.keys(_Form.DENSE)[0])):
+            if is_empty_weight(self._state.get(stock_key := place.keys(None)[0])):
                 del self._state[stock_key]
-        self._forms = {place: form for place in self._places() if (form := self._form_of(place))}
+        self._forms: dict[_Place, _Form] = {}
+        for place in (place for holders in self._holders.values() for place in holders):
+            if found := [form for form in (None, *FORMATS.values()) if self._has(place, form)]:
+                self._forms[place] = found[-1]
         self._fill_ties()
 
     def as_saved(self) -> Checkpoint:
         for place, form in self._forms.items():
-            if (form, place.form) == (_Form.DENSE, _Form.SPARSE):
+            if form is None and place.slot.is_sparse:
                 raise place.error(
                     "it is dense in the state dict and sparse in the model. Pass rewind=True to "
                     "keep the model's patterns, or call sl.densify(model) first."
@@ -92,7 +81,7 @@ class StateReader:
 
     def conversions(self) -> Checkpoint | None:
         """The model's own state, but for the weights that must be converted to take this one."""
-        due = {place: form for place, form in self._forms.items() if form.value > place.form.value}
+        due = {place: form for place, form in self._forms.items() if _is_due(place, form)}
         dropped = {key for place in due for key in place.own_keys}
         taken = {key for place, form in due.items() for key in place.keys(form)}
         state = {key: each for key, each in self._live.items() if key not in dropped}
@@ -103,33 +92,28 @@ class StateReader:
         """The saved values in the model's own patterns, with zeros where the state has none."""
         state, layers = dict(self._state), {}
         for place, form in self._forms.items():
-            if _Form.INT8 in (form, place.form):
+            if place.slot.is_quantized or (form and form.is_quantized):
                 raise place.error(f"rewinding is for float weights, since {FROZEN}")
-            if place.form is _Form.SPARSE:
-                layer, values = self._rewound_layer(place, form)
-                tensors = [values, layer.pattern.crow_indices, layer.pattern.col_indices]
-                state.pop(layer.stock_key, None)
-                state |= zip(layer.keys, tensors, strict=True)
-                layers[layer.label] = layer
-            elif form is _Form.SPARSE:
-                layer = self._layer(place)
-                values, _, _ = map(state.pop, layer.keys)
-                dense = SparseMatrix(layer.pattern, values).to_dense()
-                state[layer.stock_key] = place.slot.layout.as_stock(dense)
+            if place.slot.is_sparse:
+                saved = self._rewound(place, form)
+                state.pop(saved.stock_key, None)
+                state |= saved.state()
+                layers[saved.label] = saved
+            elif form:
+                saved = self._saved(place, form)
+                for key in saved.keys:
+                    del state[key]
+                dense = SparseMatrix(saved.pattern, saved.values).to_dense()
+                state[saved.stock_key] = place.slot.layout.as_stock(dense)
         self._check_is_a_copy()
-        return Checkpoint(state, layers, source=SOURCE, medium="state dict")
+        return Checkpoint(state, layers, SOURCE, medium="state dict")
 
-    def _places(self) -> Iterator[_Place]:
-        return (place for holders in self._holders.values() for place in holders)
-
-    def _form_of(self, place: _Place) -> _Form | None:
+    def _has(self, place: _Place, form: _Form) -> bool:
         """A subclass may have a tensor of its own called `scales` or `values`."""
-        own = place.own_keys
-        for form in reversed(_Form):
-            keys = (key for key in place.keys(form) if key in own or key not in self._live)
-            if any(key in self._state for key in keys):
-                return form
-        return None
+        keys = place.keys(form)
+        keys = keys[1:] if form and form.is_quantized else keys  # all have the same placeholder
+        own = set(place.own_keys)
+        return any(key in self._state and (key in own or key not in self._live) for key in keys)
 
     def _fill_ties(self) -> None:
         """safetensors, and so accelerate, keep a tied tensor under only one of its names."""
@@ -137,8 +121,8 @@ class StateReader:
             saved = [place for place in holders if place in self._forms]
             for place in holders if saved else ():
                 self._forms.setdefault(place, self._forms[saved[0]])
-            for form in _Form:
-                alike = [place.keys(form) for place in holders if self._forms.get(place) is form]
+            for form in {self._forms[place] for place in saved}:
+                alike = [place.keys(form) for place in holders if self._forms[place] is form]
                 for keys in zip(*alike, strict=False):
                     self._share(keys, keys)
         converted = (place for place, form in self._forms.items() if form is not place.form)
@@ -155,15 +139,28 @@ class StateReader:
                 self._state.setdefault(key, self._state[found])
 
     def _checkpoint(self, state: dict[str, Any], forms: Mapping[_Place, _Form]) -> Checkpoint:
-        layers = [self._layer(place) for place, form in forms.items() if form is _Form.SPARSE]
-        quantized: dict[str, SavedInt8] = {}
+        weights = {}
         for holders in self._holders.values():
-            places = [place for place in holders if forms.get(place) is _Form.INT8]
-            quantized |= {saved.label: saved for saved in self._int8_weights(places)}
-            for key in (key for place in places for key in place.keys(_Form.INT8)):
-                state.pop(key, None)
-        by_label = {layer.label: layer for layer in layers}
-        return Checkpoint(state, by_label, quantized, SOURCE, medium="state dict")
+            first: SavedWeight | None = None  # holders with equal buffers go on sharing them
+            buffers: list[Tensor] = []
+            for place, form in ((each, forms.get(each)) for each in holders):
+                if form is None:
+                    continue
+                if form.is_quantized:
+                    own = self._tensors(
+                        place, place.keys(form)[1:], why_not_format(place.slot, form)
+                    )
+                    if first is None or not _are_equal(buffers, own):
+                        first, buffers = self._saved(place, form), own
+                    saved = replace(
+                        first, path=place.path, weight=place.slot.name, copy_of=self._source(place)
+                    )
+                    for key in place.keys(form):
+                        state.pop(key, None)
+                else:
+                    saved = self._saved(place, form)
+                weights[saved.label] = saved
+        return Checkpoint(state, weights, SOURCE, medium="state dict")
 
     def _tensors(self, place: _Place, keys: list[str], why_not: str | None) -> list[Tensor]:
         if why_not:
@@ -180,58 +177,43 @@ class StateReader:
                 raise place.error(f"expected {key} to be an ordinary tensor.")
         return [self._state[key].detach() for key in keys]
 
-    def _layer(self, place: _Place) -> SavedLayer:
-        slot = place.slot
-        values, crow, col = self._tensors(place, place.keys(_Form.SPARSE), obstacle(slot))
+    def _saved(self, place: _Place, form: type[Weight]) -> SavedWeight:
+        slot, keys = place.slot, place.keys(form)
+        tensors = self._tensors(place, keys[form.is_quantized :], why_not_format(slot, form))
+        if form.is_quantized:  # accelerate takes all empty tensors for one, and keeps the first
+            placeholder = self._state.get(keys[0])
+            tensors.insert(0, placeholder if isinstance(placeholder, Tensor) else slot.parameter)
         try:
-            check_value_dtype("values", values.dtype)
-            check_values(pattern := SparsityPattern(crow, col, slot.layout.matrix_shape), values)
+            return SavedWeight.of(slot, place.path, form, tensors)
         except (TypeError, ValueError) as error:
             raise place.error(error) from None
-        return SavedLayer(slot.kind.name, slot.layout.shape, place.path, slot.name, pattern)
-
-    def _int8_weights(self, places: list[_Place]) -> Iterator[SavedInt8]:
-        """For holders of one Parameter. Those with equal bytes go on sharing them."""
-        first: tuple[list[Tensor], SavedInt8] | None = None
-        for place in places:
-            slot, (placeholder, *keys) = place.slot, place.keys(_Form.INT8)
-            buffers = self._tensors(place, keys, why_not_int8(slot))
-            if first is None or not _are_equal(first[0], buffers):
-                # accelerate takes all empty tensors for one, and keeps only the first.
-                dtype = getattr(self._state.get(placeholder), "dtype", slot.parameter.dtype)
-                weight = Int8Weight(slot.layout, place.int8_keys, nnz=0)
-                try:
-                    first = buffers, unpacked_int8(slot, weight, buffers, dtype)
-                except ValueError as error:
-                    raise place.error(error) from None
-            yield replace(first[1], path=place.path, weight=slot.name, copy_of=self._source(place))
 
     def _source(self, place: _Place) -> str | None:
-        """The stock key of the float weight that an int8 one was tied to."""
-        slot = place.slot
-        source = slot.int8.source if slot.is_int8 else slot
+        """The stock key of the float weight that a quantised one was tied to."""
+        source = place.slot.converted.source if place.slot.is_quantized else place.slot
         for other in self._holders.get(id(source.parameter), ()) if source else ():
-            if self._forms.get(other) is not _Form.INT8:
-                return other.keys(_Form.DENSE)[0]
+            if not ((form := self._forms.get(other)) and form.is_quantized):
+                return other.keys(None)[0]
         return None
 
-    def _rewound_layer(self, place: _Place, form: _Form) -> tuple[SavedLayer, Tensor]:
+    def _rewound(self, place: _Place, form: _Form) -> SavedWeight:
         slot, layout = place.slot, place.slot.layout
         if (pattern := intact_pattern(slot)) is None:
             raise place.error("it has no pattern to keep. Load it without rewind=True.")
         values = self._tensors(place, place.keys(form), None)[0]
-        if form is _Form.DENSE:
+        if form is None:
             if values.shape != layout.stock_shape:
                 raise place.error(
                     f"expected a weight of shape {layout.stock_shape}, got {tuple(values.shape)}."
                 )
             values = layout.as_matrix(values).take(positions_of(pattern).to(values.device))
-        elif (saved := self._layer(place).pattern).nnz:
+        elif (saved := self._saved(place, form).pattern).nnz:
             sources = sources_between(saved, pattern.to(saved.device))
             values = torch.cat([values, values.new_zeros(1)])[sources]  # -1 takes the zero
         else:
             values = values.new_zeros(pattern.nnz)
-        return SavedLayer(slot.kind.name, layout.shape, place.path, slot.name, pattern), values
+        where = slot.kind.name, layout.shape, place.path, slot.name
+        return SavedWeight(*where, SparseWeight, pattern, {"values": values})
 
     def _check_is_a_copy(self) -> None:
         for key, own in self._live.items():
@@ -244,9 +226,14 @@ class StateReader:
                 )
 
 
+def _is_due(place: _Place, saved: _Form) -> bool:
+    """Loading makes a dense weight sparse and any weight quantised, and never the reverse."""
+    return saved is not None and saved is not place.form and (saved.is_quantized or not place.form)
+
+
 def may_convert(state: Mapping[str, Any]) -> bool:
-    """False for the state of a model that has no sparse or int8 weight. No model is looked at."""
-    endings = (keys_of("weight")[1], int8_keys("weight")[2], int8_keys("weight", pieces=2)[2])
+    """False for the state of a model whose weights are all dense. No model is looked at."""
+    endings = tuple(each.tensor_names(pieces)[-1] for each in FORMATS.values() for pieces in (1, 2))
     return any(str(key).endswith(endings) for key in state)
 
 

@@ -79,18 +79,17 @@ class _Layer:
 def _distinct_layers(checkpoint: Checkpoint) -> dict[str, _Layer]:
     """A module that a model holds under two names counts once."""
     kinds, layers = kinds_by_name(), dict[int, tuple[str, _Layer]]()
-    for name, sparse in checkpoint.layers.items():
-        values, make = checkpoint.state[sparse.keys[0]], partial(getattr, sparse, "pattern")
-        layer = _Layer(kinds[sparse.kind].layer, sparse.shape, values, make)
-        layers.setdefault(id(sparse.pattern), (name, layer))
-    for name, saved in checkpoint.quantized.items():
-        layer = _Layer(kinds[saved.kind].int8_layer, saved.shape, saved.values, saved.make_pattern)
-        layers.setdefault(id(saved.values), (name, layer))
+    for name, saved in checkpoint.weights.items():
+        cls, make = (
+            kinds[saved.kind].layer_for(None, saved.format),
+            partial(getattr, saved, "pattern"),
+        )
+        layers.setdefault(id(saved.positions), (name, _Layer(cls, saved.shape, saved.values, make)))
     return dict(layers.values())
 
 
 def _facts(checkpoint: Checkpoint, layers: Mapping[str, _Layer]) -> dict[str, Any]:
-    keys = {key for layer in checkpoint.layers.values() for key in layer.keys}
+    keys = {key for layer in checkpoint.weights.values() for key in layer.keys}
     others = {id(tensor): tensor for key, tensor in checkpoint.state.items() if key not in keys}
     dense = [*others.values(), *(each.values for each in layers.values() if not each.is_sparse)]
     sparse = [layer for layer in layers.values() if layer.is_sparse]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sparselayers.nn.formats.int8_weight import by_input, rounded
+from sparselayers.nn.formats.int8 import by_input, rounded
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.batches import evaluating, token_masks, try_batch
 from sparselayers.pruning.calibration.capture import capture_products
@@ -133,7 +133,7 @@ def _squared_error(piece: Tensor, rows: Tensor, factors: Tensor) -> float:
 
 def _round_rows(matrix: Tensor) -> Tensor:
     result = rounded(matrix, None)
-    return result.integers * result.scales.unsqueeze(1)
+    return result.values * result.extras["scales"].unsqueeze(1)
 
 
 def _weight_sizes(piece: Tensor) -> tuple[Tensor, bool]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.inference.input_factors import has_uneven_columns
+from sparselayers.nn.conversion.change import Holding, Holdings, trying
 from sparselayers.nn.conversion.convert import adapt_parents
-from sparselayers.nn.formats.int8_change import Freezing, run_in_int8
 from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.pruning.calibration.batches import evaluating, random_subset
 from sparselayers.pruning.fidelity.outputs import outputs_of
@@ -31,10 +31,9 @@ def why_slower(slot: Slot) -> str | None:
     return None
 
 
-def is_larger(weight: Freezing) -> bool:
-    module, keys = weight.slots[0].module, weight.slots[0].keys
-    in_float = sum(getattr(module, key).nbytes for key in keys)
-    return sum(each.nbytes for each in weight.buffers) > in_float + _PADDING_BYTES
+def is_larger(slot: Slot, holding: Holding) -> bool:
+    in_float = sum(getattr(slot.module, key).nbytes for key in slot.keys)
+    return sum(each.nbytes for each in holding.buffers) > in_float + _PADDING_BYTES
 
 
 def input_layers(model: nn.Module) -> Iterator[Slot]:
@@ -74,35 +73,31 @@ class OutputError:
     """Measures how far int8 layers move a model's outputs, on some of the batches."""
 
     def __init__(self, model: nn.Module, batches: list[Any]) -> None:
-        self._model, self._batches, self._numbers, outputs = model, batches, [], []
-        for number in torch.randperm(
-            len(batches), generator=torch.Generator(), device="cpu"
-        ).tolist():
-            self._numbers.append(number)
-            outputs.append(self._outputs(number))
-            if sum(min(map(len, each)) for each in outputs) >= _ROWS:
+        self._model, self._batches = model, batches
+        self._expected: dict[int, list[Tensor]] = {}  # by the number of the batch
+        order = torch.randperm(len(batches), generator=torch.Generator(), device="cpu")
+        for number in order.tolist():
+            self._expected[number] = self._outputs(number)
+            if sum(min(map(len, each)) for each in self._expected.values()) >= _ROWS:
                 break
-        self._expected = outputs
 
-    def harmful(self, units: Sequence[Sequence[Freezing]]) -> list[Freezing]:
+    def harmful(self, units: Sequence[Holdings]) -> list[Slot]:
         """The weights of the units that exceed the tolerance on their own, found by bisection."""
-        weights = [weight for unit in units for weight in unit]
-        if not weights or self._error(weights) <= _TOLERANCE:
+        holdings = {slot: each for unit in units for slot, each in unit.items()}
+        if not holdings or self._error(holdings) <= _TOLERANCE:
             return []
         half = len(units) // 2
-        return self.harmful(units[:half]) + self.harmful(units[half:]) if half else weights
+        return self.harmful(units[:half]) + self.harmful(units[half:]) if half else list(holdings)
 
-    def _error(self, weights: Sequence[Freezing]) -> float:
-        def run() -> list[list[Tensor]]:
-            adapt_parents(self._model)
-            return [self._outputs(number) for number in self._numbers]
-
+    def _error(self, holdings: Holdings) -> float:
         try:
-            found = run_in_int8(weights, run)
+            with trying(holdings):
+                adapt_parents(self._model)
+                found = [self._outputs(number) for number in self._expected]
         finally:
             adapt_parents(self._model)
         pairs: dict[tuple[int, int], list[Tensor]] = {}
-        for outputs, expected in zip(found, self._expected, strict=True):
+        for outputs, expected in zip(found, self._expected.values(), strict=True):
             if [each.shape for each in outputs] != [each.shape for each in expected]:
                 return math.inf
             for place, pair in enumerate(zip(outputs, expected, strict=True)):

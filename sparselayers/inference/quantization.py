@@ -11,7 +11,7 @@ from torch import nn
 
 from sparselayers.core.positions import mask_of
 from sparselayers.core.process import finish
-from sparselayers.inference.input_factors import InputSample, input_factors, sample_inputs
+from sparselayers.inference.input_factors import input_factors, sample_inputs
 from sparselayers.inference.int8_harm import (
     OutputError,
     input_layers,
@@ -20,11 +20,12 @@ from sparselayers.inference.int8_harm import (
     why_slower,
 )
 from sparselayers.nn.conversion.adapters import adapters, refuse_masked_adapters
+from sparselayers.nn.conversion.change import Holding, Holdings, packed, steps_to_quantize
 from sparselayers.nn.conversion.convert import adapt_parents, check_is_module
 from sparselayers.nn.conversion.kinds import KINDS
-from sparselayers.nn.conversion.ties import find_ties
-from sparselayers.nn.formats.int8_change import Freezing, freezing, steps_to_int8, why_not_int8
-from sparselayers.nn.formats.int8_weight import Rounded, rounded
+from sparselayers.nn.conversion.obstacles import why_not_format
+from sparselayers.nn.conversion.ties import find_ties, tied_to
+from sparselayers.nn.formats.int8 import Int8Weight, rounded
 from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.pruning.calibration import as_batches
@@ -52,9 +53,8 @@ def quantize(model: _Model, *, dense: bool = False, calibration: Any = None) -> 
     Raises:
         ValueError: The model has no layer to quantise, a weight is not finite, or a batch fails.
 
-    >>> import torch
     >>> model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
-    >>> type(quantize(model, dense=True, calibration=torch.randn(32, 64))[0]).__name__
+    >>> type(sl.quantize(model, dense=True, calibration=torch.randn(32, 64))[0]).__name__
     'Int8Linear'
     """
     check_is_module(model)
@@ -68,7 +68,7 @@ def quantize(model: _Model, *, dense: bool = False, calibration: Any = None) -> 
     for slot in names:
         holders[id(slot.parameter)].append(slot)
     taken, left = _select(inner, names, holders, dense)
-    if not taken and any(slot.is_int8 for slot in names):
+    if not taken and any(slot.is_quantized for slot in names):
         return model
     if not taken:
         raise ValueError(_why_nothing(left, names, dense))
@@ -77,7 +77,7 @@ def quantize(model: _Model, *, dense: bool = False, calibration: Any = None) -> 
     weights = _packed_weights(inner, taken, holders, batches, left)
     if left:
         warnings.warn(f"sl.quantize leaves in float: {_listed(left, names)}.", stacklevel=2)
-    finish(*steps_to_int8(weights), lambda: adapt_parents(inner))
+    finish(*steps_to_quantize(weights), lambda: adapt_parents(inner))
     return model
 
 
@@ -87,25 +87,28 @@ def _packed_weights(
     holders: Mapping[int, list[Slot]],
     batches: list[Any] | None,
     left: dict[Slot, str],
-) -> list[Freezing]:
+) -> Holdings:
     """Those of `taken` that gain from int8. The others are added to `left`."""
     left |= {slot: reason for slot in taken if (reason := why_slower(slot))}
     groups = _same_matrix([slot for slot in taken if slot not in left])
     samples = sample_inputs(model, groups, batches) if batches else {}
     ties, chosen, first_layers = find_ties(model), set(taken), set(input_layers(model))
-    weights = []
+    holdings: dict[Slot, Holding] = {}
     for group in groups:
-        if group[0] not in samples and first_layers.intersection(group) and may_be_raw(group[0]):
-            left[group[0]] = _RAW
-        source = next((s for s in holders[id(group[0].parameter)] if s not in chosen), None)
-        matrix = _rounded(group[0], samples.get(group[0], {}))
-        weights.append(freezing(group, matrix, ties, source))
-        if is_larger(weights[-1]):
-            left[group[0]] = "it would be larger in int8"
+        first = group[0]
+        if first not in samples and first_layers.intersection(group) and may_be_raw(first):
+            left[first] = _RAW
+        source = next((s for s in holders[id(first.parameter)] if s not in chosen), None)
+        matrix = first.layout.as_matrix(first.stock_tensor().detach())
+        factors = input_factors(first, matrix, samples.get(first, {}))
+        integers = rounded(matrix, mask_of(first.pattern) if first.is_sparse else None, factors)
+        holdings |= packed(group, Int8Weight, integers, tied_to(first, ties), source)
+        if is_larger(first, holdings[first]):
+            left[first] = "it would be larger in int8"
     if batches:
-        for weight in OutputError(model, batches).harmful(_units(weights, left)):
-            left[weight.slots[0]] = "int8 would change the model's outputs by over 5%"
-    return [weight for unit in _units(weights, left) for weight in unit]
+        for slot in OutputError(model, batches).harmful(_units(holdings, left)):
+            left[slot] = "int8 would change the model's outputs by over 5%"
+    return {slot: each for unit in _units(holdings, left) for slot, each in unit.items()}
 
 
 def _select(
@@ -117,11 +120,11 @@ def _select(
     for slot in names:
         is_pruned = bool(sparse_weights(slot.module))
         is_asked = dense and not slot.kind.is_table and slot.module not in trained
-        if slot.is_int8 or not (is_pruned or is_asked):
+        if slot.is_quantized or not (is_pruned or is_asked):
             continue
-        if reason := why_not_int8(slot):
+        if reason := why_not_format(slot, Int8Weight):
             left[slot] = reason
-        elif not (is_pruned or slot.kind.gains_from_dense_int8):
+        elif not (is_pruned or slot.kind.gains_unpruned):
             left[slot] = f"{slot.kind.rule_type} layers are quantised only once they are pruned"
         elif not is_pruned and slot.module in spared:
             left[slot] = spared[slot.module].replace("`all`", "it")
@@ -144,16 +147,15 @@ def _same_matrix(slots: list[Slot]) -> list[list[Slot]]:
     return list(groups.values())
 
 
-def _units(weights: list[Freezing], left: Mapping[Slot, str]) -> list[list[Freezing]]:
-    """Weights that have a module in common turn int8 together, unless one of them is left."""
-    by_module: dict[nn.Module, dict[int, Freezing]] = {}
-    for weight in weights:
-        unit = {id(weight): weight}
-        for slot in weight.slots:
-            unit |= by_module.get(slot.module, {})
-        by_module |= {slot.module: unit for each in unit.values() for slot in each.slots}
-    units = {id(unit): list(unit.values()) for unit in by_module.values()}.values()
-    return [unit for unit in units if not any(s in left for each in unit for s in each.slots)]
+def _units(holdings: Holdings, left: Mapping[Slot, str]) -> list[Holdings]:
+    """Slots with a module or a weight in common turn int8 together, unless one of them is left."""
+    units: dict[object, Holdings] = {}  # by each module and placeholder in them
+    for slot, holding in holdings.items():
+        unit = {**units.get(slot.module, {}), **units.get(id(holding.parameter), {}), slot: holding}
+        for each, own in unit.items():
+            units[each.module] = units[id(own.parameter)] = unit
+    distinct = {id(unit): unit for unit in units.values()}.values()
+    return [unit for unit in distinct if left.keys().isdisjoint(unit)]
 
 
 def _check_weight(slot: Slot, name: str) -> None:
@@ -168,12 +170,6 @@ def _check_weight(slot: Slot, name: str) -> None:
             f"expected finite weights to quantise, got {values[~is_finite][0]} in {name!r}. "
             "Nothing was changed."
         )
-
-
-def _rounded(slot: Slot, samples: Mapping[int, InputSample]) -> Rounded:
-    matrix = slot.layout.as_matrix(slot.stock_tensor().detach())
-    mask = mask_of(slot.pattern) if slot.is_sparse else None
-    return rounded(matrix, mask, input_factors(slot, matrix, samples))
 
 
 def _why_nothing(left: Mapping[Slot, str], names: Mapping[Slot, str], dense: bool) -> str:

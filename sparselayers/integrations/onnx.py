@@ -19,7 +19,7 @@ from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.device_hooks import is_offloaded
 from sparselayers.nn.conversion.kinds import STOCK_CLASS
 from sparselayers.nn.conversion.stock_view import as_stock, dense_weight
-from sparselayers.nn.slot import Slot, int8_slots, sparse_slots
+from sparselayers.nn.slot import Slot, quantized_slots, sparse_slots
 
 # torch.onnx.export's options that decide how the weights are stored, or rule out its graph object.
 _FIXED_OPTIONS = {"dynamo": True, "export_params": True, "keep_initializers_as_inputs": False}
@@ -136,7 +136,7 @@ def _store_sparsely(graph: Any, weight: Any, prefix: str) -> bool:
 @contextlib.contextmanager
 def _exportable(model: nn.Module) -> Iterator[None]:
     refuse_masked_adapters(model, "export")
-    quantized = list(int8_slots(model))
+    quantized = list(quantized_slots(model))
     for path, slot in (*sparse_slots(model), *quantized):
         if reason := _why_not_exportable(slot):
             raise ValueError(

@@ -1,5 +1,6 @@
 """Layers whose weights are sparse."""
 
+from sparselayers.nn.formats import int8  # noqa: F401  (it registers a format)
 from sparselayers.nn.layers import experts, transformers_conv1d  # noqa: F401  (they register kinds)
 from sparselayers.nn.layers.attention import SparseMultiheadAttention
 from sparselayers.nn.layers.bmm import SparseBmm

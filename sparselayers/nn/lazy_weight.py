@@ -1,4 +1,4 @@
-"""The `.weight` of a sparse or int8 layer, for parents that read it rather than call the layer."""
+"""The `.weight` of a converted layer, for parents that read it rather than call the layer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from sparselayers.core.torch_compat import (
     version_of,
 )
 from sparselayers.functional.attention import multi_head_attention_forward
-from sparselayers.nn.formats.int8_change import FROZEN
+from sparselayers.nn.formats.quantized import FROZEN
 from sparselayers.nn.slot import Slot
 
 
@@ -172,7 +172,7 @@ def _has_weight(operands: Any) -> bool:
 
 
 def _refuse(weight: LazyWeight, if_sparse: str) -> NoReturn:
-    raise RuntimeError(FROZEN if weight._slot.is_int8 else if_sparse)
+    raise RuntimeError(FROZEN if weight._slot.is_quantized else if_sparse)
 
 
 def _version(tensor: Tensor) -> int:

@@ -1,7 +1,8 @@
-"""The sparse weights' part of `state_dict` and `load_state_dict`."""
+"""The converted weights' part of `state_dict` and `load_state_dict`."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.torch_compat import holds_data
-from sparselayers.nn.conversion.change import change, install, intact_pattern
-from sparselayers.nn.formats.weight import sparse_weights
+from sparselayers.core.process import finish
+from sparselayers.core.torch_compat import holds_data, lasting_tensors
+from sparselayers.nn.conversion.change import Step, change, install, intact_pattern
+from sparselayers.nn.formats.quantized import FROZEN
+from sparselayers.nn.formats.weight import SparseWeight, weights_of
 from sparselayers.nn.slot import Slot
 
 
@@ -21,7 +24,7 @@ def shape_key(name: str) -> str:
 
 
 def empty_weight(slot: Slot) -> Tensor:
-    """What a state dict holds under the stock key of a sparse or int8 weight.
+    """What a state dict holds under the stock key of a sparse or quantised weight.
 
     A loader that skips unknown keys would leave a dense layer random. This shape makes it raise.
     """
@@ -45,39 +48,76 @@ def load_weights(
     missing: list[str],
     errors: list[str],
 ) -> dict[str, Any] | None:
-    """Check all of a module's saved state, then take its patterns. Gives what is left to load."""
-    weights, patterns = sparse_weights(module), {}
+    """Check all of a module's saved state, then take its buffers. Gives what is left to load."""
+    weights, patterns, steps = weights_of(module), {}, []
     assign = metadata.get("assign_to_params_buffers", False)
     try:
         for name, weight in weights.items():
-            keys = [prefix + key for key in weight.keys]
-            absent, shape = [key for key in keys if key not in state], weight.layout.shape
-            if prefix + name in state and not is_empty_weight(state[prefix + name]):
-                raise ValueError(
-                    f"{name} is dense in the state dict and sparse in the model. Call "
-                    "sl.densify(model) first, or sl.load_state_dict(model, state, rewind=True). "
-                    "To resume a run of sparselayers 0.1, add `version: 1` to its recipe."
-                )
-            if absent == keys:
-                missing += keys[1:]
-            elif absent:  # values without their indices would land on another pattern's positions
-                missing += absent
-                raise ValueError(f"{', '.join(keys)} load only together; {absent[0]} is missing.")
-            elif (saved := tuple(metadata.get(shape_key(name), shape))) != shape:
-                raise ValueError(f"expected a weight of shape {shape}, got one saved as {saved}.")
+            slot, shape = Slot(module, name), weight.layout.shape
+            if not (saved := _saved_tensors(slot, state, prefix, missing)):
+                continue
+            if (found := tuple(metadata.get(shape_key(name), shape))) != shape:
+                raise ValueError(f"expected a weight of shape {shape}, got one saved as {found}.")
+            if weight.is_quantized:
+                steps += _repacking(slot, saved, assign)
             else:
-                crow, col = state[keys[1]], state[keys[2]]
-                patterns[name] = SparsityPattern(crow, col, weight.layout.matrix_shape)
+                patterns[name] = SparsityPattern(saved[1], saved[2], weight.layout.matrix_shape)
         sizes = {weights[name].keys[0]: (pattern.nnz,) for name, pattern in patterns.items()}
-        for key, own in module.named_parameters(recurse=False) if patterns else ():
+        for key, own in module.named_parameters(recurse=False) if patterns or steps else ():
             _check(key, state.get(prefix + key, own), sizes.get(key, own.shape), assign, own)
         for name, pattern in patterns.items():
             _take(Slot(module, name), pattern, state[prefix + weights[name].keys[0]], assign)
     except (TypeError, ValueError) as error:
-        errors.append(f"While loading {keys[0]}: {error}")
+        errors.append(f"While loading {prefix}{weights[name].keys[0]}: {error}")
         return None
+    finish(*steps)
     taken = {prefix + key for name, weight in weights.items() for key in (name, *weight.keys[1:])}
     return {key: value for key, value in state.items() if key not in taken}
+
+
+def _saved_tensors(
+    slot: Slot, state: Mapping[str, Any], prefix: str, missing: list[str]
+) -> list[Any]:
+    """Those that make up the weight, or none if the state has none."""
+    name, is_quantized = slot.name, slot.is_quantized
+    is_dense = prefix + name in state and not is_empty_weight(state[prefix + name])
+    if is_quantized and (is_dense or prefix + SparseWeight.keys_for(name)[0] in state):
+        raise ValueError(f"the state has a float weight, and {FROZEN}")
+    if is_dense:
+        raise ValueError(
+            f"{name} is dense in the state dict and sparse in the model. Call "
+            "sl.densify(model) first, or sl.load_state_dict(model, state, rewind=True). "
+            "To resume a run of sparselayers 0.1, add `version: 1` to its recipe."
+        )
+    keys = [prefix + key for key in (slot.keys[1:] if is_quantized else slot.keys)]
+    absent = [key for key in keys if key not in state]
+    if 0 < len(absent) < len(keys):  # values would land on another pattern's positions
+        missing += absent
+        raise ValueError(f"{', '.join(keys)} load only together; {absent[0]} is missing.")
+    missing += [prefix + key for key in slot.keys[1:] if absent]
+    return [] if absent else [state[key] for key in keys]
+
+
+def _repacking(slot: Slot, saved: list[Any], assign: bool) -> list[Step]:
+    """Give a quantised weight and its other holders the buffers of a state dict."""
+    weight = slot.converted
+    if all(map(operator.is_, saved, weight.buffers_in(slot.module))):
+        return []
+    for key, each in zip(weight.keys[1:], saved, strict=True):
+        if not isinstance(each, Tensor) or each.is_meta or each.layout != torch.strided:
+            raise ValueError(f"expected {key} to be an ordinary tensor that holds data.")
+    with lasting_tensors():
+        # Packed anew, since unpacking does not check what the kernels derive from the matrix.
+        matrix, device = weight.unpack(saved), (saved[0] if assign else slot.parameter).device
+        buffers, nnz = [each.to(device) for each in weight.pack(matrix)], matrix.nnz
+
+    def take() -> None:
+        for holder in slot.holders():
+            holder.module._buffers.update(zip(holder.keys[1:], buffers, strict=True))
+            holder.converted.nnz = nnz
+        weight.prepare(slot.module)
+
+    return [take]
 
 
 def _check(key: str, saved: Any, shape: tuple[int, ...], assign: bool, own: Tensor) -> None:

@@ -1,11 +1,11 @@
-"""What every module with sparse weights shares: their products and their life cycle."""
+"""The base of every module with sparse or quantised weights: its products and its life cycle."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,18 +15,16 @@ from sparselayers.core.interop.stacking import unstacked
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import (
     SparsityPattern,
-    derived,
-    is_stand_in,
     trusted_pattern,
     verify,
-    verify_for_kernel,
 )
 from sparselayers.core.positions import random_pattern
 from sparselayers.core.validation import as_matrix_shape, check_value_dtype, nnz_for
-from sparselayers.functional.linear import linear_of
 from sparselayers.nn.conversion import convert, events
-from sparselayers.nn.conversion.change import install
-from sparselayers.nn.formats.weight import UNSET, SparseWeight, sparse_weights
+from sparselayers.nn.conversion.change import install, register_quantized
+from sparselayers.nn.conversion.kinds import STOCK_CLASS
+from sparselayers.nn.formats.quantized import FROZEN
+from sparselayers.nn.formats.weight import SparseWeight, Weight, weights_of
 from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.loading import empty_weight, is_empty_weight, load_weights, shape_key
 from sparselayers.nn.slot import Slot
@@ -39,11 +37,18 @@ Observer = Callable[[Tensor | None, Tensor, int | None], Tensor]
 
 
 class SparseModule(nn.Module):
-    """A kind's layer. Any of its weights may be sparse, and `_product` multiplies by either."""
+    """The base of every layer with sparse or int8 weights. It is not meant to be built directly.
 
-    _sparse_weights: Mapping[str, SparseWeight] = {}
+    `nnz` counts the weights that a layer stores, and `sparsity` is the share that it does not.
+
+    >>> isinstance(sl.quantize(sl.SparseLinear(64, 64)), sl.SparseModule)
+    True
+    """
+
+    _sparse_weights: Mapping[str, Any] = {}  # of one format; the others are dense
     _draw = staticmethod(random_pattern)
     _observers: Mapping[str, tuple[Observer, ...]] = {}
+    _caches: Sequence[str] = ()  # the attributes that `_pattern_changed` sets
 
     @classmethod
     def from_dense(cls: type[_Module], source: nn.Module, sparsity: float | None = None) -> _Module:
@@ -54,6 +59,30 @@ class SparseModule(nn.Module):
         """A copy as the stock module."""
         return convert.stock_copy(self)
 
+    @property
+    def nnz(self) -> int:
+        return sum([slot.converted.nnz_in(slot.module) for _, slot in self._slots()])
+
+    @property
+    def sparsity(self) -> float:
+        numel = sum([math.prod(slot.layout.shape) for _, slot in self._slots()])
+        return 1 - self.nnz / numel if numel else 0.0
+
+    def to_dense(self) -> Any:
+        """The weight as an ordinary tensor, outputs first, or a dict if there are several.
+
+        Gradients reach the values through it.
+        """
+        if "weight" in self._sparse_weights:
+            return self._dense("weight")
+        return {slot.label(path): slot.module._dense(slot.name) for path, slot in self._slots()}
+
+    def extra_repr(self) -> str:
+        return f"nnz={self.nnz}, sparsity={self.sparsity:.4g}"
+
+    def _slots(self) -> Iterable[tuple[str, Slot]]:
+        return [("", Slot(self, name)) for name in self._sparse_weights]
+
     def _product(
         self, name: str, input: Tensor, bias: Tensor | None = None, part: int | None = None
     ) -> Tensor:
@@ -61,24 +90,23 @@ class SparseModule(nn.Module):
 
         A layer with another product overrides this.
         """
-        weight, observe = self._sparse_weights.get(name), None
-        if self._observers:
-            observe = functools.partial(self._observed, name, input, part=part)
+        weight: Any = self._sparse_weights.get(name)
         if weight is None:
-            layout, stock = Slot(self, name).layout, getattr(self, name)
-            output = nn.functional.linear(input, layout.as_matrix(stock, part), bias)
-            return output if observe is None else observe(output)
-        pattern, values = weight.pattern_in(self), weight.values_in(self)
-        if part is not None:
-            pattern, values = part_of(self._parts_of(name, pattern), values, part)
-        return linear_of(input, pattern, values, bias, None, weight.backend, observe)
+            matrix = Slot(self, name).layout.as_matrix(getattr(self, name), part)
+            return self._observed(name, input, nn.functional.linear(input, matrix, bias), part)
+        if not self._observers:
+            return weight.linear(self, input, bias, part)
+        observer = functools.partial(self._observed, name, input, part=part)
+        return weight.linear(self, input, bias, part, observer)
 
-    def _parts_of(self, name: str, pattern: SparsityPattern) -> Sequence[SparsityPattern]:
+    def _parts_of(
+        self, weight: SparseWeight, pattern: SparsityPattern
+    ) -> Sequence[SparsityPattern]:
         """The equal runs of rows of a real pattern."""
-        return unstacked(pattern, self._sparse_weights[name].layout.parts)
+        return unstacked(pattern, weight.layout.parts)
 
     def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
-        """What computes `function(input, weight, ...)` sparsely, given all but the weight."""
+        """What computes `function(input, weight, ...)` in its format, given all but the weight."""
         layout = self._sparse_weights[name].layout
         is_own = function is nn.functional.linear and not layout.is_transposed
         is_own = is_own and layout.shape == layout.matrix_shape
@@ -96,8 +124,8 @@ class SparseModule(nn.Module):
         return SparseMatrix(weight.pattern_in(self), weight.values_in(self))
 
     def _dense(self, name: str) -> Tensor:
-        matrix = self._observed(name, None, self._matrix(name).to_dense())
-        return matrix.view(self._sparse_weights[name].layout.shape)
+        weight = self._sparse_weights[name]
+        return self._observed(name, None, weight.matrix_in(self)).view(weight.layout.shape)
 
     def _stock_weight(self, name: str) -> Tensor:
         return self._sparse_weights[name].layout.as_stock(self._dense(name))
@@ -137,19 +165,26 @@ class SparseModule(nn.Module):
     def _pattern_changed(self, name: str) -> None:
         """For a layer that keeps something made from a pattern."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        weights = sparse_weights(self)
-        if name in vars(self).get("_awaited_copies", ()):
-            value = self._in_place_of_copy(name, value.device)
+    def __getattr__(self, name: str) -> Any:
+        """Each weight can be read under its stock name."""
+        weights = weights_of(self)
         if name in weights:
-            if isinstance(value, LazyWeight) and value._slot in Slot(self, name).holders():
-                return  # they are tied already
-            if is_empty_weight(value):
-                return  # torch.func.functional_call was given a state dict
-            raise AttributeError(
-                f"a {type(self).__name__} has no {name} to assign or tie. Set its "
-                f".{weights[name].keys[0]}, or make a new layer with from_dense."
-            )
+            is_traced = torch.compiler.is_compiling()
+            return self._stock_weight(name) if is_traced else LazyWeight(Slot(self, name))
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            quantized = [each for each in weights if weights[each].is_quantized]
+            if name in [SparseWeight.keys_for(each)[0] for each in quantized]:
+                raise AttributeError(f"{error}: {FROZEN}") from None
+            raise
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if receive := vars(self).get("_awaited_copies", {}).pop(name, None):
+            value = receive(name, value)
+        if name in (weights := weights_of(self)):
+            _check_assignment(Slot(self, name), value)
+            return
         super().__setattr__(name, value)
         for weight in weights.values():
             if name == weight.keys[0]:
@@ -157,67 +192,73 @@ class SparseModule(nn.Module):
 
     def _replicate_for_data_parallel(self) -> Any:
         """nn.DataParallel makes replicas at every step, and then assigns them copied buffers."""
-        replica = super()._replicate_for_data_parallel()
-        weights: dict[str, SparseWeight] = {}
-        awaited: dict[str, tuple[SparseWeight, SparsityPattern]] = {}
-        for name, weight in self._sparse_weights.items():
-            weights[name] = copy.copy(weight)
-            weights[name].backend, pattern = weight.backend, weight.pattern_in(self)
-            verify_for_kernel(pattern)
-            awaited |= dict.fromkeys(weight.keys[1:], (weights[name], pattern))
+        replica, awaited = super()._replicate_for_data_parallel(), dict[str, Any]()
+        weights = {name: copy.copy(weight) for name, weight in self._sparse_weights.items()}
+        for weight in weights.values():
+            awaited |= dict.fromkeys(weight.keys[1:], weight.receiver(self))
         vars(replica).update(_sparse_weights=weights, _awaited_copies=awaited)
         return replica
 
-    def _in_place_of_copy(self, key: str, device: torch.device) -> Tensor:
-        """A replica's indices, which are checked and transposed once for each device."""
-        weight: SparseWeight
-        weight, original = vars(self)["_awaited_copies"].pop(key)
-        pattern: SparsityPattern = original
-        if device != original.device:
-            pattern = derived(original, ("on", device), lambda: original.to(device))
-        weight.pattern = None if is_stand_in(pattern) else pattern
-        return pattern.crow_indices if key == weight.keys[1] else pattern.col_indices
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Indices follow a change of device, and nothing else: .type() would cast them."""
+        """The buffers follow a change of device, and nothing else: a cast would spoil them."""
         slots = [Slot(self, name) for name in self._sparse_weights]
         before = [(slot.parameter.device, slot.parameter.dtype) for slot in slots]
-        self._without_indices(functools.partial(nn.Module._apply, self, fn, recurse))
+        self._without_buffers(functools.partial(nn.Module._apply, self, fn, recurse))
         for slot, earlier in zip(slots, before, strict=True):
-            weight, col = slot.sparse, getattr(self, slot.sparse.keys[2])
+            weight, buffers = slot.converted, slot.converted.buffers_in(self)
             weight.note_holder(self)
             if earlier != (slot.parameter.device, slot.parameter.dtype):
                 weight.backend = AUTO
-            if (device := fn(col.new_empty(0)).device) == col.device:
+            if (device := fn(buffers[-1].new_empty(0)).device) == buffers[-1].device:
                 continue
-            if not (col.is_meta or weight.is_unset_in(self)):
+            if slot.is_sparse and not (buffers[-1].is_meta or weight.is_unset_in(self)):
                 install(slot, slot.pattern.to(device))
                 continue
             weight.pattern = None
-            for key in weight.keys[1:]:
-                self._buffers[key] = torch.full_like(getattr(self, key), UNSET, device=device)
+            for key, own in zip(weight.keys[1:], buffers, strict=True):
+                # The products refuse unset buffers, until a state is loaded.
+                unset = torch.full_like(own, weight.unset, device=device) if own.is_meta else own
+                self._buffers[key] = unset.to(device)
         return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if "_is_generated" in vars(type(self)):
+            return SparseModule, (), self.__getstate__()
+        return super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
         self._verify()
-        weights = {name: copy.copy(weight) for name, weight in self._sparse_weights.items()}
-        return {**super().__getstate__(), "_sparse_weights": weights, "_observers": {}}
+        weights = {name: weight.to_plain() for name, weight in self._sparse_weights.items()}
+        state = {**super().__getstate__(), "_sparse_weights": weights}
+        return {
+            key: each for key, each in state.items() if key not in ("_observers", *self._caches)
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
-        self._buffers = dict(self._buffers)  # a shallow copy shares the original's
+        # Earlier pickles hold the objects themselves, and int8 ones under another name.
+        saved = vars(self).pop("_int8_weights", self._sparse_weights).items()
+        weights = {name: w if isinstance(w, Weight) else Weight.from_plain(w) for name, w in saved}
+        # A shallow copy would share the original's dict of buffers.
+        vars(self).update(_sparse_weights=weights, _buffers=dict(self._buffers))
+        if type(self) is SparseModule and weights:
+            format = type(next(iter(weights.values())))
+            self.__class__ = Slot(self).kind.layer_for(state[STOCK_CLASS], format)
         for name, weight in self._sparse_weights.items():
-            crow, col = (getattr(self, key) for key in weight.keys[1:])
+            weight.source = Slot(*weight.source) if weight.source else None
             weight.note_holder(self)
-            if not (col.is_meta or weight.is_unset_in(self)):
-                install(Slot(self, name), SparsityPattern(crow, col, weight.layout.matrix_shape))
+            if weight.is_quantized:
+                register_quantized(Slot(self, name))
+            elif not ((indices := weight.buffers_in(self))[1].is_meta or weight.is_unset_in(self)):
+                pattern = SparsityPattern(indices[0], indices[1], weight.layout.matrix_shape)
+                install(Slot(self, name), pattern)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._verify()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
         for name, weight in self._sparse_weights.items():
-            metadata[shape_key(name)] = weight.layout.shape  # the indices tell only the rows
+            metadata[shape_key(name)] = weight.layout.shape  # the buffers tell too little of it
             if not keep_vars:
                 destination[prefix + name] = empty_weight(Slot(self, name))
 
@@ -225,30 +266,36 @@ class SparseModule(nn.Module):
         state, prefix, metadata, _, missing, _, errors = arguments
         if (rest := load_weights(self, state, prefix, metadata, missing, errors)) is not None:
             load = functools.partial(super()._load_from_state_dict, rest, *arguments[1:])
-            self._without_indices(load)
+            self._without_buffers(load)
 
     def _verify(self) -> None:
         for weight in self._sparse_weights.values():
             if weight.pattern is not None:
                 verify(weight.pattern)
 
-    def _without_indices(self, action: Callable[[], object]) -> None:
-        """Keep nn.Module from casting or overwriting the index buffers."""
+    def _without_buffers(self, action: Callable[[], object]) -> None:
+        """Keep nn.Module from casting or overwriting the weights' buffers."""
         buffers = self._buffers
-        indices = {key: buffers[key] for w in self._sparse_weights.values() for key in w.keys[1:]}
+        own = {key: buffers[key] for w in self._sparse_weights.values() for key in w.keys[1:]}
         try:
-            buffers |= dict.fromkeys(indices)
+            buffers |= dict.fromkeys(own)
             action()
         finally:
-            buffers |= indices  # no call, which Ctrl-C could keep from starting
+            buffers |= own  # no call, which Ctrl-C could keep from starting
 
 
-def part_of(
-    patterns: Sequence[SparsityPattern], values: Tensor, part: int
-) -> tuple[SparsityPattern, Tensor]:
-    """One of the patterns that a weight's is stacked from, and its share of the values."""
-    start = sum([each.nnz for each in patterns[:part]])
-    return patterns[part], values[start : start + patterns[part].nnz]
+def _check_assignment(slot: Slot, value: Any) -> None:
+    """Only what changes nothing may be assigned to a weight's stock name."""
+    is_lazy, source = isinstance(value, LazyWeight), slot.converted.source
+    given = value._slot.parameter if is_lazy else value
+    # transformers ties a head to its table again at any occasion.
+    is_tied = (is_lazy and given is slot.parameter) or (source and given is source.parameter)
+    if not (is_tied or is_empty_weight(value)):  # as when functional_call is given a state dict
+        advice = f". Set its .{slot.key}, or make a new layer with from_dense."
+        raise AttributeError(
+            f"a {type(slot.module).__name__} has no {slot.name} to assign or tie"
+            + (f": {FROZEN}" if slot.is_quantized else advice)
+        )
 
 
 def observe(slot: Slot, observer: Observer) -> Callable[[], None]:

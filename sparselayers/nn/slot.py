@@ -1,4 +1,4 @@
-"""One weight of one module, seen alike whether it is dense, masked, sparse or int8."""
+"""One weight of one module, seen alike whether it is dense, masked, sparse or quantised."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.nn.conversion.kinds import Kind, kind_of
-from sparselayers.nn.formats.int8_weight import Int8Weight, int8_weights
-from sparselayers.nn.formats.weight import Layout, SparseWeight, sparse_weights
+from sparselayers.nn.formats.weight import Layout, SparseWeight, weights_of
 
 
 class Slot(NamedTuple):
@@ -26,28 +24,23 @@ class Slot(NamedTuple):
         return kind
 
     @property
+    def converted(self) -> Any:
+        """Its `Weight`, of any format, or None if it is dense."""
+        return weights_of(self.module).get(self.name)
+
+    @property
     def is_sparse(self) -> bool:
-        return self.name in sparse_weights(self.module)
+        """Whether it has a pattern and float values. A quantised weight has neither."""
+        return isinstance(self.converted, SparseWeight)
 
     @property
     def sparse(self) -> SparseWeight:
-        return sparse_weights(self.module)[self.name]
+        weight: SparseWeight = weights_of(self.module)[self.name]
+        return weight
 
     @property
-    def is_int8(self) -> bool:
-        """An int8 weight has no pattern and no values, and does not count as `is_sparse`."""
-        return self.name in int8_weights(self.module)
-
-    @property
-    def int8(self) -> Int8Weight:
-        return int8_weights(self.module)[self.name]
-
-    @property
-    def converted(self) -> Any:
-        """`sparse` or `int8`, or None for a weight that is neither."""
-        return sparse_weights(self.module).get(self.name) or int8_weights(self.module).get(
-            self.name
-        )
+    def is_quantized(self) -> bool:
+        return bool(self.converted and self.converted.is_quantized)
 
     @property
     def pattern(self) -> SparsityPattern:
@@ -85,7 +78,7 @@ class Slot(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        """How many matrices the weight is packed as in int8."""
+        """How many matrices the weight is packed as when it is quantised."""
         return self.layout.parts if self.kind.packs_each_part else 1
 
     @property
@@ -96,10 +89,8 @@ class Slot(NamedTuple):
     def stock_tensor(self) -> Any:
         """The dense tensor that the next forward would use. It requires grad if it is trained."""
         with torch.enable_grad():
-            if self.is_sparse:
-                return self.layout.as_stock(SparseMatrix(self.pattern, self.parameter).to_dense())
-            if self.is_int8:
-                return self.layout.as_stock(self.int8.dequantized_in(self.module))
+            if weight := self.converted:
+                return weight.layout.as_stock(weight.matrix_in(self.module))
             # torch.nn.utils.prune refreshes the attribute only when the module is called.
             mask = self.mask
             return getattr(self.module, self.name) if mask is None else self.parameter * mask
@@ -109,9 +100,9 @@ class Slot(NamedTuple):
         return path if self.name == "weight" else f"{path}.{self.name}".lstrip(".")
 
     def holders(self) -> list[Slot]:
-        """Every slot of a sparse layer with this very Parameter, this one first."""
-        modules = (self.sparse.holders or ()) if self.is_sparse else ()
-        slots = [Slot(module, name) for module in modules for name in sparse_weights(module)]
+        """Every slot that is not dense and has this very Parameter, this one first."""
+        modules = (self.converted.holders or ()) if self.converted else ()
+        slots = [Slot(module, name) for module in modules for name in weights_of(module)]
         return [self, *(s for s in slots if s != self and s.parameter is self.parameter)]
 
 
@@ -125,18 +116,20 @@ def slots_of(module: nn.Module) -> list[Slot]:
 
 
 def is_converted(module: nn.Module) -> bool:
-    """Whether it has sparse or int8 weights, which a stock loader would not find."""
-    return bool(sparse_weights(module) or int8_weights(module))
+    """Whether it has sparse or quantised weights, which a stock loader would not find."""
+    return bool(weights_of(module))
 
 
-def int8_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:
-    """Each int8 weight, with the name of its module."""
+def converted_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:
+    """Each weight that is not dense, with the name of its module."""
     for path, module in model.named_modules():
-        yield from ((path, Slot(module, name)) for name in int8_weights(module))
+        if weights_of(module):
+            yield from ((path, slot) for slot in slots_of(module) if slot.converted)
 
 
 def sparse_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:
-    """Each sparse weight, with the name of its module."""
-    for path, module in model.named_modules():
-        if sparse_weights(module):
-            yield from ((path, slot) for slot in slots_of(module) if slot.is_sparse)
+    return ((path, slot) for path, slot in converted_slots(model) if slot.is_sparse)
+
+
+def quantized_slots(model: nn.Module) -> Iterator[tuple[str, Slot]]:
+    return ((path, slot) for path, slot in converted_slots(model) if slot.is_quantized)

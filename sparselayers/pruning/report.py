@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparselayers.nn.conversion.convert import SKIP_NOTE, check_is_module
-from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of, sparse_slots
+from sparselayers.nn.slot import Slot, converted_slots, is_converted, quantized_slots
 from sparselayers.pruning.fidelity.scores import Fidelity
 from sparselayers.pruning.selection.targets import unwrapped
 
@@ -188,20 +188,21 @@ def summary(model: nn.Module) -> Report:
     parameters = {id(each): each for each in model.parameters() if not is_lazy(each)}
     holders, copies = _converted_weights(model, parameters)
     notes = {name: vars(module).get(SKIP_NOTE) for name, module in model.named_modules()}
-    quantized = {path for path, _ in int8_slots(model)}
+    quantized = {path for path, _ in quantized_slots(model)}
     skipped = {name: note for name, note in notes.items() if note and name not in quantized}
     stored = sum(each.numel() for each in parameters.values())
     layers, unpruned = {}, []
     for key, own in holders.items():
         (name, slot), *others = own.items()
         tied = (*(label for label, _ in others), *copies.get(key, ()))
-        shape, nnz = slot.layout.shape, slot.int8.nnz if slot.is_int8 else slot.parameter.numel()
-        stored += nnz * slot.is_int8
-        if slot.is_int8 and not slot.int8.is_pruned:
-            unpruned.append(DenseWeight(_shown(name), nnz, "it is in int8, and not pruned"))
+        shape, nnz = slot.layout.shape, slot.converted.nnz_in(slot.module)
+        stored += nnz * slot.is_quantized
+        if slot.is_quantized and nnz == math.prod(shape):
+            reason = f"it is in {slot.converted.format}, and not pruned"
+            unpruned.append(DenseWeight(_shown(name), nnz, reason))
         else:
             cls = type(slot.module).__name__
-            layers[name] = LayerReport(cls, shape, nnz, math.prod(shape), tied, slot.is_int8)
+            layers[name] = LayerReport(cls, shape, nnz, math.prod(shape), tied, slot.is_quantized)
     dense = (*_dense_weights(model, skipped, copies), *unpruned)
     return Report(layers, skipped, stored, dense, *memory_of(model))
 
@@ -211,7 +212,7 @@ def memory_of(model: nn.Module) -> tuple[int, int]:
     tensors = {id(t): t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)}
     sizes = {key: each.numel() * each.element_size() for key, each in tensors.items()}
     dense_sizes = dict(sizes)
-    for _, slot in (*sparse_slots(model), *int8_slots(model)):
+    for _, slot in converted_slots(model):
         own, *buffers = (getattr(slot.module, key) for key in slot.keys)
         dense_sizes |= dict.fromkeys(map(id, buffers), 0)
         if not _is_copy(slot, tensors):
@@ -220,7 +221,7 @@ def memory_of(model: nn.Module) -> tuple[int, int]:
 
 
 def _is_copy(slot: Slot, tensors: Mapping[int, Tensor]) -> bool:
-    return bool(slot.is_int8 and slot.int8.source and id(slot.int8.source.parameter) in tensors)
+    return bool(slot.converted.source and id(slot.converted.source.parameter) in tensors)
 
 
 def _converted_weights(
@@ -228,12 +229,11 @@ def _converted_weights(
 ) -> tuple[dict[int, dict[str, Slot]], dict[int, list[str]]]:
     """By a Parameter's id, its sparse or int8 holders, and the names of its int8 copies."""
     holders, copies = dict[int, dict[str, Slot]](), dict[int, list[str]]()
-    for path, module in model.named_modules():
-        for slot in (slot for slot in slots_of(module) if slot.converted):
-            if _is_copy(slot, parameters):
-                copies.setdefault(id(slot.int8.source.parameter), []).append(slot.label(path))
-            else:
-                holders.setdefault(id(slot.parameter), {})[slot.label(path)] = slot
+    for path, slot in converted_slots(model):
+        if _is_copy(slot, parameters):
+            copies.setdefault(id(slot.converted.source.parameter), []).append(slot.label(path))
+        else:
+            holders.setdefault(id(slot.parameter), {})[slot.label(path)] = slot
     return holders, copies
 
 

@@ -45,7 +45,7 @@ def warn_if_larger(model: nn.Module, final: Mapping[Slot, float] | None = None) 
         f"{', and larger on file too' if file_growth > 0 else ''}. A sparse layer holds a "
         f"{_INDEX_BYTES}-byte index for each weight, so in this dtype it is smaller only above "
         f"{_INDEX_BYTES / (width + _INDEX_BYTES):.0%} sparsity. Prune further"
-        f"{quantizing if any(slot.kind.int8_layer for slot in slots.values()) else ''}.",
+        f"{quantizing if any(slot.kind.generic_layer for slot in slots.values()) else ''}.",
         LargerThanDense,
         stacklevel=3,
     )

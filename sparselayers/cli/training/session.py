@@ -30,7 +30,7 @@ from sparselayers.cli.training.trainer import (
 from sparselayers.distillation import Distillation
 from sparselayers.hf import PruningCallback
 from sparselayers.inference.comparison import compare
-from sparselayers.nn.slot import int8_slots
+from sparselayers.nn.slot import quantized_slots
 from sparselayers.pruning.report import summary
 from sparselayers.recipe import Recipe
 
@@ -58,7 +58,7 @@ def _train_and_save(
     """Returns what to score on, and the size of the model before."""
     source = Pretrained(command.model, "cpu")
     model, processor, size = source.model, source.processor, source.stored_bytes()
-    if any(int8_slots(model)):
+    if any(quantized_slots(model)):
         raise CommandError(
             f"{command.model} is quantised, and int8 weights cannot be trained. Start from the "
             "float model, and add --quantize."

@@ -19,7 +19,7 @@ from sparselayers.checkpoint.encoding import encode
 from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder, write_tensors
 from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.loading import is_empty_weight
-from sparselayers.nn.slot import int8_slots, sparse_slots
+from sparselayers.nn.slot import quantized_slots, sparse_slots
 
 # Trainer resumes only from a file of this name.
 WEIGHTS_NAME = "model.safetensors"
@@ -172,7 +172,7 @@ def is_marked(entries: Mapping[str, Any]) -> bool:
 def weight_counts(model: Any) -> list[tuple[str, int]]:
     """The form and size of each converted weight, but for the copies that peft trains."""
     counts = [(path, "sparse", slot.parameter.numel()) for path, slot in sparse_slots(model)]
-    counts += [(path, "int8", slot.int8.nnz) for path, slot in int8_slots(model)]
+    counts += [(path, "int8", slot.converted.nnz) for path, slot in quantized_slots(model)]
     return [(form, count) for path, form, count in counts if "modules_to_save" not in path]
 
 

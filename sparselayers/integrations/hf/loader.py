@@ -23,7 +23,6 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import CompressedTensorsConfig, QuantizationConfigMixin
 
-from sparselayers.checkpoint.contents import SavedLayer
 from sparselayers.checkpoint.restore import restore
 from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations.hf import compressed, folder, weights
@@ -103,7 +102,7 @@ class SparseLoader(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if (saved := self._converted.get(param_name)) is None or not param.numel():
             return param.element_size()
-        if isinstance(saved, SavedLayer):
+        if not saved.format.is_quantized:
             each = param.element_size() + saved.pattern.col_indices.element_size()
             return each * saved.pattern.nnz / param.numel()
         return len(saved.values) / param.numel() + 1 / 8  # a byte a weight, and a bit a position

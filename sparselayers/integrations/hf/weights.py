@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
 from sparselayers.checkpoint.capture import plain_path, slots_by_key
-from sparselayers.checkpoint.contents import Checkpoint, SavedLayer, key_of
+from sparselayers.checkpoint.contents import Checkpoint, key_of
 from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.encoding import MANIFEST
 from sparselayers.checkpoint.files import read_tensors
@@ -79,15 +79,14 @@ def adapted_checkpoint(
         }
 
     # What has another size is left to transformers, which raises or starts it afresh, as asked.
-    layers = fitting(checkpoint.layers)
+    layers = fitting(checkpoint.weights)
     parts = {key for layer in layers.values() for key in layer.keys}
     state = {
         key: tensor
         for key, tensor in checkpoint.state.items()
         if key in parts or (key in own and own[key].shape == tensor.shape)
     }
-    quantized = fitting(checkpoint.quantized)
-    taken = replace(checkpoint, state=state, layers=layers, quantized=quantized)
+    taken = replace(checkpoint, state=state, weights=layers)
 
     # Add the keys that the model ties to saved ones, such as a head that the file lacks.
     present, converted = stock_keys(taken), converted_weights(taken)
@@ -100,7 +99,7 @@ def adapted_checkpoint(
         elif key in slots:
             path, _, name = key.rpartition(".")
             twin = replace(saved, kind=slots[key].kind.name, path=path, weight=name)
-            (layers if isinstance(twin, SavedLayer) else quantized)[twin.label] = twin
+            layers[twin.label] = twin
             pairs = zip(saved.keys, twin.keys, strict=True)
             state |= {new: state[old] for old, new in pairs if old in state}
     return taken, unused
@@ -108,8 +107,7 @@ def adapted_checkpoint(
 
 def tie_as_saved(model: Any, checkpoint: Checkpoint) -> None:
     """Give the model empty parameters with the checkpoint's ties, whatever its config says."""
-    saved = {each.stock_key: checkpoint.state[each.keys[0]] for each in checkpoint.layers.values()}
-    saved |= {each.stock_key: each.values for each in checkpoint.quantized.values()}
+    saved = {each.stock_key: each.values for each in checkpoint.weights.values()}
     parameters: dict[int, nn.Parameter] = {}
     for key, own in list(model.named_parameters(remove_duplicate=False)):
         path, _, name = key.rpartition(".")
@@ -126,13 +124,12 @@ def tie_as_saved(model: Any, checkpoint: Checkpoint) -> None:
 
 def converted_weights(checkpoint: Checkpoint) -> dict[str, Any]:
     """The sparse and int8 weights, by the keys that they have in a dense model."""
-    weights = (*checkpoint.layers.values(), *checkpoint.quantized.values())
-    return {each.stock_key: each for each in weights}
+    return {each.stock_key: each for each in checkpoint.weights.values()}
 
 
 def stock_keys(checkpoint: Checkpoint) -> set[str]:
     """The keys of the dense model that it stands for."""
-    parts = {key for layer in checkpoint.layers.values() for key in layer.keys}
+    parts = {key for layer in checkpoint.weights.values() for key in layer.keys}
     return (checkpoint.state.keys() - parts) | converted_weights(checkpoint).keys()
 
 

@@ -29,8 +29,8 @@ from sparselayers.nn.conversion.change import has_stock_class
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.kinds import KINDS
 from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
-from sparselayers.nn.formats.weight import sparse_weights
-from sparselayers.nn.slot import Slot, int8_slots, is_converted, sparse_slots
+from sparselayers.nn.formats.weight import FORMATS, SparseWeight, sparse_weights
+from sparselayers.nn.slot import Slot, is_converted, quantized_slots, sparse_slots
 
 
 def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: Any) -> Any:
@@ -67,7 +67,8 @@ def _inject(
             setattr(config, key, getattr(resolved, key))
     if isinstance(config, peft.LoraConfig):
         for kind in (kind for kind in KINDS if kind.stock in layers.LORA_LAYERS):
-            classes = filter(None, (kind.layer, kind.int8_layer))
+            formats = FORMATS.values() if kind.generic_layer else [SparseWeight]
+            classes = [kind.layer_for(kind.stock, each) for each in formats]
             config._register_custom_module(dict.fromkeys(classes, layers.LORA_LAYERS[kind.stock]))
     result = stock(self, model, adapter_name, *args, **kwargs)
     for layer in model.modules():
@@ -135,7 +136,9 @@ def _check_targets(model: nn.Module, config: Any) -> None:
 
 def _converted_parameters(model: nn.Module, names: Iterable[str]) -> set[str]:
     """Those of peft's `target_parameters` that mean a sparse or int8 weight."""
-    keys = [f".{path}.{slot.name}" for path, slot in (*sparse_slots(model), *int8_slots(model))]
+    keys = [
+        f".{path}.{slot.name}" for path, slot in (*sparse_slots(model), *quantized_slots(model))
+    ]
     return {name for name in names if any(key.endswith(f".{name}") for key in keys)}
 
 

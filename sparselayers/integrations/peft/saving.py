@@ -25,7 +25,7 @@ from sparselayers.integrations.peft.layers import check_saved_mask
 from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.adapters import MASKED_ADAPTERS
 from sparselayers.nn.conversion.convert import densify
-from sparselayers.nn.slot import int8_slots, is_converted, slots_of
+from sparselayers.nn.slot import is_converted, quantized_slots, slots_of
 
 _SAVED_PREFIX = "base_model.model."
 
@@ -109,7 +109,7 @@ def _copy_as_float(stock: Stock, self: Any, adapter_name: str, *args: Any, **kwa
     stock(self, adapter_name, *args, **kwargs)
     if is_new:
         copy = self.modules_to_save[adapter_name]
-        for module in {slot.module for _, slot in int8_slots(copy)}:
+        for module in {slot.module for _, slot in quantized_slots(copy)}:
             densify(module)
         _save_no_empty_weights(copy)
 

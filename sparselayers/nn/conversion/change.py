@@ -1,4 +1,4 @@
-"""The one place where a weight takes another pattern, turns sparse or turns dense.
+"""The one place where a weight takes another pattern or format, or turns dense.
 
 All is computed first, and then put in place by `finish`, so each weight is wholly old or wholly
 new whatever is raised meanwhile. The module and the Parameter stay the same objects: this works
@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +28,23 @@ from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.conversion import device_hooks, events, optimizer_state
 from sparselayers.nn.conversion.kinds import STOCK_CLASS
 from sparselayers.nn.conversion.optimizer_state import Move
-from sparselayers.nn.formats.weight import SparseWeight, sparse_weights
+from sparselayers.nn.formats.quantized import FROZEN, Quantized, QuantizedWeight
+from sparselayers.nn.formats.weight import SparseWeight, Weight, modules_holding, weights_of
 from sparselayers.nn.slot import Slot
 from sparselayers.ops.backends import AUTO
 
 Step = Callable[[], object]
+
+
+class Holding(NamedTuple):
+    """What a slot is to hold. With no `weight` it is dense."""
+
+    parameter: nn.Parameter
+    weight: Weight | None = None
+    buffers: Sequence[Tensor] = ()
+
+
+Holdings = Mapping[Slot, Holding]
 
 
 def change(
@@ -86,7 +99,7 @@ def check_can_change(
     slot: Slot, optimizers: Iterable[Optimizer] = (), to: SparsityPattern | None = None
 ) -> None:
     """Raise what `change` would, so that a caller can ask before it changes anything."""
-    if slot.is_int8:
+    if slot.is_quantized:
         raise ValueError(
             "a quantised layer cannot be pruned. Prune before sl.quantize, or make its weights "
             "float again with sl.densify(model), which keeps the zeros."
@@ -133,21 +146,129 @@ def _put(slot: Slot, pattern: SparsityPattern) -> None:
     slot.module._pattern_changed(slot.name)
 
 
-@contextlib.contextmanager
-def opened(module: nn.Module) -> Iterator[None]:
+def packed(
+    slots: Sequence[Slot],
+    format: type[QuantizedWeight],
+    matrix: Quantized,
+    tied: Iterable[Slot | None] = (),
+    source: Slot | None = None,
+    dtype: torch.dtype | None = None,
+) -> Holdings:
+    """One quantised weight for slots that hold one Parameter, as do those `tied` to them.
+
+    On the meta device they take the matrix's device, and `dtype`.
+    """
+    first, parameter = slots[0], slots[0].parameter
+    events.announce(events.before_move, parameter)
+    weights = {slot: format(slot.name, slot.layout, slot.pieces) for slot in slots}
+    for weight in weights.values():
+        weight.nnz, weight.source = matrix.nnz, source
+    with lasting_tensors():
+        buffers = weights[first].pack(matrix)
+        if parameter.is_meta:
+            parameter = nn.Parameter(buffers[0].new_empty(0, dtype=dtype), parameter.requires_grad)
+        elif not {*first.holders(), *tied} <= set(slots):  # the others keep the float weight
+            parameter = nn.Parameter(parameter.new_empty(0), parameter.requires_grad)
+        buffers = [each.to(parameter.device) for each in buffers]
+    return {slot: Holding(parameter, weight, buffers) for slot, weight in weights.items()}
+
+
+def steps_to_quantize(holdings: Holdings) -> list[Step]:
+    """`holdings` must cover all the weights of each module that they touch."""
+    placeholders = dict.fromkeys(each.parameter for each in holdings.values())
+    emptying = [_refilling(each, each.new_empty(0)) for each in placeholders]
+    registering = [functools.partial(register_quantized, slot) for slot in holdings]
+    return [*_steps_to_hold(holdings), *registering, *emptying]
+
+
+def steps_to_dequantize(slots: Iterable[Slot]) -> list[Step]:
+    """Other holders and their modules follow. A copy is tied again if its source is unchanged."""
+    waiting, steps, holdings = list(slots), [], dict[Slot, Holding]()
+    for slot in (each for each in waiting if each not in holdings):
+        is_tied, holders = _can_tie_again(slot), slot.holders()
+        parameter = slot.converted.source.parameter if is_tied else slot.parameter
+        holdings |= dict.fromkeys(holders, Holding(parameter))
+        waiting += [Slot(module, name) for module, _ in holders for name in weights_of(module)]
+        if not is_tied:
+            with lasting_tensors():
+                steps.append(_refilling(parameter, slot.stock_tensor().contiguous()))
+    return steps + _steps_to_hold(holdings)
+
+
+def _can_tie_again(slot: Slot) -> bool:
+    own, weight, source = slot.parameter, slot.converted, slot.converted.source
+    if source is None or source.key != source.name or (other := source.parameter) is None:
+        return False
+    if (other.shape, other.dtype, other.device) != (slot.layout.stock_shape, own.dtype, own.device):
+        return False
+    return other.is_meta or weight.is_rounding_of(
+        weight.unpack(weight.buffers_in(slot.module)), slot.layout.as_matrix(other.detach())
+    )
+
+
+def _refilling(parameter: nn.Parameter, data: Tensor) -> Step:
+    def refill() -> None:
+        _write(parameter, parameter.set_, data)
+        optimizer_state.forget(parameter)
+        events.announce(events.after_move, parameter)
+
+    return refill
+
+
+def _write(parameter: nn.Parameter, method: Callable[..., object], data: Tensor) -> None:
+    parameter.grad = None
+    with lasting_tensors(), torch.inference_mode(parameter.is_inference()), torch.no_grad():
+        method(data)
+
+
+class _RefuseTraining:
+    """An optimizer would train the biases and norms, and pass over quantised weights silently."""
+
+    @staticmethod
+    def _before_optimizer_step(optimizer: Optimizer) -> None:
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        empty = (each for each in held if each.requires_grad and not each.numel())
+        if any(modules_holding(each, QuantizedWeight) for each in empty):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} holds a quantised layer's weight, and {FROZEN} To "
+                "train other parameters alone, call requires_grad_(False) on the quantised layers."
+            )
+
+
+def register_quantized(slot: Slot) -> None:
+    events.install_hooks()
+    slot.converted.note_holder(slot.module)
+    optimizer_state.step_watchers.add(_RefuseTraining)
+
+
+def opened(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Let a stock module run as its kind's layer, whose products can be observed, for a while."""
-    slot, before, cls = Slot(module), vars(module), type(module)
-    attributes, layer = before, cls
-    if not isinstance(module, slot.kind.layer):
-        attributes = {**before, "_sparse_weights": {}, STOCK_CLASS: cls}
-        layer = slot.kind.layer_for(cls)
-        slot.kind.to_sparse(attributes)
-        device_hooks.rebind(module, layer, attributes)
+    is_stock = not isinstance(module, Slot(module).kind.layer)
+    return temporarily(
+        {module: form_with(module, {}) if is_stock else (type(module), vars(module))}
+    )
+
+
+def trying(holdings: Holdings) -> contextlib.AbstractContextManager[None]:
+    """Let the slots hold these for a while. Parameters, optimizers and holders are left alone."""
+    forms = {}
+    for module, given in _by_module(holdings).items():
+        forms[module] = _, attributes = form_with(module, given)
+        masks, hooks = _mask_hooks(module, given), module._forward_pre_hooks
+        attributes["_forward_pre_hooks"] = {key: hooks[key] for key in hooks if key not in masks}
+    return temporarily(forms)
+
+
+@contextlib.contextmanager
+def temporarily(forms: Mapping[nn.Module, tuple[type, dict[str, Any]]]) -> Iterator[None]:
+    """Give each module a class and attributes, and afterwards its own again."""
+    undo = [functools.partial(become, each, type(each), vars(each)) for each in forms]
     try:
-        become(module, layer, attributes)
+        for module, form in forms.items():
+            become(module, *form)
         yield
     finally:
-        become(module, cls, before)
+        finish(*undo)
 
 
 def become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
@@ -155,11 +276,11 @@ def become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
-def mask_hooks(slot: Slot) -> list[int]:
-    """The numbers of the forward pre-hooks by which torch.nn.utils.prune masks the weight."""
-    hooks = slot.module._forward_pre_hooks.items()
+def _mask_hooks(module: nn.Module, names: Iterable[str]) -> list[int]:
+    """The numbers of the forward pre-hooks by which torch.nn.utils.prune masks these weights."""
+    hooks = module._forward_pre_hooks.items()
     masks = ((number, hook) for number, hook in hooks if isinstance(hook, BasePruningMethod))
-    return [number for number, hook in masks if hook._tensor_name == slot.name]
+    return [number for number, hook in masks if hook._tensor_name in names]
 
 
 def has_stock_class(slot: Slot) -> bool:
@@ -220,14 +341,12 @@ def _moving(
     states = optimizer_state.moved_states(parameter, move, data.shape, optimizers, is_loading)
 
     def replace() -> None:
-        parameter.grad = None
         if parameter.requires_grad and not (stays or parameter.is_inference()):
             with torch.inference_mode(False), torch.enable_grad():
                 get_gradient_edge(parameter).node.register_prehook(_refuse_earlier_graph)
         # Assigning to .data would leave the old shape in a graph that is still alive, and copying
         # would put these values beside the old indices in a state dict taken earlier.
-        with lasting_tensors(), torch.inference_mode(parameter.is_inference()), torch.no_grad():
-            (parameter.copy_ if stays else parameter.set_)(data)  # type: ignore[call-overload]
+        _write(parameter, parameter.copy_ if stays else parameter.set_, data)
         parameter.grad = grad
         for optimizer, state in states:
             optimizer.state[parameter] = state
@@ -249,10 +368,10 @@ def _holding(
 ) -> list[Step]:
     """The steps that make a module hold the weight in its new form."""
     if pattern is None:
-        return [_reclassing(slot, parameter, None)]
+        return _steps_to_hold({slot: Holding(parameter)})
     if not slot.is_sparse:
-        weight = SparseWeight(slot.name, slot.layout)
-        return [_reclassing(slot, parameter, weight), lambda: _put(slot, pattern)]
+        holding = Holding(parameter, SparseWeight(slot.name, slot.layout))
+        return [*_steps_to_hold({slot: holding}), lambda: _put(slot, pattern)]
     state = optimizer_state.moved(slot.sparse.state, move)
     return [
         lambda: slot.module._parameters.update({slot.key: parameter}),
@@ -261,35 +380,50 @@ def _holding(
     ]
 
 
-def _reclassing(slot: Slot, parameter: nn.Parameter, weight: SparseWeight | None) -> Step:
-    """A module is of its kind's sparse class for as long as one of its weights is sparse."""
-    module, name, kind = slot.module, slot.name, slot.kind
-    attributes, cls = dict(vars(module)), type(module)
-    weights = {key: each for key, each in sparse_weights(module).items() if key != name}
-    weights |= {name: weight} if weight else {}
-    attributes["_sparse_weights"] = weights
-    dropped = slot.keys
-    attributes.pop(name, None)  # where torch.nn.utils.prune keeps the masked weight
-    attributes["_buffers"] = {k: each for k, each in module._buffers.items() if k not in dropped}
-    # A saved optimizer knows parameters only by their order, in which `weight` leads.
-    key = weight.keys[0] if weight else name
-    order = [key if each == slot.key else each for each in module._parameters]
-    order = [key, *order] if name == "weight" else order
-    attributes["_parameters"] = {k: parameter if k == key else module._parameters[k] for k in order}
-    if not isinstance(module, kind.layer):
-        attributes[STOCK_CLASS], cls = cls, kind.layer_for(cls)
+def _steps_to_hold(holdings: Holdings) -> list[Step]:
+    """Every change of format ends in these."""
+    steps: list[Step] = []
+    for module, given in _by_module(holdings).items():
+        steps.append(functools.partial(become, module, *form_with(module, given)))
+        remove = module._forward_pre_hooks.pop
+        steps += [functools.partial(remove, number, None) for number in _mask_hooks(module, given)]
+    return steps
+
+
+def _by_module(holdings: Holdings) -> dict[nn.Module, dict[str, Holding]]:
+    modules: dict[nn.Module, dict[str, Holding]] = defaultdict(dict)
+    for (module, name), holding in holdings.items():
+        modules[module][name] = holding
+    return modules
+
+
+def form_with(module: nn.Module, given: Mapping[str, Holding]) -> tuple[type, dict[str, Any]]:
+    """The module's class and attributes with these weights. It is stock once all are dense."""
+    kind, attributes, cls = Slot(module).kind, dict(vars(module)), type(module)
+    weights, parameters, buffers = dict(weights_of(module)), module._parameters, module._buffers
+    for name, (parameter, weight, tensors) in given.items():
+        old, (key, *buffer_keys) = Slot(module, name).keys, weight.keys if weight else (name,)
+        attributes.pop(name, None)  # where torch.nn.utils.prune keeps the masked weight
+        weights.pop(name, None)
+        weights |= {name: weight} if weight else {}
+        buffers = {each: buffer for each, buffer in buffers.items() if each not in old}
+        buffers |= zip(buffer_keys, tensors, strict=False)
+        # A saved optimizer knows parameters only by their order, in which `weight` leads.
+        order = [key if each == old[0] else each for each in parameters]
+        order = [key, *order] if name == "weight" else order
+        parameters = {each: parameter if each == key else parameters[each] for each in order}
+    attributes.update(_sparse_weights=weights, _parameters=parameters, _buffers=buffers)
+    format = next(map(type, weights.values()), SparseWeight)
+    if not (isinstance(module, kind.layer) or weights_of(module)):
+        attributes[STOCK_CLASS], cls = cls, kind.layer_for(cls, format)
         kind.to_sparse(attributes)
     elif not weights:
         kind.to_stock(attributes)
         cls = attributes.pop(STOCK_CLASS, kind.stock)
-        for key in ("_sparse_weights", "_observers"):
-            attributes.pop(key, None)
+        for each in ("_sparse_weights", "_observers"):
+            attributes.pop(each, None)
+    elif format.is_quantized:
+        cls = kind.layer_for(attributes.setdefault(STOCK_CLASS, kind.stock), format)
+        attributes.pop("_observers", None)
     device_hooks.rebind(module, cls, attributes)
-    hooks, masks = module._forward_pre_hooks, mask_hooks(slot)
-
-    def reclass() -> None:
-        become(module, cls, attributes)
-        for number in masks:
-            hooks.pop(number, None)
-
-    return reclass
+    return cls, attributes

@@ -12,12 +12,17 @@ from torch.optim import Optimizer
 from sparselayers.core.process import finish
 from sparselayers.nn.conversion import events
 from sparselayers.nn.conversion.adapters import refuse_masked_adapters
-from sparselayers.nn.conversion.change import change, check_can_change, has_stock_class
+from sparselayers.nn.conversion.change import (
+    change,
+    check_can_change,
+    has_stock_class,
+    steps_to_dequantize,
+)
 from sparselayers.nn.conversion.kinds import KINDS, STOCK_CLASS, kind_of
+from sparselayers.nn.conversion.obstacles import why_not_format
 from sparselayers.nn.conversion.optimizer_state import as_optimizers
 from sparselayers.nn.entries import largest_in
-from sparselayers.nn.formats.int8_change import steps_to_stock, why_not_int8
-from sparselayers.nn.slot import Slot, int8_slots, is_converted, slots_of, sparse_slots
+from sparselayers.nn.slot import Slot, converted_slots, is_converted, slots_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # The attribute in which a skipped module keeps the reason, for sl.summary.
@@ -27,22 +32,26 @@ SKIP_NOTE = "_why_not_sparse"
 def densify(model: _Model, *, optimizer: Optimizer | None = None) -> _Model:
     """Turn every sparse or int8 layer back into its stock module, in place, and return `model`.
 
-    Optimizers follow by themselves.
+    Args:
+        model: The model, or a part of one. Pruned weights become zeros.
+        optimizer: One or a list, whose state is to follow. Any that has stepped follows unasked.
+
+    >>> type(sl.densify(sl.SparseLinear(8, 4))).__name__
+    'Linear'
     """
     check_is_module(model)
     refuse_masked_adapters(model, "densify")
-    optimizers, slots, left = as_optimizers(optimizer), [], []
-    for path, slot in sparse_slots(model):
-        if all(has_stock_class(holder) for holder in slot.holders()):
+    optimizers, slots, quantized, left = as_optimizers(optimizer), [], [], []
+    for path, slot in converted_slots(model):
+        if slot.is_quantized:
+            if reason := why_not_format(slot, type(slot.converted)):
+                raise RuntimeError(f"cannot densify {slot.label(path)!r}: {reason}.")
+            quantized.append(slot)
+        elif all(has_stock_class(holder) for holder in slot.holders()):
             check_can_change(slot, optimizers)
             slots.append(slot)
         else:
             left.append(repr(slot.label(path)))
-    quantized = []
-    for path, slot in int8_slots(model):
-        if reason := why_not_int8(slot):
-            raise RuntimeError(f"cannot densify {slot.label(path)!r}: {reason}.")
-        quantized.append(slot.module)
     if left:
         warnings.warn(
             f"no stock module does what {', '.join(left)} does, so it stays sparse.", stacklevel=2
@@ -51,7 +60,7 @@ def densify(model: _Model, *, optimizer: Optimizer | None = None) -> _Model:
         for slot in slots:
             if slot.is_sparse:  # it may have followed another holder
                 change(slot, None, optimizers=optimizers)
-        finish(*steps_to_stock(quantized))
+        finish(*steps_to_dequantize(quantized))
         for module in model.modules():
             vars(module).pop(SKIP_NOTE, None)
     finally:
@@ -98,7 +107,7 @@ def _blank_copy(source: nn.Module, *, with_weights: bool) -> nn.Module:
         for key, _ in list(module.named_parameters(recurse=False)):
             slot = Slot(source.get_submodule(path), key)
             tensor = slot.stock_tensor()
-            is_trained = (slot.parameter if slot.is_int8 else tensor).requires_grad
+            is_trained = (slot.parameter if slot.is_quantized else tensor).requires_grad
             data = tensor.detach().to("meta" if key in weights else tensor.device, copy=True)
             setattr(module, key, nn.Parameter(data.contiguous(), is_trained))
     return blank.train(source.training)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sparselayers.nn.formats.weight import Layout
+from sparselayers.nn.formats.weight import Layout, SparseWeight, Weight
 
 # Where a converted module remembers the class that it had.
 STOCK_CLASS = "_stock_class"
@@ -26,9 +26,10 @@ class Kind:
     stock: ClassVar[type[nn.Module] | None] = None
     rule_type: ClassVar[str | None] = None  # in a rule's `types`; None if it cannot be pruned
     is_table: ClassVar[bool] = False  # its rows are looked up, so it has no input to go by
-    int8_layer: ClassVar[type[nn.Module] | None] = None  # what sl.quantize makes of it
-    gains_from_dense_int8: ClassVar[bool] = False  # whether dense=True takes it unpruned
-    packs_each_part: ClassVar[bool] = False  # in int8, where each part has a product of its own
+    # A base of `layer` that runs with any format. Without one the kind cannot be quantised.
+    generic_layer: ClassVar[type[nn.Module] | None] = None
+    gains_unpruned: ClassVar[bool] = False  # whether sl.quantize(dense=True) takes it unpruned
+    packs_each_part: ClassVar[bool] = False  # when quantised: each has a product of its own
     weight_rank: ClassVar[int] = 2
     reserved: ClassVar[Sequence[str]] = ("pattern", "nnz", "sparsity")  # by the sparse layer
 
@@ -39,13 +40,9 @@ class Kind:
     def takes(self, cls: type) -> bool:
         return self.stock_base(cls) is not None or issubclass(cls, self.layer)
 
-    def layer_for(self, stock: type) -> type[nn.Module]:
-        """The class that a module of class `stock` takes: `layer`, or a subclass of it."""
-        return self.layer
-
-    def int8_layer_for(self, stock: type) -> Any:
-        """Likewise for `int8_layer`."""
-        return self.int8_layer
+    def layer_for(self, stock: Any, format: type[Weight] = SparseWeight) -> Any:
+        """The class that a module of class `stock` takes with weights of that format."""
+        return _quantized_layer(self, format) if format.is_quantized else self.layer
 
     def traceable_for(self, stock: Any) -> Any:
         """`stock`, or a class with the same parameters if it is missing or cannot be exported."""
@@ -103,6 +100,19 @@ class Kind:
 
     def to_stock(self, attributes: dict[str, Any]) -> None:
         """The reverse of `to_sparse`."""
+
+
+@functools.cache
+def _quantized_layer(kind: Any, format: Any) -> type:
+    """Such as Int8Linear."""
+    name = format.format.title() + kind.layer.__name__.removeprefix("Sparse")
+    members = {"forward": format.forwards[kind.name]} if kind.name in format.forwards else {}
+    return generated_class(name, (kind.generic_layer,), **members)
+
+
+def generated_class(name: str, bases: tuple[type, ...], **members: Any) -> type:
+    """A pickle cannot name it, and so names `SparseModule`."""
+    return type(name, bases, {"__module__": "sparselayers", "_is_generated": True, **members})
 
 
 def register_kind(kind: _KindClass) -> _KindClass:

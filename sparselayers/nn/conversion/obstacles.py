@@ -1,14 +1,18 @@
-"""Why a weight cannot become sparse, by rules that know nothing of any architecture."""
+"""Why a weight cannot take a format, by rules that know nothing of any architecture."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from sparselayers.core.validation import VALUE_DTYPES
+from sparselayers.nn.conversion.change import has_stock_class
 from sparselayers.nn.conversion.device_hooks import OFFLOADED, is_offloaded, runs_own_forward
-from sparselayers.nn.formats.weight import keys_of, sparse_weights
+from sparselayers.nn.formats.weight import SparseWeight, Weight, weights_of
 from sparselayers.nn.slot import Slot
 
 _HARMLESS_OVERRIDES = ("reset_parameters", "extra_repr")
@@ -30,9 +34,27 @@ def obstacle(slot: Slot) -> str | None:
         return f"its weight is {weight.dtype}, which sparse layers do not take"
     if weight.is_sparse or weight.dim() != kind.weight_rank:
         return "its weight is not a dense matrix"
-    if sparse_weights(slot.module):
+    if weights_of(slot.module):
         return None
     return _why_not_stock(slot) or kind.why_not(slot.module)
+
+
+def why_not_format(slot: Slot, format: type[Weight]) -> str | None:
+    """Like `obstacle`, for any format."""
+    module, kind = slot.module, slot.kind
+    if not format.is_quantized:
+        return obstacle(slot)
+    if kind.generic_layer is None:
+        return f"{kind.rule_type or type(module).__name__} layers have no {format.format} form"
+    if slot.is_sharded:
+        return "it is sharded by FSDP2 or tensor parallelism"
+    if (reason := obstacle(slot)) or slot.is_quantized:
+        return reason
+    if isinstance(module, kind.layer) and not has_stock_class(slot):
+        return f"what {type(module).__name__} adds to {kind.layer.__name__} would be lost"
+    if not math.prod(slot.layout.shape):
+        return "its weight is empty"
+    return _why_taken(module, format.keys_for(slot.name, slot.pieces), "quantised")
 
 
 def weight_like_names(module: nn.Module) -> list[str]:
@@ -80,6 +102,9 @@ def _why_not_stock(slot: Slot) -> str | None:
         lost = [name for name in lost if name != "forward"]
     if lost:
         return f"{cls.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
-    if taken := [key for key in (*keys_of(slot.name), *slot.kind.reserved) if hasattr(module, key)]:
-        return f"it has an attribute {taken[0]!r}, which a sparse layer needs for itself"
-    return None
+    return _why_taken(module, [*SparseWeight.keys_for(slot.name), *slot.kind.reserved], "sparse")
+
+
+def _why_taken(module: nn.Module, keys: Sequence[str], form: str) -> str | None:
+    taken = next((key for key in keys if hasattr(module, key)), None)
+    return taken and f"it has an attribute {taken!r}, which a {form} layer needs for itself"

@@ -67,7 +67,7 @@ def _stock_form(
     )
     attributes["_buffers"] = {k: each for k, each in module._buffers.items() if k not in dropped}
     kind.to_stock(attributes)
-    for key in ("_sparse_weights", "_int8_weights", "_observers"):
+    for key in ("_sparse_weights", "_observers"):
         attributes.pop(key, None)
     cls = kind.traceable_for(attributes.pop(STOCK_CLASS, kind.stock))
     device_hooks.rebind(module, cls, attributes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,11 @@ def find_ties(model: nn.Module) -> dict[Slot, Tie]:
             if slot is not None:
                 ties[slot] = Tie(second if name == first else first, own if is_one else ())
     return {slot: Tie(other) for slot, other in outside.items()} | ties
+
+
+def tied_to(slot: Slot, ties: Mapping[Slot, Tie]) -> Sequence[Slot | None]:
+    """All the holders of its memory. None stands for those that cannot be one weight with it."""
+    return (ties[slot].slots or [None]) if slot in ties else ()
 
 
 def why_not_with_ties(slot: Slot, ties: Mapping[Slot, Tie]) -> str | None:
@@ -114,7 +119,7 @@ def _extra_references(model: nn.Module) -> dict[int, int]:
     alone = {"": nn.Parameter(torch.empty(0))}
     base, explained = sys.getrefcount(alone[""]) - 1, optimizer_state.references()
     stores = [module._parameters for module in model.modules()]
-    places = [(own, key) for own in stores for key in own if own[key] is not None]
+    places = [(own, key) for own in stores for key in own.keys() if own[key] is not None]  # noqa: SIM118
     explained.update(id(own[key]) for own, key in places)
     counts = {id(own[key]): sys.getrefcount(own[key]) - base for own, key in places}
     return {key: count - explained[key] for key, count in counts.items()}

@@ -1,21 +1,35 @@
-"""A sparse weight: an immutable pattern and a 1-D Parameter of values, seen as a matrix."""
+"""The table of weight formats, and its first row: a CSR pattern with a 1-D Parameter."""
 
 from __future__ import annotations
 
+import copy
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.pattern import SparsityPattern, pattern_of, stand_in
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import (
+    SparsityPattern,
+    derived,
+    is_stand_in,
+    pattern_of,
+    stand_in,
+    verify_for_kernel,
+)
 from sparselayers.core.torch_compat import holds_data
+from sparselayers.functional.convolution import Geometry, convolution
+from sparselayers.functional.linear import linear_of
 from sparselayers.nn.conversion.optimizer_state import was_moved
 from sparselayers.ops.backends import AUTO
 
-UNSET = -1  # fills the index buffers of a layer that has left the meta device with no pattern
-# By the id of a Parameter of values, the modules that have held it.
+FORMATS: dict[str, type[Weight]] = {}
+Receiver = Callable[[str, Tensor], Tensor]
+_Format = TypeVar("_Format", bound="type[Weight]")
+# By the id of a weight's Parameter, the modules that have held it.
 _holders: weakref.WeakValueDictionary[int, weakref.WeakSet[nn.Module]]
 _holders = weakref.WeakValueDictionary()
 
@@ -49,34 +63,139 @@ def prefix_of(name: str) -> str:
     return "" if name == "weight" else f"{name}_"
 
 
-def keys_of(name: str) -> tuple[str, str, str]:
-    """What a module calls the values, row offsets and columns of its sparse weight `name`."""
-    prefix = prefix_of(name)
-    return f"{prefix}values", f"{prefix}crow_indices", f"{prefix}col_indices"
+class Weight:
+    """A subclass is a format, and an instance goes with one weight of one module.
 
-
-class SparseWeight:
-    """What goes with one sparse weight's tensors. Only `change.py` gives it another pattern.
-
-    The tensors themselves are a parameter and two buffers of the module, where torch's tools find
+    The tensors themselves are a Parameter and some buffers of the module, where torch's tools find
     and swap them. Modules that hold the same Parameter hold the same weight.
     """
 
-    pattern: SparsityPattern | None = None  # None while the buffers hold no checked indices
+    format: ClassVar[str]  # in files and class names, so it never changes
+    is_quantized: ClassVar[bool] = False
+    unset: ClassVar[int] = 0  # fills the buffers of a layer that has left the meta device
+    pickled: ClassVar[Sequence[str]] = ()  # the attributes of its own that a copy keeps
+    backend = AUTO  # sl.tune's choice
+    pattern: SparsityPattern | None = None  # None unless the buffers hold checked indices
+    source: Any = None  # the Slot of a weight that this one is a copy of, and was tied to
     holders: weakref.WeakSet[nn.Module] | None = None
 
-    def __init__(self, name: str, layout: Layout) -> None:
-        self.keys, self.layout = keys_of(name), layout
-        self.backend = AUTO  # sl.tune's choice
-        self.state: dict[str, Tensor] = {}  # a pruning method's, which moves with the values
+    def __init__(self, name: str, layout: Layout, pieces: int = 1) -> None:
+        self.keys, self.layout = self.keys_for(name, pieces), layout
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"keys": self.keys, "layout": self.layout, "backend": AUTO, "state": {**self.state}}
+    @classmethod
+    def tensor_names(cls, pieces: int) -> Sequence[str]:
+        """The Parameter's, and then the buffers'. `pieces` parts have products of their own."""
+        raise NotImplementedError
+
+    def linear(self, module: Any, input: Tensor, bias: Tensor | None, part: int | None) -> Tensor:
+        """`F.linear` with the matrix, or with one of its layout's parts."""
+        raise NotImplementedError
+
+    def convolve(
+        self, module: Any, input: Tensor, bias: Tensor | None, geometry: Geometry
+    ) -> Tensor:
+        raise NotImplementedError(f"the format {self.format} has no convolution.")
+
+    def matrix_in(self, module: nn.Module) -> Tensor:
+        """The dense matrix. This can be traced."""
+        raise NotImplementedError
+
+    def nnz_in(self, module: nn.Module) -> int:
+        raise NotImplementedError
+
+    def prepare(self, module: nn.Module) -> None:
+        """Called when the module has been given other buffers."""
+
+    def receiver(self, original: Any) -> Receiver:
+        """What a replica of `original` keeps, given a key and nn.DataParallel's copied buffer."""
+        return lambda key, copied: copied
+
+    @classmethod
+    def keys_for(cls, name: str, pieces: int = 1) -> tuple[str, ...]:
+        return tuple(prefix_of(name) + each for each in cls.tensor_names(pieces))
 
     def values_in(self, module: nn.Module) -> Any:
         # Without the failed lookup that precedes each call of nn.Module's __getattr__.
         parameters, key = module._parameters, self.keys[0]
         return parameters[key] if key in parameters else getattr(module, key)
+
+    def buffers_in(self, module: nn.Module) -> list[Tensor]:
+        return [getattr(module, key) for key in self.keys[1:]]
+
+    def note_holder(self, module: nn.Module) -> None:
+        self.holders = _holders.setdefault(id(self.values_in(module)), weakref.WeakSet())
+        self.holders.add(module)
+
+    def to_plain(self) -> dict[str, Any]:
+        """What a pickle holds, which names no class of the package."""
+        plain = {name: copy.copy(getattr(self, name)) for name in ("format", "keys", *self.pickled)}
+        return plain | {"layout": astuple(self.layout), "source": tuple(self.source or ())}
+
+    @staticmethod
+    def from_plain(plain: Mapping[str, Any]) -> Weight:
+        weight = object.__new__(FORMATS[plain["format"]])
+        vars(weight).update(plain, layout=Layout(*plain["layout"]))
+        return weight
+
+
+def register_format(format: _Format) -> _Format:
+    FORMATS[format.format] = format
+    return format
+
+
+@register_format
+class SparseWeight(Weight):
+    """An immutable pattern, and values that train. Only `change.py` gives it another pattern."""
+
+    format, unset, pickled = "csr", -1, ("state",)
+
+    def __init__(self, name: str, layout: Layout, pieces: int = 1) -> None:
+        super().__init__(name, layout)
+        self.state: dict[str, Tensor] = {}  # a pruning method's, which moves with the values
+
+    @classmethod
+    def tensor_names(cls, pieces: int) -> Sequence[str]:
+        return "values", "crow_indices", "col_indices"
+
+    def linear(
+        self,
+        module: Any,
+        input: Tensor,
+        bias: Tensor | None,
+        part: int | None,
+        observer: Any = None,
+    ) -> Tensor:
+        pattern, values = self.pattern_in(module), self.values_in(module)
+        if part is not None:
+            patterns = module._parts_of(self, pattern)
+            pattern, start = patterns[part], sum([each.nnz for each in patterns[:part]])
+            values = values[start : start + pattern.nnz]
+        return linear_of(input, pattern, values, bias, None, self.backend, observer)
+
+    def convolve(
+        self, module: Any, input: Tensor, bias: Tensor | None, geometry: Geometry
+    ) -> Tensor:
+        pattern, values = self.pattern_in(module), self.values_in(module)
+        return convolution(input, pattern, values, bias, geometry, self.backend)
+
+    def matrix_in(self, module: nn.Module) -> Tensor:
+        return SparseMatrix(self.pattern_in(module), self.values_in(module)).to_dense()
+
+    def nnz_in(self, module: nn.Module) -> int:
+        return self.buffers_in(module)[1].shape[0]
+
+    def receiver(self, original: Any) -> Receiver:
+        """The indices are checked and transposed once for each device."""
+        verify_for_kernel(own := self.pattern_in(original))
+
+        def receive(key: str, copied: Tensor) -> Tensor:
+            pattern, device = own, copied.device
+            if device != own.device:
+                pattern = derived(own, ("on", device), lambda: own.to(device))
+            self.pattern = None if is_stand_in(pattern) else pattern
+            return pattern.crow_indices if key == self.keys[1] else pattern.col_indices
+
+        return receive
 
     def pattern_in(self, module: nn.Module) -> SparsityPattern:
         _, crow_key, col_key = self.keys
@@ -97,11 +216,7 @@ class SparseWeight:
 
     def is_unset_in(self, module: nn.Module) -> bool:
         crow = getattr(module, self.keys[1])
-        return self.pattern is None and holds_data(crow) and bool((crow == UNSET).all())
-
-    def note_holder(self, module: nn.Module) -> None:
-        self.holders = _holders.setdefault(id(self.values_in(module)), weakref.WeakSet())
-        self.holders.add(module)
+        return self.pattern is None and holds_data(crow) and bool((crow == self.unset).all())
 
     def refuse_former(self, pattern: SparsityPattern, values: Tensor) -> None:
         """Raise if this weight's values are multiplied with indices that it has given up."""
@@ -114,15 +229,21 @@ class SparseWeight:
             )
 
 
-def sparse_weights(module: nn.Module) -> dict[str, SparseWeight]:
-    weights: dict[str, SparseWeight] = vars(module).get("_sparse_weights", {})
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """Its weights that are not dense, all of which have the same format."""
+    weights: dict[str, Any] = vars(module).get("_sparse_weights", {})
     return weights
 
 
-def modules_holding(parameter: Tensor) -> list[nn.Module]:
-    """The modules that have this Parameter as a sparse weight's values."""
+def sparse_weights(module: nn.Module) -> dict[str, SparseWeight]:
+    return {name: each for name, each in weights_of(module).items() if not each.is_quantized}
+
+
+def modules_holding(parameter: Tensor, format: type[Weight] = SparseWeight) -> list[nn.Module]:
+    """The modules that have this Parameter in a weight of that format."""
     return [
         module
         for module in _holders.get(id(parameter), ())
-        if any(each.values_in(module) is parameter for each in sparse_weights(module).values())
+        for each in weights_of(module).values()
+        if isinstance(each, format) and each.values_in(module) is parameter
     ]

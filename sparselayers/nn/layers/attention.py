@@ -14,7 +14,7 @@ from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
 from sparselayers.core.torch_compat import is_exporting
 from sparselayers.functional.attention import Attention
 from sparselayers.nn.conversion.kinds import Kind, register_kind
-from sparselayers.nn.formats.weight import Layout
+from sparselayers.nn.formats.weight import Layout, SparseWeight
 from sparselayers.nn.layers.composite import CompositeLayer, Patterns
 
 _PACKED, _SEPARATE = "in_proj_weight", ("q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -23,7 +23,12 @@ _PACKED, _SEPARATE = "in_proj_weight", ("q_proj_weight", "k_proj_weight", "v_pro
 class SparseMultiheadAttention(CompositeLayer):
     """nn.MultiheadAttention with a sparse input projection, and a SparseLinear as `out_proj`.
 
-    `pattern` may give some of the weights a pattern, by name. The others are random at `sparsity`.
+    It takes the stock module's arguments. `pattern` may give some of the weights a pattern, in a
+    dict by their names. The others are random at `sparsity`.
+
+    >>> x = torch.randn(5, 2, 32)
+    >>> sl.SparseMultiheadAttention(32, 4, sparsity=0.75)(x, x, x)[0].shape
+    torch.Size([5, 2, 32])
     """
 
     embed_dim: int
@@ -35,6 +40,7 @@ class SparseMultiheadAttention(CompositeLayer):
     add_zero_attn: bool
     out_proj: Any
     _parts: Sequence[SparsityPattern] = ()  # those of the packed weight, for compiled code
+    _caches = ("_parts",)
 
     def __init__(
         self,
@@ -107,7 +113,7 @@ class SparseMultiheadAttention(CompositeLayer):
 
     def extra_repr(self) -> str:
         sizes = f"embed_dim={self.embed_dim}, num_heads={self.num_heads}"
-        return f"{sizes}, nnz={self.nnz}, sparsity={self.sparsity:.4g}"
+        return f"{sizes}, {super().extra_repr()}"
 
     def _project(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         bias, names = self.in_proj_bias, _weight_names(self)
@@ -131,18 +137,17 @@ class SparseMultiheadAttention(CompositeLayer):
         own = self._sparse_weights[_PACKED].pattern
         return len(self._parts) > 0 and own is not None and own.col_indices is pattern.col_indices
 
-    def _parts_of(self, name: str, pattern: SparsityPattern) -> Sequence[SparsityPattern]:
+    def _parts_of(
+        self, weight: SparseWeight, pattern: SparsityPattern
+    ) -> Sequence[SparsityPattern]:
         if not torch.compiler.is_dynamo_compiling():
-            return super()._parts_of(name, pattern)
+            return super()._parts_of(weight, pattern)
         return [stand_in(part.crow_indices, part.col_indices, part.shape) for part in self._parts]
 
     def _pattern_changed(self, name: str) -> None:
         if name == _PACKED:
             pattern = self._sparse_weights[name].pattern_in(self)
             self._parts = () if is_stand_in(pattern) else unstacked(pattern, 3)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_parts": ()}
 
 
 def _weight_names(module: Any) -> Sequence[str]:

@@ -23,11 +23,19 @@ from sparselayers.nn.layers.layer import SparseLayer
 class SparseBmm(SparseLayer):
     """`batch` sparse matrices, each with its own pattern and nnz: y[b] = W[b] @ x[b].
 
-    `pattern` holds them stacked by rows, so its shape is (batch × rows, cols).
+    Args:
+        batch, rows, cols: How many matrices there are, and the shape of each.
+        sparsity: The share of all their weights that a random pattern leaves out.
+        pattern: The positions to keep instead, stacked to the shape (batch × rows, cols).
+        device, dtype: Those of the values.
+
+    >>> sl.SparseBmm(3, 16, 32, sparsity=0.75)(torch.randn(3, 32, 5)).shape
+    torch.Size([3, 16, 5])
     """
 
     _sizes = ("batch", "rows", "cols")
     _blocks: SparsityPattern | None = None  # `pattern` along a diagonal, for compiled CPU code
+    _caches = ("_blocks",)
 
     def __init__(
         self,
@@ -104,9 +112,6 @@ class SparseBmm(SparseLayer):
         pattern = self.pattern
         keeps = pattern.col_indices.is_cpu and not is_stand_in(pattern)
         self._blocks = block_diagonal(pattern, self.batch) if keeps else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_blocks": None}
 
 
 class _DenseBmm(nn.Module):

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.nn.conversion.change import change
-from sparselayers.nn.formats.weight import sparse_weights
-from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 
@@ -23,24 +19,12 @@ class CompositeLayer(SparseModule):
     """A sparse weight `w` is the parameter `w_values` and two buffers, and `w` is read-only."""
 
     @property
-    def nnz(self) -> int:
-        return sum(len(getattr(s.module, s.sparse.keys[2])) for _, s in sparse_slots(self))
-
-    @property
-    def sparsity(self) -> float:
-        numel = sum(math.prod(slot.layout.shape) for _, slot in sparse_slots(self))
-        return 1 - self.nnz / numel if numel else 0.0
-
-    @property
     def pattern(self) -> dict[str, SparsityPattern]:
         """Those of the sparse weights, by the names that reports give them."""
         return {slot.label(path): slot.pattern for path, slot in sparse_slots(self)}
 
-    def to_dense(self) -> dict[str, Tensor]:
-        """The sparse weights as ordinary tensors, outputs first, through which gradients flow."""
-        return {
-            slot.label(path): slot.module._dense(slot.name) for path, slot in sparse_slots(self)
-        }
+    def _slots(self) -> Iterable[tuple[str, Slot]]:
+        return sparse_slots(self)
 
     def _stored(self, name: str) -> Tensor:
         """A sparse weight's values, or else the tensor of that name."""
@@ -74,10 +58,3 @@ class CompositeLayer(SparseModule):
             for key, parameter in list(module.named_parameters(recurse=False)):
                 if parameter.is_meta:
                     setattr(module, key, nn.Parameter(like.new_empty(parameter.shape)))
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in sparse_weights(self):
-            return super().__getattr__(name)
-        if torch.compiler.is_compiling():
-            return self._stock_weight(name)
-        return LazyWeight(Slot(self, name))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,13 @@ from torch.nn import functional as F
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
-from sparselayers.functional.convolution import Geometry, convolution, convolution_of, patches
+from sparselayers.functional.convolution import Geometry, patches
 from sparselayers.functional.operands import check_dense
 from sparselayers.nn.conversion.kinds import Kind, kind_of, register_kind
-from sparselayers.nn.formats.int8_module import Int8Module
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import SparseLayer
-from sparselayers.ops import int8
+from sparselayers.nn.module import SparseModule
+from sparselayers.nn.slot import Slot
 
 Sizes = int | Sequence[int]
 _SETTINGS = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
@@ -27,8 +27,8 @@ _SETTINGS += ["groups", "padding_mode"]
 _FUNCTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
-class _Conv(nn.Module):
-    """What a convolution does whatever form its weight has."""
+class _Conv(SparseModule):
+    """What a convolution does whatever format its weight has."""
 
     bias: nn.Parameter | None
     in_channels: int
@@ -39,20 +39,30 @@ class _Conv(nn.Module):
     dilation: tuple[int, ...]
     groups: int
     padding_mode: str
-    _axes: ClassVar[int]
-    _product: Callable[..., Tensor]  # of the weight's name, a batch and the bias
-    _convolve: Callable[..., Tensor]  # of a batch, a bias and any geometry
 
     def forward(self, input: Tensor) -> Tensor:
         check_dense("the input", input)
-        if input.dim() == self._axes + 1:
+        axes = len(self.kernel_size)
+        if input.dim() == axes + 1:
             return self._product("weight", input.unsqueeze(0), self.bias).squeeze(0)
-        if input.dim() != self._axes + 2:
+        if input.dim() != axes + 2:
             raise RuntimeError(
-                f"expected a {self._axes + 1}-D (unbatched) or {self._axes + 2}-D (batched) input "
+                f"expected a {axes + 1}-D (unbatched) or {axes + 2}-D (batched) input "
                 f"to {type(self).__name__}, got shape {tuple(input.shape)}."
             )
         return self._product("weight", input, self.bias)
+
+    def _product(
+        self, name: str, input: Tensor, bias: Tensor | None = None, part: int | None = None
+    ) -> Tensor:
+        padded, geometry = _padded(self, input)
+        output = self._sparse_weights[name].convolve(self, padded, bias, geometry)
+        return self._observed(name, input, output) if self._observers else output
+
+    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
+        is_own = function is _FUNCTIONS[len(self.kernel_size) - 1]
+        # Observers take every product for one with this layer's own stride and padding.
+        return self._as_stock_function if is_own and not self._observers else None
 
     def _as_stock_function(
         self,
@@ -63,13 +73,14 @@ class _Conv(nn.Module):
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Tensor:
-        if input.dim() == self._axes + 1:
+        if input.dim() == (axes := len(self.kernel_size)) + 1:
             return self._as_stock_function(input[None], bias, stride, padding, dilation, groups)[0]
-        geometry = _geometry(self._axes, self.kernel_size, stride, padding, dilation, groups)
-        return self._convolve(input, bias, geometry)
+        geometry = _geometry(axes, self.kernel_size, stride, padding, dilation, groups)
+        return self._sparse_weights["weight"].convolve(self, input, bias, geometry)
 
     def extra_repr(self) -> str:
-        defaults = (None, (1,) * self._axes, (0,) * self._axes, (1,) * self._axes, 1, "zeros")
+        axes = len(self.kernel_size)
+        defaults = (None, (1,) * axes, (0,) * axes, (1,) * axes, 1, "zeros")
         settings = [(name, getattr(self, name)) for name in _SETTINGS[2:]]
         shown = [
             f"{k}={v!r}" for (k, v), usual in zip(settings, defaults, strict=True) if v != usual
@@ -79,14 +90,6 @@ class _Conv(nn.Module):
 
 
 class SparseConv(_Conv, SparseLayer):
-    """What the three convolutions share.
-
-    The pattern is `pattern`, of shape (out_channels, in_channels / groups × the kernel's
-    positions), or else random at `sparsity`.
-    """
-
-    _stock: ClassVar[type[nn.Module]]
-
     def __init__(
         self,
         in_channels: int,
@@ -106,9 +109,10 @@ class SparseConv(_Conv, SparseLayer):
     ) -> None:
         channels = as_size("in_channels", in_channels), as_size("out_channels", out_channels)
         sizes = (kernel_size, stride, padding, dilation)
+        kind: Any = Slot(self).kind
         # torch checks the arguments and spells them out, and allocates nothing on this device.
-        stock: Any = self._stock(*channels, *sizes, groups, bias, padding_mode, device="meta")
-        geometry = _geometry_of(stock, self._axes)
+        stock: Any = kind.stock(*channels, *sizes, groups, bias, padding_mode, device="meta")
+        geometry = _geometry_of(stock, kind.weight_rank - 2)
         geometry.check(geometry.extent)
         vars(self).update(vars(stock))  # nn.Module's constructor then starts its own part afresh
         super().__init__(tuple(stock.weight.shape), sparsity, pattern, device, dtype)
@@ -116,69 +120,35 @@ class SparseConv(_Conv, SparseLayer):
         self.register_parameter("bias", own_bias)
         self.reset_parameters()
 
-    def _product(
-        self, name: str, input: Tensor, bias: Tensor | None = None, part: int | None = None
-    ) -> Tensor:
-        weight = self._sparse_weights[name]
-        padded, geometry = _padded(self, input)
-        pattern, values = weight.pattern_in(self), weight.values_in(self)
-        output = convolution(padded, pattern, values, bias, geometry, weight.backend)
-        return self._observed(name, input, output)
-
-    def _convolve(self, input: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-        return convolution(input, self.pattern, self.values, bias, geometry)
-
-    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
-        is_own = function is _FUNCTIONS[self._axes - 1]
-        # Observers take every product for one with this layer's own stride and padding.
-        return self._as_stock_function if is_own and not self._observers else None
-
 
 class SparseConv1d(SparseConv):
-    """nn.Conv1d that stores, multiplies and trains only the weights in its pattern."""
+    """nn.Conv1d, with its arguments, that stores and trains only the weights in its pattern.
 
-    _stock, _axes = nn.Conv1d, 1
+    That is `pattern`, with the shape of `weight.flatten(1)`, or else random at `sparsity`.
+
+    >>> sl.SparseConv1d(8, 16, 3, sparsity=0.75)(torch.randn(2, 8, 10)).shape
+    torch.Size([2, 16, 8])
+    """
 
 
 class SparseConv2d(SparseConv):
-    """nn.Conv2d that stores, multiplies and trains only the weights in its pattern."""
+    """nn.Conv2d, with its arguments, that stores and trains only the weights in its pattern.
 
-    _stock, _axes = nn.Conv2d, 2
+    That is `pattern`, with the shape of `weight.flatten(1)`, or else random at `sparsity`.
+
+    >>> sl.SparseConv2d(8, 16, 3, sparsity=0.75)(torch.randn(2, 8, 10, 10)).shape
+    torch.Size([2, 16, 8, 8])
+    """
 
 
 class SparseConv3d(SparseConv):
-    """nn.Conv3d that stores, multiplies and trains only the weights in its pattern."""
+    """nn.Conv3d, with its arguments, that stores and trains only the weights in its pattern.
 
-    _stock, _axes = nn.Conv3d, 3
+    That is `pattern`, with the shape of `weight.flatten(1)`, or else random at `sparsity`.
 
-
-class Int8Conv(_Conv, Int8Module):
-    """What sl.quantize makes of a sparse convolution."""
-
-    def _product(self, name: str, input: Tensor, bias: Tensor | None) -> Tensor:
-        padded, geometry = _padded(self, input)
-        return self._convolve(padded, bias, geometry)
-
-    def _convolve(self, input: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-        input, bias = self._operands("weight", input, bias)
-        buffers: dict[str, Any] = self._buffers
-        whole = convolution_of(input, geometry)
-        return int8.convolve(input, buffers["packed"], buffers["scales"], bias, whole)
-
-    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
-        return self._as_stock_function if function is _FUNCTIONS[self._axes - 1] else None
-
-
-class Int8Conv1d(Int8Conv):
-    _axes = 1
-
-
-class Int8Conv2d(Int8Conv):
-    _axes = 2
-
-
-class Int8Conv3d(Int8Conv):
-    _axes = 3
+    >>> sl.SparseConv3d(8, 16, 3, sparsity=0.75)(torch.randn(2, 8, 10, 10, 10)).shape
+    torch.Size([2, 16, 8, 8, 8])
+    """
 
 
 def _geometry(
@@ -223,7 +193,7 @@ def _padded(module: Any, input: Tensor) -> tuple[Tensor, Geometry]:
 
 
 class ConvKind(Kind):
-    rule_type = "Conv"
+    rule_type, generic_layer = "Conv", _Conv
 
     def matrix_shape(self, shape: Sequence[int]) -> tuple[int, int]:
         return shape[0], math.prod(shape[1:])
@@ -254,16 +224,13 @@ class ConvKind(Kind):
 @register_kind
 class Conv1dKind(ConvKind):
     name, layer, stock, weight_rank = "conv1d", SparseConv1d, nn.Conv1d, 3
-    int8_layer = Int8Conv1d
 
 
 @register_kind
 class Conv2dKind(ConvKind):
     name, layer, stock, weight_rank = "conv2d", SparseConv2d, nn.Conv2d, 4
-    int8_layer = Int8Conv2d
 
 
 @register_kind
 class Conv3dKind(ConvKind):
     name, layer, stock, weight_rank = "conv3d", SparseConv3d, nn.Conv3d, 5
-    int8_layer = Int8Conv3d

@@ -127,9 +127,14 @@ class SparseTable(SparseLayer):
 class SparseEmbedding(SparseTable):
     """nn.Embedding whose table is itself sparse. A lookup gives dense rows.
 
-    The pattern is `pattern`, or else random at `sparsity` with an even share for every row,
-    which is at least one weight.
-    With `sparse_grad`, `values.grad` is a sparse tensor over the rows that were looked up.
+    Args:
+        num_embeddings, embedding_dim, padding_idx, device, dtype: As in nn.Embedding.
+        sparsity: The share that a random pattern leaves out. Rows keep even shares, of one or more.
+        sparse_grad: Make `values.grad` a sparse tensor over the rows that were looked up.
+        pattern: The positions to keep instead, of shape (num_embeddings, embedding_dim).
+
+    >>> sl.SparseEmbedding(100, 16, sparsity=0.75)(torch.tensor([3, 7])).shape
+    torch.Size([2, 16])
     """
 
     _options = ("padding_idx",)
@@ -139,7 +144,13 @@ class SparseEmbedding(SparseTable):
 
 
 class SparseEmbeddingBag(SparseTable):
-    """nn.EmbeddingBag whose table is itself sparse, in the modes "sum" and "mean"."""
+    """nn.EmbeddingBag whose table is itself sparse, in the modes "sum" and "mean".
+
+    `sparsity`, `sparse_grad` and `pattern` are as in SparseEmbedding, and the rest as in torch.
+
+    >>> sl.SparseEmbeddingBag(100, 16, mode="sum")(torch.tensor([[3, 7, 9]])).shape
+    torch.Size([1, 16])
+    """
 
     _options = ("mode", "padding_idx", "include_last_offset")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,12 +16,11 @@ from sparselayers.core.torch_compat import is_fx_tracing
 from sparselayers.functional.linear import linear_of
 from sparselayers.functional.operands import autocast
 from sparselayers.nn.conversion.convert import densify
-from sparselayers.nn.conversion.kinds import STOCK_CLASS, Kind, kind_of, register_kind
-from sparselayers.nn.formats.int8_module import Int8Module
-from sparselayers.nn.formats.weight import Layout
+from sparselayers.nn.conversion.kinds import Kind, generated_class, kind_of, register_kind
+from sparselayers.nn.formats.weight import Layout, SparseWeight, Weight
 from sparselayers.nn.layers.composite import CompositeLayer
+from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import slots_of
-from sparselayers.ops import int8
 from sparselayers.ops.grouped import Span, grouped_spmm, parts_of, runs_of
 
 # Known by name, since importing transformers takes seconds.
@@ -29,14 +28,11 @@ _INTERFACE = "transformers.integrations.moe"
 _ROUTER_NAME = re.compile(r"router|gating|^gate$", re.IGNORECASE)
 
 
-class _Experts(nn.Module):
+class _Experts(SparseModule):
     """Computes what transformers' experts interface defines, with a matrix for each expert.
 
     A converted module extends its stock class too, whose gate and norm it goes on using.
     """
-
-    _layout_of: Callable[..., Layout]
-    _products: Callable[..., Tensor]  # of a weight's name, sorted rows and each expert's bounds
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         """Sum for each token its chosen experts' outputs, times their weights.
@@ -46,7 +42,7 @@ class _Experts(nn.Module):
         experts, shares = _routing(hidden_states, [*routing, *named.values()])
         own: Any = self
         up, down = _weight_names(self)
-        count = self._layout_of(up).parts
+        count = self._shape_of(up)[0]
         ids, order = experts.reshape(-1).sort(stable=True)
         bounds = torch.searchsorted(ids, torch.arange(count + 1, device=ids.device))
         if not (bounds.is_cpu or bounds.is_meta):
@@ -72,39 +68,41 @@ class _Experts(nn.Module):
             return output
         return output + getattr(self, f"{name}_bias").index_select(0, ids).to(output.dtype)
 
-    def to_module(self) -> nn.Module:
-        return densify(copy.deepcopy(self, {id(self.config): self.config}))
-
-
-class SparseExperts(_Experts, CompositeLayer):
     def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
         weight, is_traced = self._sparse_weights.get(name), _is_traced()
-        if weight and (is_traced or is_stand_in(weight.pattern_in(self))):
+        if isinstance(weight, SparseWeight) and (is_traced or is_stand_in(weight.pattern_in(self))):
             return self._traced_product(name, rows, bounds)
         if torch.jit.is_tracing():
-            raise RuntimeError(f"torch.jit.trace would fix the routing, since {name} is dense.")
-        if not is_traced:
-            return self._eager_product(name, rows, bounds.tolist())
-        pairs = zip(_split(rows, bounds), self._dense_matrices(name), strict=False)
-        return _padded(torch.cat([nn.functional.linear(*pair) for pair in pairs]), rows.shape[0])
-
-    def _eager_product(self, name: str, rows: Tensor, bounds: list[int]) -> Tensor:
-        # With no token at all, an empty product still makes the gradient that DDP waits for.
-        runs, outputs = runs_of(bounds) or {0: (0, 0)}, []
-        inputs = zip(runs, _pieces(rows, runs.values()), strict=True)
-        if (weight := self._sparse_weights.get(name)) is None:
-            matrices = self._dense_matrices(name)
-            for part, input in inputs:
-                output = nn.functional.linear(input, matrices[part])
-                outputs.append(self._observed(name, input, output, part))
+            form = weight.format if weight else "dense"
+            raise RuntimeError(f"torch.jit.trace would fix the routing, since {name} is {form}.")
+        if rows.is_meta:
+            return rows.new_empty(rows.shape[0], self._shape_of(name)[1])
+        if is_traced:
+            inputs = dict(enumerate(_split(rows, bounds)[:-1]))
         else:
-            values = weight.values_in(self)
-            parts = parts_of(weight.pattern_in(self), values, weight.layout.parts)
-            pieces = _pieces(values, [parts[part][1] for part in runs])
-            for (part, input), own in zip(inputs, pieces, strict=True):
-                output = linear_of(input, parts[part][0], own, None, None, weight.backend)
-                outputs.append(self._observed(name, input, output, part))
-        return _padded(torch.cat(outputs), len(rows))
+            # With no token at all, an empty product still makes the gradient that DDP waits for.
+            runs = runs_of(bounds.tolist()) or {0: (0, 0)}
+            inputs = dict(zip(runs, _pieces(rows, runs.values()), strict=True))
+        outputs = self._each_product(name, inputs)
+        if self._observers:
+            pairs = zip(inputs.items(), outputs, strict=True)
+            outputs = [self._observed(name, input, output, part) for (part, input), output in pairs]
+        return _padded(torch.cat(outputs), rows.shape[0])
+
+    def _each_product(self, name: str, inputs: dict[int, Tensor]) -> list[Tensor]:
+        if (weight := self._sparse_weights.get(name)) is None:
+            stock: Tensor = getattr(self, name)
+            matrices = (stock.mT if self.is_transposed else stock).unbind()
+            return [nn.functional.linear(input, matrices[part]) for part, input in inputs.items()]
+        if weight.is_quantized:
+            return [weight.linear(self, input, None, part) for part, input in inputs.items()]
+        values = weight.values_in(self)
+        parts = parts_of(weight.pattern_in(self), values, weight.layout.parts)
+        pieces = _pieces(values, [parts[part][1] for part in inputs])
+        return [
+            linear_of(input, parts[part][0], own, None, None, weight.backend)
+            for (part, input), own in zip(inputs.items(), pieces, strict=True)
+        ]
 
     def _traced_product(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
         weight = self._sparse_weights[name]
@@ -116,51 +114,20 @@ class SparseExperts(_Experts, CompositeLayer):
         pairs = enumerate(zip(_split(operands[1], bounds), outputs, strict=False))
         return torch.cat([*(self._observed(name, *pair, part) for part, pair in pairs), idle])
 
-    def _dense_matrices(self, name: str) -> Sequence[Tensor]:
-        stock: Tensor = getattr(self, name)
-        return (stock.mT if self.is_transposed else stock).unbind()
-
-    def _layout_of(self, name: str) -> Layout:
+    def _shape_of(self, name: str) -> tuple[int, ...]:
         weight = self._sparse_weights.get(name)
-        return weight.layout if weight else _layout(self, tuple(getattr(self, name).shape))
+        return (weight.layout if weight else _layout(self, tuple(getattr(self, name).shape))).shape
+
+    def to_module(self) -> nn.Module:
+        return densify(copy.deepcopy(self, {id(self.config): self.config}))
 
     @classmethod
     def from_dense(cls, source: nn.Module, sparsity: float | None = None) -> NoReturn:
         raise TypeError("experts are converted in place: call sl.sparsify with `types: Experts`.")
 
-    def extra_repr(self) -> str:
-        return f"nnz={self.nnz}, sparsity={self.sparsity:.4g}"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _unfilled, (vars(self)[STOCK_CLASS],), self.__getstate__()
-
-
-class Int8Experts(_Experts, Int8Module):
-    """What sl.quantize makes of experts."""
-
-    def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
-        if torch.jit.is_tracing():
-            raise RuntimeError("torch.jit.trace would fix the routing of int8 experts.")
-        weight, (rows, _) = self._int8_weights[name], self._operands(name, rows, None)
-        scales = getattr(self, weight.keys[1]).view(weight.layout.parts, -1)
-        if rows.is_meta:
-            return rows.new_empty(rows.shape[0], scales.shape[1])
-        if _is_traced():
-            inputs = dict(enumerate(_split(rows, bounds)[:-1]))
-        else:
-            runs = runs_of(bounds.tolist()) or {0: (0, 0)}
-            inputs = dict(zip(runs, _pieces(rows, runs.values()), strict=True))
-        outputs = [
-            int8.linear(input, getattr(self, weight.keys[2 + part]), scales[part])
-            for part, input in inputs.items()
-        ]
-        return _padded(torch.cat(outputs), rows.shape[0])
-
-    def _layout_of(self, name: str) -> Layout:
-        return self._int8_weights[name].layout
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _unfilled, (vars(self)[STOCK_CLASS], Int8Experts), self.__getstate__()
+class SparseExperts(_Experts, CompositeLayer):
+    """Experts with sparse float weights."""
 
 
 class AllExperts(nn.Module):
@@ -244,18 +211,13 @@ def _layout(module: nn.Module, stock_shape: tuple[int, ...]) -> Layout:
 @functools.cache
 def _layer_for(stock: type, layer: type) -> type[nn.Module]:
     name = layer.__name__.removesuffix("Experts") + stock.__name__
-    return type(name, (layer, stock), {"__module__": __name__})
-
-
-def _unfilled(stock: type, layer: type = SparseExperts) -> nn.Module:
-    """Pickles name this function, since they cannot name a class that is made on demand."""
-    return object.__new__(_layer_for(stock, layer))
+    return generated_class(name, (layer, stock))
 
 
 @register_kind
 class ExpertsKind(Kind):
     name, rule_type, layer, weight_rank = "experts", "Experts", SparseExperts, 3
-    int8_layer, gains_from_dense_int8, packs_each_part = Int8Experts, True, True
+    generic_layer, gains_unpruned, packs_each_part = _Experts, True, True
 
     def stock_base(self, cls: type) -> type[nn.Module] | None:
         """The class whose forward `use_experts_implementation` has wrapped."""
@@ -264,11 +226,9 @@ class ExpertsKind(Kind):
                 return base
         return None
 
-    def layer_for(self, stock: type) -> type[nn.Module]:
-        return _layer_for(stock, SparseExperts)
-
-    def int8_layer_for(self, stock: type) -> Any:
-        return _layer_for(stock, Int8Experts)
+    def layer_for(self, stock: Any, format: type[Weight] = SparseWeight) -> Any:
+        layer = super().layer_for(stock, format)
+        return layer if stock is None else _layer_for(stock, layer)
 
     def traceable_for(self, stock: Any) -> Any:
         return _layer_for(stock, AllExperts)

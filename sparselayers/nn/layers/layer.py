@@ -27,6 +27,7 @@ class SparseLayer(SparseModule):
     crow_indices: Tensor
     col_indices: Tensor
     _sizes: ClassVar[tuple[str, ...]]  # the attributes that make up the weight's shape
+    __getattr__ = nn.Module.__getattr__  # one call fewer, since `weight` is a property here
 
     def __init__(
         self,
@@ -68,24 +69,11 @@ class SparseLayer(SparseModule):
         return self._sparse_weights["weight"].pattern_in(self)
 
     @property
-    def nnz(self) -> int:
-        return self.col_indices.shape[0]
-
-    @property
-    def sparsity(self) -> float:
-        numel = math.prod(self._sparse_weights["weight"].layout.shape)
-        return 1 - self.nnz / numel if numel else 0.0
-
-    @property
     def weight(self) -> Tensor:
         """The stock module's weight, read-only and not built until its entries are needed."""
         if torch.compiler.is_compiling():
             return self._stock_weight("weight")
         return LazyWeight(Slot(self))
-
-    def to_dense(self) -> Tensor:
-        """The weight as an ordinary tensor, outputs first. Gradients reach `values` through it."""
-        return self._dense("weight")
 
     def to_scipy(self) -> Any:
         """A copy of the weight as a SciPy CSR array."""
@@ -97,9 +85,6 @@ class SparseLayer(SparseModule):
         for parameter in (self.values, self._parameters.get("bias")):
             if parameter is not None:
                 nn.init.uniform_(parameter, -bound, bound)
-
-    def extra_repr(self) -> str:
-        return f"nnz={self.nnz}, sparsity={self.sparsity:.4g}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_sparse_weights" not in state:  # pickled by release 0.1.0

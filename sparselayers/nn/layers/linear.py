@@ -1,8 +1,7 @@
-"""SparseLinear, and its int8 form."""
+"""SparseLinear, and the linear layer of any format."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,24 +9,42 @@ from torch import Tensor, nn
 
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
 from sparselayers.nn.conversion.kinds import Kind, register_kind
 from sparselayers.nn.conversion.plain_forward import has_plain_forward
-from sparselayers.nn.formats.int8_module import Int8Module
 from sparselayers.nn.layers.layer import SparseLayer
+from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import Slot
-from sparselayers.ops import int8
 
 
-class SparseLinear(SparseLayer):
+class _Linear(SparseModule):
+    bias: nn.Parameter | None
+    in_features: int
+    out_features: int
+
+    def forward(self, input: Tensor, outputs: Any = None) -> Tensor:
+        output = self._product("weight", input, self.bias)
+        return output if outputs is None else output[..., outputs]
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, {super().extra_repr()}"
+
+
+class SparseLinear(_Linear, SparseLayer):
     """nn.Linear that stores, multiplies and trains only the weights in its pattern.
 
-    The pattern is `pattern`, of shape (out_features, in_features), or else random at `sparsity`.
+    Args:
+        in_features, out_features, bias, device, dtype: As in nn.Linear.
+        sparsity: The share of weights that a random pattern leaves out.
+        pattern: The positions to keep instead, of shape (out_features, in_features).
+
+    >>> layer = sl.SparseLinear(64, 32, sparsity=0.75)
+    >>> layer(torch.randn(5, 64)).shape, layer.nnz
+    (torch.Size([5, 32]), 512)
     """
 
-    bias: nn.Parameter | None
     _sizes = ("out_features", "in_features")
 
     def __init__(
@@ -52,14 +69,13 @@ class SparseLinear(SparseLayer):
 
     def forward(self, input: Tensor, outputs: Any = None) -> Tensor:
         """Map (..., in_features) to (..., out_features), or to just the features `outputs`."""
+        weight = self._sparse_weights.get("weight")
+        if weight is None or self._observers:  # they must see which output is which
+            return super().forward(input, outputs)
         # Without the failed lookup that precedes each call of nn.Module's __getattr__.
         bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
-        if outputs is None:
-            return self._product("weight", input, bias)
-        if self._observers:  # they must see which output is which
-            return self._product("weight", input, bias)[..., outputs]
-        backend = self._sparse_weights["weight"].backend
-        return linear_of(input, self.pattern, self.values, bias, outputs, backend)
+        pattern, values = weight.pattern_in(self), weight.values_in(self)
+        return linear_of(input, pattern, values, bias, outputs, weight.backend)
 
     @classmethod
     def from_sparse(
@@ -83,56 +99,12 @@ class SparseLinear(SparseLayer):
                 layer.bias.copy_(bias)
         return layer
 
-    def extra_repr(self) -> str:
-        return f"{_sizes_of(self)}, {super().extra_repr()}"
-
-
-class Int8Linear(Int8Module):
-    """What sl.quantize makes of a linear layer."""
-
-    bias: nn.Parameter | None
-    in_features: int
-    out_features: int
-
-    def forward(self, input: Tensor, outputs: Any = None) -> Tensor:
-        parameters: dict[str, Any] = self._parameters
-        buffers: dict[str, Any] = self._buffers
-        # The usual case is spelt out: three more calls take 5% of a small language model's time.
-        if (
-            outputs is None
-            and type(input) is Tensor
-            and "bias" in parameters
-            and input.dtype is parameters["placeholder"].dtype
-            and input.layout is torch.strided
-            and not (input.is_nested or is_any_autocast_enabled())
-        ):
-            return int8.linear(input, buffers["packed"], buffers["scales"], parameters["bias"])
-        output = self._product(input, self.bias)
-        return output if outputs is None else output[..., outputs]
-
-    def _product(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
-        input, bias = self._operands("weight", input, bias)
-        buffers: dict[str, Any] = self._buffers
-        return int8.linear(input, buffers["packed"], buffers["scales"], bias)
-
-    def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
-        is_transposed = self._int8_weights[name].layout.is_transposed
-        return self._product if function is nn.functional.linear and not is_transposed else None
-
-    def extra_repr(self) -> str:
-        return f"{_sizes_of(self)}, {super().extra_repr()}"
-
-
-def _sizes_of(layer: SparseLinear | Int8Linear) -> str:
-    sizes = f"in_features={layer.in_features}, out_features={layer.out_features}"
-    return f"{sizes}, bias={layer.bias is not None}"
-
 
 @register_kind
 class LinearKind(Kind):
     name, rule_type = "linear", "Linear"
     layer, stock = SparseLinear, nn.Linear
-    int8_layer, gains_from_dense_int8 = Int8Linear, True
+    generic_layer, gains_unpruned = _Linear, True
 
     def has_stock_forward(self, module: nn.Module) -> bool:
         return has_plain_forward(module)

@@ -59,7 +59,7 @@ class RecurrentLayer(CompositeLayer):
 
     def extra_repr(self) -> str:
         stock = nn.RNNBase.extra_repr(self)  # type: ignore[arg-type]
-        return f"{stock}, nnz={self.nnz}, sparsity={self.sparsity:.4g}"
+        return f"{stock}, {super().extra_repr()}"
 
     def _run(self, input: Any, state: Sequence[Tensor] | None) -> tuple[Any, Sequence[Tensor]]:
         if isinstance(input, PackedSequence):
@@ -196,9 +196,12 @@ def _reordered(state: Sequence[Tensor], order: Tensor | None) -> Sequence[Tensor
 
 
 class SparseLSTM(RecurrentLayer):
-    """nn.LSTM whose weights are each sparse.
+    """nn.LSTM, with its arguments, whose weights are each sparse.
 
-    `pattern` may give some of them a pattern, by name. The others are random at `sparsity`.
+    `pattern` may give some of them a pattern, in a dict by name. Others are random at `sparsity`.
+
+    >>> sl.SparseLSTM(16, 32, sparsity=0.75)(torch.randn(5, 2, 16))[0].shape
+    torch.Size([5, 2, 32])
     """
 
     _state_count = 2
@@ -232,9 +235,12 @@ class SparseLSTM(RecurrentLayer):
 
 
 class SparseGRU(RecurrentLayer):
-    """nn.GRU whose weights are each sparse.
+    """nn.GRU, with its arguments, whose weights are each sparse.
 
-    `pattern` may give some of them a pattern, by name. The others are random at `sparsity`.
+    `pattern` may give some of them a pattern, in a dict by name. Others are random at `sparsity`.
+
+    >>> sl.SparseGRU(16, 32, sparsity=0.75)(torch.randn(5, 2, 16))[0].shape
+    torch.Size([5, 2, 32])
     """
 
     _state_count = 1

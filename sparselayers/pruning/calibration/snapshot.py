@@ -6,6 +6,7 @@ A deep copy would double the memory, and many models cannot be copied at all.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +15,6 @@ from torch import Tensor, nn
 
 from sparselayers.core.process import finish
 from sparselayers.nn.conversion.change import become
-from sparselayers.nn.formats.weight import SparseWeight
 
 
 class Snapshot:
@@ -47,7 +47,7 @@ def _attributes_of(module: nn.Module, frozen: Callable[..., Any]) -> dict[str, A
         attributes[store] = {key: frozen(each) for key, each in attributes[store].items()}
     if weights := attributes.get("_sparse_weights"):
         attributes["_sparse_weights"] = {
-            name: _shallow_copy(weight) for name, weight in weights.items()
+            name: copy.copy(weight) for name, weight in weights.items()
         }
     return attributes
 
@@ -60,9 +60,3 @@ def _frozen(tensor: Tensor | None) -> Tensor | None:
         return tensor
     data = tensor.detach().clone() if tensor.dim() < 2 or tensor.is_inference() else tensor.detach()
     return nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
-
-
-def _shallow_copy(weight: SparseWeight) -> SparseWeight:
-    result = object.__new__(SparseWeight)
-    vars(result).update(vars(weight))
-    return result

@@ -292,7 +292,7 @@ def test_an_adapter_follows_further_pruning(tiny, tmp_path):
 def test_an_int8_head_trains_in_float(tiny, logits, tmp_path):
     base = with_pruned_head(tiny("distilbert"))
     sl.quantize(base, dense=True)
-    assert Slot(base.classifier).is_int8
+    assert Slot(base.classifier).is_quantized
     options = config(["q_lin"], task_type="SEQ_CLS", init_lora_weights=True)
     model = sl.hf.get_peft_model(copy.deepcopy(base), options).eval()
     head = model.classifier.modules_to_save["default"]
