@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,10 +110,7 @@ def compare(
     with evaluating(dense), evaluating(other), ExitStack() as stack:
         if is_compiler_loaded():  # a compiled model is timed as compiled
             stack.enter_context(torch.compiler.set_stance("default"))
-        # Spread over all the batches, since they may be sorted by length.
-        count = min(len(batches), _TIMED_BATCHES)
-        timed = [batches[(2 * n + 1) * len(batches) // (2 * count)] for n in range(count)]
-        seconds = _seconds(dense, other, timed)
+        seconds = _seconds(dense, other, batches)
     old, new = summary(dense), summary(other)
     return Comparison(match, seconds, (old.bytes, new.bytes), (old.parameters, new.parameters))
 
@@ -121,18 +118,17 @@ def compare(
 def _seconds(dense: nn.Module, other: nn.Module, batches: Sequence[Any]) -> tuple[float, float]:
     """For each model, the mean of the batches' median times."""
     cast = first_float(dense).dtype != first_float(other).dtype
+    count = min(len(batches), _TIMED_BATCHES)
 
-    def timer(number: int, side: int) -> float:
-        model = other if side else dense
-        call = prepare_call(model, batches[number], cast=cast and side == 1)
-        return time_call(call, [first_float(model).device])
+    def timer(model: nn.Module, batch: Any, cast: bool) -> float:
+        return time_call(prepare_call(model, batch, cast=cast), [first_float(model).device])
 
-    keys = [(number, side) for number in range(len(batches)) for side in (0, 1)]
-    times = time_in_turns(
-        {key: functools.partial(timer, *key) for key in keys},
-        track(range(_ROUNDS), "Timing"),
-        _FEWEST_SECONDS / _ROUNDS,
-    )
+    timers: list[Callable[[], float]] = []
+    for number in range(count):  # spread over all the batches, since they may be sorted by length
+        batch = batches[(2 * number + 1) * len(batches) // (2 * count)]
+        timers += [partial(timer, dense, batch, False), partial(timer, other, batch, cast)]
+    rounds = track(range(_ROUNDS), "Timing")
+    times = time_in_turns(dict(enumerate(timers)), rounds, _FEWEST_SECONDS / _ROUNDS)
     medians = [statistics.median(each) for each in times.values()]
     return statistics.mean(medians[::2]), statistics.mean(medians[1::2])
 

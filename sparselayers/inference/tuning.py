@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.nn.conversion.change import install
+from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.ops.backends import forced_backend, use_backend, worth_timing
@@ -51,8 +52,7 @@ def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
         >>> list(sl.tune(model, torch.randn(8, 64)))
         ['0']
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected an nn.Module to tune, got {type(model).__name__}.")
+    check_is_module(model)
     check_batch(example_input, "the example input")
     if forced := forced_backend():
         raise RuntimeError(f"use_backend({forced!r}) would override sl.tune: call it outside.")
@@ -97,7 +97,20 @@ def _record_calls(model: nn.Module, example_input: Any, slots: list[Slot]) -> di
 
 
 def _fastest(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> str:
-    step = _step_of(slot, input, dtype, part)
+    """The product is timed on a copy: the gradients, hooks and caches must not see the trials."""
+    trains = slot.module.training and torch.is_grad_enabled()
+    input = input.to(dtype, copy=True).requires_grad_(trains)
+    values = slot.parameter.detach().to(dtype)
+    values.requires_grad_(trains and slot.parameter.requires_grad)
+    leaves = [tensor for tensor in (input, values) if tensor.requires_grad]
+    layer = copy.copy(slot.module)
+    layer._parameters = {**layer._parameters, slot.key: values}
+    install(Slot(layer, slot.name), copy.copy(slot.pattern))
+
+    def step() -> None:
+        output = layer._product(slot.name, input, None, part)
+        if trains:
+            torch.autograd.grad(output, leaves, output.detach(), allow_unused=True)
 
     def timer(backend: str) -> float:
         try:
@@ -114,31 +127,7 @@ def _fastest(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) ->
     return min(seconds, key=lambda name: statistics.median(seconds[name]))
 
 
-def _step_of(slot: Slot, input: Tensor, dtype: torch.dtype, part: int | None) -> Callable[[], None]:
-    """The weight's product, on a copy: the gradients, hooks and caches must not see the trials."""
-    trains = slot.module.training and torch.is_grad_enabled()
-    input = input.to(dtype, copy=True).requires_grad_(trains)
-    values = slot.parameter.detach().to(dtype)
-    values.requires_grad_(trains and slot.parameter.requires_grad)
-    leaves = [tensor for tensor in (input, values) if tensor.requires_grad]
-    layer = copy.copy(slot.module)
-    layer._parameters = {**layer._parameters, slot.key: values}
-    install(Slot(layer, slot.name), copy.copy(slot.pattern))
-
-    def step() -> None:
-        output = layer._product(slot.name, input, None, part)
-        if trains:
-            torch.autograd.grad(output, leaves, output.detach(), allow_unused=True)
-
-    return step
-
-
-def _time(step: Callable[[], None], backend: str, device: torch.device) -> float:
+def _time(step: Callable[[], object], backend: str, device: torch.device) -> float:
     steps = range(1 if device.type == "cpu" else _STEPS_ON_A_DEVICE)
-
-    def run() -> None:
-        for _ in steps:
-            step()
-
     with use_backend(backend):
-        return time_call(run, [device])
+        return time_call(lambda: [step() for _ in steps], [device])

@@ -45,12 +45,11 @@ def time_in_turns(
         timer()
     times: dict[_Key, list[float]] = {key: [] for key in timers}
     for number in rounds:
-        end = time.perf_counter() + shortest
-        while True:
+        end, is_over = time.perf_counter() + shortest, False
+        while not is_over:
             for key in list(timers if number % 2 else reversed(timers)):
                 times[key].append(timers[key]())
-            if time.perf_counter() >= end:
-                break
+            is_over = time.perf_counter() >= end
         best = min(min(times[key]) for key in timers)
         for key in [key for key in timers if number and min(times[key]) > hopeless * best]:
             del timers[key]

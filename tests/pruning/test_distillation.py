@@ -219,7 +219,7 @@ def test_a_pickle_keeps_the_options_and_the_size_of_the_cache():
     (model, teacher), x = with_teacher(mlp()), torch.randn(5, 6).double()
     distillation = sl.Distillation(model, teacher, temperature=3, blocks="0", cache_gb=1)
     expected, again = distillation(x), pickle.loads(pickle.dumps(distillation))
-    assert (again(x), again._cache.capacity) == (expected, 1e9)
+    assert (again(x), again._capacity) == (expected, 1e9)
 
 
 def test_a_model_that_equals_its_teacher_has_nothing_to_learn():

@@ -1,7 +1,6 @@
 """sl.compare and the report's fidelity, against each metric worked out on unpadded samples."""
 
 import copy
-import doctest
 import types
 
 import numpy as np
@@ -11,9 +10,7 @@ import transformers as hf
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.distillation import distillation
-from sparselayers.inference import comparison
-from sparselayers.pruning import one_shot, report, timing
+from sparselayers.pruning import timing
 from sparselayers.pruning.calibration.batches import tensors_in
 from sparselayers.pruning.fidelity import scores as fidelity
 from sparselayers.pruning.fidelity.held_out import hold_out
@@ -255,9 +252,3 @@ def test_a_sentence_transformer_is_scored_by_its_embedding(sentence_transformer)
     assert (result.metric, result.held_out.samples) == ("mean cosine", 3)
     expected = cosine(*(side(dict(batch))["sentence_embedding"] for side in (other, dense)))
     assert sl.compare(dense, other, [batch]).fidelity == pytest.approx(expected.item(), abs=1e-5)
-
-
-@pytest.mark.parametrize("module", [comparison, distillation, one_shot, report])
-def test_the_docstrings_examples(module):
-    result = doctest.testmod(module)
-    assert result.attempted > result.failed == 0

@@ -29,9 +29,8 @@ from sparselayers.pruning.calibration.analysis import check_finite
 from sparselayers.pruning.calibration.batches import random_subset
 from sparselayers.pruning.calibration.matrices import prune_matrix
 from sparselayers.pruning.calibration.sequential import measure
-from sparselayers.pruning.calibration.statistics import InputStats
+from sparselayers.pruning.calibration.statistics import InputStats, dense_matrix
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.methods.moments import widened
 
 Scorer = Callable[[Job], Entries]
 _TRIALS, MOST_BATCHES = 5, 64
@@ -158,7 +157,7 @@ class _FittedTrials:
         self._slot, self._sums = slot, torch.zeros(len(counts), dtype=torch.float64, device="cpu")
         # Where the weight is applied transposed, its rows are inputs and must be fitted together.
         self._rows = _sample(job, is_whole=inputs.use.is_transposed).to(slot.parameter.device)
-        weight = widened(_as_matrix(slot, _stored(slot))[self._rows])
+        weight = dense_matrix(slot)[self._rows]
         present = count_of(slot)
         is_full = present == math.prod(slot.layout.shape)
         sampled = weight.numel() if is_full else int(weight.count_nonzero())
@@ -173,9 +172,13 @@ class _FittedTrials:
     def add(self, gradient: Tensor, factor: float) -> None:
         """The sample gives the error per saliency (the norm of G × W), which all rows measure."""
         slot, root = self._slot, math.sqrt(factor)
-        saliency = torch.linalg.vector_norm(_as_matrix(slot, gradient * _stored(slot)), dim=1)
-        effects = (self._changes * _as_matrix(slot, gradient)[self._rows]).sum(2)
-        saliency, effects = saliency.cpu().double() * root, effects.cpu().double() * root
+        if slot.is_sparse:
+            gradient = SparseMatrix(slot.pattern, gradient).to_dense()
+        else:
+            gradient = slot.layout.as_matrix(gradient)
+        saliency = torch.linalg.vector_norm(gradient * dense_matrix(slot), dim=1)
+        saliency = saliency.cpu().double() * root
+        effects = (self._changes * gradient[self._rows]).sum(2).cpu().double() * root
         own = saliency[self._rows.cpu()]
         # Else one rare unit, in one batch that the model is unsure of, would outweigh the sample.
         weights = (self._expected / own).masked_fill_(own == 0, 0)
@@ -200,13 +203,3 @@ def _sample(job: Job, *, is_whole: bool) -> Tensor:
     wanted = math.ceil(max(rows / layout.parts, _FEWEST_OF_A_PART) / job.n)
     order = torch.randperm(runs.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
     return runs[:, order[:wanted].sort().values].reshape(-1)
-
-
-def _stored(slot: Slot) -> Tensor:
-    return Tensor.detach(slot.parameter if slot.is_sparse else slot.stock_tensor())
-
-
-def _as_matrix(slot: Slot, tensor: Tensor) -> Tensor:
-    if slot.is_sparse:
-        return SparseMatrix(slot.pattern, tensor).to_dense()
-    return slot.layout.as_matrix(tensor)

@@ -70,6 +70,11 @@ class Layer:
         errors = [curves[each.slot].error_at(nnz) for each, nnz in pairs if each.slot in curves]
         return sum(errors, np.zeros_like(sparsities, float))
 
+    def options(self, grid: np.ndarray, costs: np.ndarray, curves: Mapping[Slot, Curve]) -> Options:
+        """A layer whose error is unknown can only stay as it is, which is the first option."""
+        count = len(grid) if any(target.slot in curves for target in self.targets) else 1
+        return Options(costs[:count], self.error_at(grid[:count], curves))
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -212,7 +217,7 @@ def _for_sparsity(
             f"have, got {sparsity:.1%}."
         )
     curves = _curves(model, layers, batches, rule)
-    options = [_options(layer, grid, layer.nnz_at(grid), curves) for layer in layers]
+    options = [layer.options(grid, layer.nnz_at(grid), curves) for layer in layers]
     if (least := sum(each.costs.min() for each in options)) > budget + len(layers):
         raise ValueError(
             f"a sparsity of {sparsity:.1%} cannot be reached, since some layers' errors are "
@@ -247,7 +252,7 @@ def _for_speedup(
             f"up to {rule.sparsity:.0%} sparsity. {_IF_BUSY}"
         )
     curves = _curves(model, layers, batches, rule)
-    options = [_options(layer, grid, -savings[layer], curves) for layer in layers]
+    options = [layer.options(grid, -savings[layer], curves) for layer in layers]
     # Layers take other times in the model than alone, so whole copies are timed to steer by.
     aim, trials = _AIM * speedup, list[Plan]()
     shares = {0.0: 1.0, sum(saved.max() for saved in savings.values()): 1 / best}  # of the time
@@ -291,14 +296,6 @@ def _curves(
         return replace(entries, values=job.method.scores(job.slot, entries, generator, job.name))
 
     return measure_curves(model, jobs, batches, scores, "get no rule")
-
-
-def _options(
-    layer: Layer, grid: np.ndarray, costs: np.ndarray, curves: Mapping[Slot, Curve]
-) -> Options:
-    """A layer whose error is unknown can only stay as it is, which is the first option."""
-    count = len(grid) if any(target.slot in curves for target in layer.targets) else 1
-    return Options(costs[:count], layer.error_at(grid[:count], curves))
 
 
 def _grid(lowest: float, highest: float) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -39,12 +40,10 @@ def share_by_error(
 ) -> dict[Slot, int]:
     """The nnz of each rule's weights at the rule's sparsity. One measurement serves all rules."""
     counts = {job.slot: count_of(job.slot) for jobs, _ in rules for job in jobs}
-    even = dict(counts)
-    due = [
-        ([replace(job, nnz=_least(job, sparsity)) for job in jobs], total, sparsity)
-        for jobs, sparsity in rules
-        if (total := _budget(jobs, sparsity)) < sum(counts[job.slot] for job in jobs)
-    ]
+    even, due = dict(counts), []
+    for jobs, sparsity in rules:
+        if (total := _budget(jobs, sparsity)) < sum(counts[job.slot] for job in jobs):
+            due.append(([_at_its_least(job, sparsity) for job in jobs], total, sparsity))
     everyone = [job for jobs, *_ in due for job in jobs if job.nnz < counts[job.slot]]
     curves = measure_curves(model, everyone, batches, scores, "get the rule's own sparsity")
     for jobs, total, sparsity in due:
@@ -56,12 +55,7 @@ def share_by_error(
         shares = _shares(measured, [curves[job.slot] for job in measured], total)
         counts.update(zip((job.slot for job in measured), shares, strict=True))
         even.update(_even_shares(measured, total))
-
-    def error_with(shares: dict[Slot, int]) -> float:
-        pruned = [job for job in everyone if shares[job.slot] < count_of(job.slot)]
-        jobs = [replace(job, nnz=shares[job.slot]) for job in pruned]
-        return _error_after(model, jobs, batches, scores)
-
+    error_with = functools.partial(_error_after, model, everyone, batches, scores)
     # A curve holds for small errors of one layer, and knows nothing of what the next one repairs.
     return counts if counts == even else min(counts, even, key=error_with)
 
@@ -99,14 +93,16 @@ def _budget(jobs: Sequence[Job], sparsity: float) -> int:
     return nnz_for(numel // unit, sparsity) * unit
 
 
-def _least(job: Job, sparsity: float) -> int:
-    return job.unit * max(1, int(LEAST_SHARE * _budget([job], sparsity) / job.unit))
+def _at_its_least(job: Job, sparsity: float) -> Job:
+    units = int(LEAST_SHARE * _budget([job], sparsity) / job.unit)
+    return replace(job, nnz=job.unit * max(1, units))
 
 
 def _error_after(
-    model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any], scores: Scorer
+    model: nn.Module, jobs: list[Job], batches: Sequence[Any], scores: Scorer, nnz: dict[Slot, int]
 ) -> float:
-    """The true output error of all the jobs: prune a snapshot on some batches, and run others."""
+    """The true output error at these counts: prune a snapshot on some batches, and run others."""
+    jobs = [replace(job, nnz=nnz[job.slot]) for job in jobs if nnz[job.slot] < count_of(job.slot)]
     numbers = random_subset(range(len(batches)), MOST_BATCHES)
     fitting = [batches[number] for number in numbers[::2]]
     validation = numbers[1::2][:_VALIDATION_BATCHES] or numbers

@@ -27,9 +27,10 @@ def as_batches(calibration: Any) -> list[Any]:
     is_iterable = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
     if not is_iterable or isinstance(calibration, str | bytes | os.PathLike):
         raise TypeError(f"expected an iterable of model inputs, got {type(calibration).__name__}.")
-    # An iterator may refill the same tensors for each batch, so they are copied.
-    batches = list(calibration if type(calibration) in (list, tuple) else map(_copy, calibration))
-    if not batches:
+    if type(calibration) not in (list, tuple):  # an iterator may refill the same tensors each time
+        plain = (dict(batch) if isinstance(batch, Mapping) else batch for batch in calibration)
+        calibration = (tree_map_only(Tensor, lambda x: x.detach().clone(), each) for each in plain)
+    if not (batches := list(calibration)):
         raise ValueError(
             "expected at least one batch, got none. An iterator can be read only once."
         )
@@ -49,11 +50,6 @@ def check_batch(batch: Any, name: str) -> None:
 def random_subset(numbers: Iterable[int], count: int) -> list[int]:
     """Random, since the data may alternate between sources. A larger subset holds a smaller one."""
     return sorted(np.random.default_rng(0).permutation(sorted(numbers))[:count].tolist())
-
-
-def _copy(batch: Any) -> Any:
-    plain = dict(batch) if isinstance(batch, Mapping) else batch
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
 
 
 @contextlib.contextmanager
@@ -172,6 +168,14 @@ def token_masks(model: nn.Module, batch: Any) -> list[Tensor]:
         # An additive mask has other entries than these, and there zero marks the real tokens.
         if isinstance(mask, Tensor) and mask.dim() == 2 and ((mask == 0) | (mask == 1)).all()
     ]
+
+
+def samples_in(model: nn.Module, batch: Any) -> list[int]:
+    """The positions along the batch's first dimension that are more than padding."""
+    arguments = as_arguments(model, batch)
+    if masks := token_masks(model, arguments):
+        return masks[0].any(1).nonzero()[:, 0].tolist()
+    return list(range(next((each.size(0) for each in tensors_in(arguments) if each.dim()), 1)))
 
 
 def real_tokens(leading: torch.Size, masks: list[Tensor]) -> Tensor | None:

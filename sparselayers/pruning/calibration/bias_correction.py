@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 
 import torch
 from torch import Tensor
 
-from sparselayers.pruning.calibration.statistics import ErrorSums, InputStats
+from sparselayers.pruning.calibration.statistics import ErrorSums, InputStats, dense_matrix
 from sparselayers.pruning.methods.moments import Moments, full_precision
 
 _RATIOS = (0.1, 10.0)  # a channel that has lost more of its variance is not scaled back up in full
@@ -25,13 +26,10 @@ def can_correct(inputs: InputStats, holders: Counter[int]) -> bool:
 def corrections(inputs: InputStats, pruned: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Pairs of a bias or buffer and its new values, for when the weight is `pruned`."""
     slot, norm = inputs.slot, inputs.use.norm
-    dense = slot.layout.as_matrix(slot.stock_tensor().detach())
-    weights = (each.to(pruned).chunk(slot.layout.parts) for each in (dense, pruned))
+    weights = (each.chunk(slot.layout.parts) for each in (dense_matrix(slot), pruned))
+    statistics = functools.partial(_statistics, has_norm=norm is not None)
     with full_precision(pruned.device):
-        parts = [
-            _statistics(*operands, norm is not None)  # type: ignore[call-arg]
-            for operands in zip(*weights, inputs.moments, inputs.error_sums, strict=True)
-        ]
+        parts = list(map(statistics, *weights, inputs.moments, inputs.error_sums))
     old, new, ratio = torch.cat(parts, dim=1)
     bias = getattr(slot.module, "bias", None)
     if norm is None:

@@ -19,6 +19,8 @@ from sparselayers.core.torch_compat import CALL_OVERRIDE, call_with_hooks
 from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.pruning.calibration.batches import temporarily, tensors_in
 
+_CHAIN = nn.Sequential.forward
+
 
 def find_units(
     model: nn.Module, slots: Sequence[Slot], run: Callable[[], object]
@@ -27,12 +29,9 @@ def find_units(
     owners = {slot.module for slot in slots}
     holds = functools.cache(lambda module: any(each in owners for each in module.modules()))
     repeated = {block for parent in model.modules() for block in _repeated_in(parent)}
-    inner = {
-        block: [m for m in block.modules() if m in repeated and m is not block and _is_deep(m)]
-        for block in repeated
-        if holds(block)
-    }
-    chained = _chained({each for blocks in inner.values() for each in blocks}, run)
+    deep = {block for block in repeated if sum(len(slots_of(m)) for m in block.modules()) > 1}
+    inner = {block: deep.intersection(block.modules()) - {block} for block in repeated}
+    chained = _chained({each for block in filter(holds, inner) for each in inner[block]}, run)
 
     def units_in(module: nn.Module, is_block: bool) -> Iterator[nn.Module]:
         can_be_called = type(module).forward is not nn.Module.forward or "forward" in vars(module)
@@ -64,10 +63,6 @@ def _containers_in(parent: nn.Module) -> list[nn.Module]:
 def _repeated_in(parent: nn.Module) -> list[nn.Module]:
     counts = Counter(map(type, containers := _containers_in(parent)))
     return [child for child in containers if counts[type(child)] > 1]
-
-
-def _is_deep(block: nn.Module) -> bool:
-    return sum(len(slots_of(module)) for module in block.modules()) > 1
 
 
 def _chained(blocks: set[nn.Module], run: Callable[[], object]) -> set[nn.Module]:
@@ -105,9 +100,10 @@ class BlockRouter:
         known = set(units)
         with contextlib.ExitStack() as undo:
             for module in model.modules():
+                is_chain = type(module).forward is _CHAIN and "forward" not in vars(module)
                 if module in known:
                     _override(undo, module, CALL_OVERRIDE, functools.partial(self._call, module))
-                elif _is_plain_chain(module) and known.issuperset(module._modules.values()):
+                elif is_chain and known.issuperset(module._modules.values()):
                     _override(undo, module, "forward", functools.partial(self._run_chain, module))
             yield
 
@@ -118,7 +114,7 @@ class BlockRouter:
 
     def _run_chain(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:  # torch's own error, or its own reading of a keyword
-            return nn.Sequential.forward(module, *args, **kwargs)
+            return _CHAIN(module, *args, **kwargs)
         (input,), chain = args, list(module)
         first = self.skip(len(chain)) if self.step and self.skip else 0
         for index in range(first, len(chain)):
@@ -126,15 +122,10 @@ class BlockRouter:
         return input
 
 
-def _is_plain_chain(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
-
-
 def _override(undo: contextlib.ExitStack, module: nn.Module, name: str, value: Any) -> None:
     # A module that turns sparse gets a copy of its attributes, so they are looked up anew.
     if name in vars(module):
-        old = vars(module)[name]
-        undo.callback(lambda: vars(module).update({name: old}))
+        undo.callback(lambda old: vars(module).update({name: old}), vars(module)[name])
     else:
         undo.callback(lambda: vars(module).pop(name, None))
     vars(module)[name] = value

@@ -95,7 +95,8 @@ class InputCaptureMode(TorchFunctionMode):
         return result
 
     def _is_read(self, weight: Any) -> bool:
-        return any(slot.module not in self._running for slot in self._views.slots_in(weight))
+        view = self._views.of(weight)
+        return view is not None and any(slot.module not in self._running for slot in view.slots)
 
     def _compute(self, factors: Iterable[Factors], compute: Callable[[], Any]) -> Any:
         read = (each for each in factors if self._is_read(each.weight))

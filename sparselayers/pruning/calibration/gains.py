@@ -40,7 +40,10 @@ def row_gains(block: Block, dense: BlockRunner) -> dict[Slot, Tensor]:
     for slot in slots:
         norm, parts = dense.analysis.uses[slot].norm, slot.layout.parts
         if norm is not None:
-            gains[slot] = _over_median(_norm_gains(norm), parts).clamp(min=_LEAST_OF_NORM)
+            own = (norm.get_buffer("running_var").float() + getattr(norm, "eps", 0)).rsqrt()
+            if isinstance(scale := getattr(norm, "weight", None), Tensor):
+                own = own * scale.detach().abs()
+            gains[slot] = _over_median(own, parts).clamp(min=_LEAST_OF_NORM)
         if slot in squares:
             exact = gains.get(slot, 1)
             beyond = squares[slot] / exact**2 if norm in inside else squares[slot]
@@ -51,12 +54,6 @@ def row_gains(block: Block, dense: BlockRunner) -> dict[Slot, Tensor]:
 def random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
     bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device="cpu")
     return bits.to(like).mul_(2).sub_(1)
-
-
-def _norm_gains(norm: Any) -> Tensor:
-    gains: Tensor = (norm.running_var.float() + getattr(norm, "eps", 0)).rsqrt()
-    scale = getattr(norm, "weight", None)
-    return gains * scale.detach().abs() if isinstance(scale, Tensor) else gains
 
 
 def _over_median(sizes: Tensor, parts: int) -> Tensor:

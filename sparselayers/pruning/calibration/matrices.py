@@ -55,15 +55,13 @@ def _moments_of(
     inputs: InputStats, part: int, order: Tensor | None, is_centred: bool, gains: Tensor
 ) -> Moments | None:
     moments, errors = inputs.moments[part], inputs.error_sums[part]
-    if moments is None:
-        return None
-    if errors is None:
-        return moments.arranged(order, is_centred)
-    cross_term = errors.cross_term
-    if is_centred:
-        cross_term = cross_term.addr(errors.total, moments.mean, alpha=-1)
-    cross_term = cross_term if inputs.gains is None else cross_term * gains
-    return moments.arranged(order, is_centred, cross_term)
+    view = moments and moments.arranged(order, is_centred)
+    if view and errors:
+        term = errors.cross_term
+        term = term.addr(errors.total, view.mean, alpha=-1) if is_centred else term
+        term = term if inputs.gains is None else term * gains
+        view.cross_term = term if order is None else term[:, order]
+    return view
 
 
 def _prune_transposed(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -47,10 +48,6 @@ class Factors(NamedTuple):
     arrange: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda *operands: operands
 
 
-def _linear(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[Factors]:
-    yield Factors(input, weight)
-
-
 def _matmul(input: Tensor, other: Any = None, mat2: Any = None, **_: Any) -> Iterator[Factors]:
     left, right = input, mat2 if other is None else other
     if right.dim() > 1:
@@ -74,11 +71,11 @@ def _einsum(equation: Any, *operands: Any) -> Iterator[Factors]:
             before, _, after = own.partition(summed[0])
             at = -1 - len(after) if "." in before else len(before), other.index(summed[0])
             input, weight = operands[::step]
-            yield Factors(
-                input,
-                weight,
-                lambda x, w, at=at: (x.movedim(at[0], -1), w.movedim(at[1], -1)),  # type: ignore[misc]
-            )
+            yield Factors(input, weight, functools.partial(_moved_last, *at))
+
+
+def _moved_last(one: int, other: int, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return input.movedim(one, -1), weight.movedim(other, -1)
 
 
 def _convolution(
@@ -90,11 +87,13 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Iterator[Factors]:
+    options = [x if isinstance(x, list | tuple) else [x] for x in (stride, padding, dilation)]
+
     def arrange(input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rank = weight.dim() - 2
         windows = input if input.dim() == weight.dim() else input[None]
         for axis, size in enumerate(weight.shape[2:]):
-            step, pad, gap = (_along(axis, each) for each in (stride, padding, dilation))
+            step, pad, gap = (each[axis % len(each)] for each in options)
             reach = gap * (size - 1)
             sides = {"same": (reach // 2, reach - reach // 2), "valid": (0, 0)}.get(pad, (pad, pad))
             windows = F.pad(windows, (0, 0) * (rank - 1) + sides)
@@ -105,13 +104,9 @@ def _convolution(
     yield Factors(input, weight, arrange)
 
 
-def _along(axis: int, option: Any) -> Any:
-    return option[axis % len(option)] if isinstance(option, list | tuple) else option
-
-
 # By a function's name, the ways in which one of its operands may be a weight.
-FACTORS: dict[str, Callable[..., Iterator[Factors]]] = {
-    "linear": _linear,
+FACTORS: dict[str, Callable[..., Iterable[Factors]]] = {
+    "linear": lambda input, weight, bias=None: [Factors(input, weight)],
     "einsum": _einsum,
     "__rmatmul__": lambda right, left: _matmul(left, right),
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _matmul),

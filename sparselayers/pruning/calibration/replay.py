@@ -46,9 +46,7 @@ class _Placeholder(NamedTuple):
 
 
 class _Argument(NamedTuple):
-    """An output that is one of the step's own arguments."""
-
-    place: int
+    place: int  # among the step's arguments, of an output that is one of them
 
 
 class BlockRunner:
@@ -61,16 +59,15 @@ class BlockRunner:
     def run(self, number: int, span: Span, capture: Capture, call: Call = call_with_hooks) -> None:
         """Run a batch to the end of `span`. `call` runs the steps that are not skipped."""
         analysis, cache = self.analysis, self._caches.get(number)
+        units = [*cache.restart(span, call), *analysis.loose] if cache else [analysis.model]
         with contextlib.ExitStack() as stack:
             if self._snapshot is not None:
-                units = [*cache.units_to_run(span), *analysis.loose] if cache else [analysis.model]
                 stack.enter_context(self._snapshot.swapped_in(units))
             stack.enter_context(capture())
             stack.enter_context(temporarily(analysis.router, "step", cache.step if cache else call))
             if cache:
                 stack.enter_context(temporarily(analysis.router, "skip", cache.skip))
                 stack.callback(cache.filled.cache_clear)
-                cache.restart(span, call)
             try:
                 with contextlib.suppress(StopForward), torch.no_grad():
                     prepare_call(analysis.model, analysis.batches[number])()
@@ -136,11 +133,10 @@ class _StepCache:
         self._expiring: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self.filled = functools.cache(_Placeholder.filled)  # equal ones share memory within a pass
 
-    def units_to_run(self, span: Span) -> list[nn.Module]:
-        return self._trace.steps[len(self._records) : span.last + 1]
-
-    def restart(self, span: Span, call: Call) -> None:
+    def restart(self, span: Span, call: Call) -> list[nn.Module]:
+        """Begin a pass, and return the units that it will run."""
         self._span, self._call, self._position = span, call, 0
+        return self._trace.steps[len(self._records) : span.last + 1]
 
     def skip(self, count: int) -> int:
         skipped = max(min(len(self._records) - self._position, count) - 1, 0)

@@ -60,10 +60,14 @@ class InputStats:
 
     def add_errors(self, part: int, rows: Tensor, dense_rows: Tensor) -> None:
         if not any(self.error_sums):
-            matrix = widened(self.slot.layout.as_matrix(self.slot.stock_tensor().detach()))
+            matrix = dense_matrix(self.slot)
             matrix = matrix.t() if self.use.is_transposed else matrix
             self.error_sums = [ErrorSums(each) for each in matrix.chunk(len(self.moments))]
         self.error_sums[part].add(rows, dense_rows)  # type: ignore[union-attr]
+
+
+def dense_matrix(slot: Slot) -> Tensor:
+    return widened(slot.layout.as_matrix(slot.stock_tensor().detach()))
 
 
 def collect_stats(

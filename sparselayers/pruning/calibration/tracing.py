@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -48,11 +48,10 @@ class Tracer(TorchFunctionMode):
         self.fingerprints: dict[int, list[Tensor]] = defaultdict(list)
         self.is_in_step = self.is_paused = False
         self._takes_fingerprints, self._on_use = takes_fingerprints, on_use
-        self._tags: Any = WeakIdKeyDictionary()
+        self._tags: MutableMapping[Tensor, Tag] = WeakIdKeyDictionary()
 
     def tag_of(self, tensor: Tensor) -> Tag:
-        tag: Tag = self._tags.get(tensor, Tag())
-        return tag
+        return self._tags.get(tensor, Tag())
 
     def note_input(self, slot: Slot, input: Tensor) -> None:
         self._use([input])

@@ -6,8 +6,9 @@ operations are replayed on the entries' indices, which shows the input feature t
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ CASTS, MOVES = frozenset(_CASTS.split()), frozenset(_MOVES.split())
 
 
 class _View(NamedTuple):
-    slots: frozenset[Slot]
+    slots: set[Slot]
     indices: Callable[[], Tensor]  # in the tensor's shape; -1 where an entry is of no weight
 
 
@@ -38,7 +39,7 @@ class WeightViews:
     """Knows which tensors are made of the weights of `slots`."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self._known: Any = WeakIdKeyDictionary()
+        self._known: MutableMapping[Tensor, _View] = WeakIdKeyDictionary()
         self._first: dict[Slot, int] = {}  # the index of each weight's first entry
         count = 0
         for slot in slots:
@@ -46,14 +47,10 @@ class WeightViews:
             if not slot.is_sparse:
                 self._known[getattr(slot.module, slot.name)] = self._of_weight(slot)
 
-    def slots_in(self, tensor: Any) -> frozenset[Slot]:
-        view = self._of(tensor)
-        return frozenset() if view is None else view.slots
-
     def note(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Remember a call of one of CASTS or MOVES."""
         moved = tensors_in(args[0] if args else list(kwargs.values())[:1])
-        views = {id(each): view for each in moved if (view := self._of(each))}
+        views = {id(each): view for each in moved if (view := self.of(each))}
         if not views or (name == "view" and result.dtype != moved[0].dtype):
             return
         if name in CASTS:
@@ -73,15 +70,15 @@ class WeightViews:
                 return same_args[0].reshape(shapes[index])
             return tensors_in(func(*same_args, **same_kwargs))[index]
 
-        slots = frozenset().union(*(view.slots for view in views.values()))
+        slots = {slot for view in views.values() for slot in view.slots}
         shapes = [each.shape for each in tensors_in(result)]
         for index, each in enumerate(tensors_in(result)):
             if not any(each is one for one in moved):
-                self._known[each] = _View(slots, lambda index=index: replay(index))  # type: ignore[misc]
+                self._known[each] = _View(slots, functools.partial(replay, index))
 
     def products(self, factors: Factors) -> Iterator[Product]:
-        view = self._of(factors.weight)
-        if view is None or self._of(factors.input) is not None:
+        view = self.of(factors.weight)
+        if view is None or self.of(factors.input) is not None:
             return
         input, indices = factors.arrange(factors.input, view.indices())
         if indices.dim() < 2 or not indices.numel():
@@ -94,27 +91,22 @@ class WeightViews:
             elif input.dim() == indices.dim() == 3 and len(input) == len(own):
                 yield from _grouped_products_of(slot, input, own)
 
-    def _of(self, tensor: Any) -> _View | None:
+    def of(self, tensor: Any) -> _View | None:
         if not isinstance(tensor, Tensor):
             return None
         if isinstance(tensor, LazyWeight) and tensor._dense is None:
             return self._of_weight(tensor._slot) if tensor._slot in self._first else None
-        view: _View | None = self._known.get(tensor)
-        return view
+        return self._known.get(tensor)
 
     def _of_weight(self, slot: Slot) -> _View:
-        first, layout, device = self._first[slot], slot.layout, slot.parameter.device
-        end = first + math.prod(layout.shape)
-        return _View(
-            frozenset([slot]), lambda: layout.as_stock(torch.arange(first, end, device=device))
-        )
+        layout, device = slot.layout, slot.parameter.device
+        ends = self._first[slot], self._first[slot] + math.prod(layout.shape)
+        return _View({slot}, lambda: layout.as_stock(torch.arange(*ends, device=device)))
 
 
 def _grouped_products_of(slot: Slot, inputs: Tensor, indices: Tensor) -> Iterator[Product]:
-    layout, in_order = slot.layout, torch.arange(indices.numel(), device=indices.device)
-    is_whole = indices.numel() == math.prod(layout.shape) and len(indices) == layout.parts
-    is_whole = is_whole and indices.shape[2] == layout.matrix_shape[1]
-    if is_whole and torch.equal(indices.reshape(-1), in_order):
+    (rows, cols), parts = slot.layout.matrix_shape, slot.layout.parts
+    if indices.equal(torch.arange(rows * cols, device=indices.device).view(parts, -1, cols)):
         yield Product(slot, inputs, is_read=True, is_grouped=True)
         return
     for input, matrix in zip(inputs, indices, strict=True):

@@ -14,15 +14,19 @@ from sparselayers.pruning.calibration.batches import (
     as_arguments,
     as_batches,
     evaluating,
-    tensors_in,
+    samples_in,
     try_batch,
 )
 from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
-from sparselayers.pruning.fidelity.scores import Reference, samples_in
+from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.report import Report, summary
 
 _ONE_IN = 10
 _ROUNDING = 0.03  # of a result, between two batch sizes in 16 bits
+_TOO_FEW = (
+    f"it takes {_ONE_IN} samples, or {_ONE_IN} batches where the samples do not lie along the "
+    "first dimension of every input."
+)
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,12 @@ class Split:
 
     def report(self, model: nn.Module) -> Report:
         """The model's summary, with the fidelity that it has by now."""
-        if isinstance(self.reference, str):
-            return replace(summary(model), held_out=self.reference)
+        found: Any = self.reference
         try:
-            return replace(summary(model), held_out=self.reference.score(model))
+            found = found if isinstance(found, str) else found.score(model)
         except UnreadableOutput as error:  # such as a detector's, which finds other objects
-            return replace(summary(model), held_out=str(error))
+            found = str(error)
+        return replace(summary(model), held_out=found)
 
 
 def hold_out(model: nn.Module, calibration: Iterable[Any] | Split) -> Split:
@@ -50,22 +54,15 @@ def hold_out(model: nn.Module, calibration: Iterable[Any] | Split) -> Split:
     try:
         with evaluating(model):
             kept, held = _split(model, batches)
-        if held:
-            return Split(kept, Reference(model, held))
+        return Split(kept, Reference(model, held) if held else _TOO_FEW)
     except UnreadableOutput as error:
         return Split(batches, str(error))
-    return Split(
-        batches,
-        f"it takes {_ONE_IN} samples, or {_ONE_IN} batches where the samples do not lie along "
-        "the first dimension of every input.",
-    )
 
 
 def _split(model: nn.Module, batches: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
     samples = [samples_in(model, batch) for batch in batches]
     several = [n for n, own in enumerate(samples) if len(own) > 1 and _is_stack(model, batches[n])]
-    first = several[0] if several else None
-    can_cut = first is not None and _are_independent(model, first, batches[first], samples[first])
+    can_cut = all(_are_independent(model, n, batches[n], samples[n]) for n in several[:1])
     divisible = set(several if can_cut else ())
     units = [
         (number, unit)
@@ -78,27 +75,21 @@ def _split(model: nn.Module, batches: Sequence[Any]) -> tuple[list[Any], dict[in
         if 0 < len(unit) <= left:
             left -= len(unit)
             chosen.setdefault(number, set()).update(unit)
-    kept, held = [], {}
-    for number, batch in enumerate(batches):
-        rest = [each for each in samples[number] if each not in chosen.get(number, ())]
-        if number not in chosen:
-            kept.append(batch)
-        elif rest:
-            kept.append(_take(model, batch, rest))
-            held[number] = _take(model, batch, sorted(chosen[number]))
+    kept, held = dict(enumerate(batches)), {}
+    for number, own in sorted(chosen.items()):
+        if rest := [each for each in samples[number] if each not in own]:
+            kept[number] = _take(model, batches[number], rest)
+            held[number] = _take(model, batches[number], sorted(own))
         else:
-            held[number] = batch
-    return kept, held
+            held[number] = kept.pop(number)
+    return list(kept.values()), held
 
 
 def _is_stack(model: nn.Module, batch: Any) -> bool:
     """Whether all the batch's data is in ordinary tensors of one length."""
-    arguments = as_arguments(model, batch)
-    tensors = [each for each in tensors_in(arguments) if each.dim()]
-    is_plain = all(
-        isinstance(leaf, Tensor | bool | int | float | str | None)
-        for leaf in tree_leaves(arguments)
-    )
+    leaves = tree_leaves(as_arguments(model, batch))
+    tensors = [each for each in leaves if isinstance(each, Tensor) and each.dim()]
+    is_plain = all(isinstance(leaf, Tensor | bool | int | float | str | None) for leaf in leaves)
     is_plain = is_plain and not any(each.is_nested or each.is_sparse_csr for each in tensors)
     return is_plain and len({len(each) for each in tensors}) == 1
 

@@ -12,17 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparselayers.core.progress import track
-from sparselayers.pruning.calibration.batches import (
-    as_arguments,
-    evaluating,
-    first_float,
-    tensors_in,
-    token_masks,
-)
-from sparselayers.pruning.fidelity.outputs import Output, UnreadableOutput, outputs_of
+from sparselayers.pruning.calibration.batches import evaluating, first_float, samples_in
+from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 
 _RECORDED_VALUES = 2**23  # for each output; a language model's logits would take gigabytes
 _FEW_ROWS = 100
+_Key = tuple[int, str]  # a batch's number and an output's name
 
 # The first is the fidelity. The second is shown beside it, as it sees what the first does not.
 _METRICS = {
@@ -65,7 +60,7 @@ class _Record(NamedTuple):
 
     kind: str
     shape: torch.Size
-    answers: Tensor  # of every row
+    answers: Tensor  # of every row, and -1 where it holds NaN
     values: Tensor  # of as many rows as the memory allows
 
 
@@ -77,21 +72,17 @@ class Reference:
     ) -> None:
         self._batches, self._dtype = batches, first_float(model).dtype
         self._samples = sum(len(samples_in(model, batch)) for batch in batches.values())
-        self._kind, self._records = kind, dict[tuple[int, str], _Record]()
-        for number, name, output in self._run(model, "Recording the dense outputs"):
-            if output.rows.isnan().any():
+        self._kind, self._records = kind, dict[_Key, _Record]()
+        self._records = dict(self._run(model, "Recording the dense outputs"))
+        for (number, _), record in self._records.items():
+            if (record.answers < 0).any():
                 raise ValueError(f"expected a finite output, but batch {number} gives NaN.")
-            self._records[number, name] = self._record(output)
         if not self._records:
             raise UnreadableOutput("expected batches with samples, got nothing but padding.")
 
     def score(self, model: nn.Module) -> Fidelity:
         """Of a model with several outputs, the one that matches least."""
-        records = {
-            (number, name): self._record(Output(output.rows, self._records[number, name].kind))
-            for number, name, output in self._run(model, "Measuring the fidelity")
-            if (number, name) in self._records
-        }
+        records = dict(self._run(model, "Measuring the fidelity"))
         pairs: dict[str, list[tuple[_Record, _Record]]] = {}
         for (number, name), wanted in self._records.items():
             own = records.get((number, name))
@@ -104,15 +95,17 @@ class Reference:
         scored = [_fidelity(each, self._samples) for each in pairs.values()]
         return min(scored, key=lambda each: -math.inf if math.isnan(each.value) else each.value)
 
-    def _run(self, model: nn.Module, description: str) -> Iterator[tuple[int, str, Output]]:
+    def _run(self, model: nn.Module, description: str) -> Iterator[tuple[_Key, _Record]]:
         cast = first_float(model).dtype != self._dtype
         for number, batch in track(self._batches.items(), description):
             with evaluating(model):
                 outputs = outputs_of(model, number, batch, cast=cast, kind=self._kind, pool=True)
-            yield from ((number, *item) for item in outputs.items() if item[1].rows.numel())
+            for name, (rows, kind) in outputs.items():
+                if rows.numel():
+                    wanted = self._records.get((number, name))
+                    yield (number, name), self._record(rows, wanted.kind if wanted else kind)
 
-    def _record(self, output: Output) -> _Record:
-        rows, kind = output
+    def _record(self, rows: Tensor, kind: str) -> _Record:
         answers = rows > 0 if kind == "sigmoid" else rows.argmax(1, keepdim=True)
         answers = answers.int().masked_fill_(rows.amax(1, keepdim=True).isnan(), -1)
         count = max(_RECORDED_VALUES // len(self._batches) // rows.shape[1], 1)
@@ -120,14 +113,6 @@ class Reference:
         values = rows[order[: count if "R2" in _METRICS[kind] else 0].to(rows.device)].cpu()
         # A class may be barred by -inf.
         return _Record(kind, rows.shape, answers.cpu(), values.masked_fill_(values.isneginf(), 0))
-
-
-def samples_in(model: nn.Module, batch: Any) -> list[int]:
-    """The positions along the batch's first dimension that are more than padding."""
-    arguments = as_arguments(model, batch)
-    if masks := token_masks(model, arguments):
-        return masks[0].any(1).nonzero()[:, 0].tolist()
-    return list(range(next((each.size(0) for each in tensors_in(arguments) if each.dim()), 1)))
 
 
 def _fidelity(pairs: Sequence[tuple[_Record, _Record]], samples: int) -> Fidelity:

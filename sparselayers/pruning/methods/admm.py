@@ -35,9 +35,17 @@ class Admm(Method):
         start = weight * (norms / top)
         cross = moments.cross_term
         cross_term = torch.zeros_like(start) if cross is None else cross / norms / top
-        kept, values = _admm(start, cross_term, present, inverse, job)
-        residual = torch.addmm(cross_term, start - values, hessian)
-        return kept, _conjugate_gradients(values, residual, kept, hessian) / (norms / top)
+        surplus = int(present.count_nonzero()) - job.nnz
+        sparse, dual = start, torch.zeros_like(start)
+        for iteration in range(1, _ITERATIONS + 1):
+            right_side = (sparse - dual).sub_(start).mul_(_PENALTY).add_(cross_term)
+            w_plus_dual = torch.addmm(start, right_side, inverse).add_(dual)
+            left = int(surplus * max(1 - iteration / _RAMP, 0) ** 3) // job.unit * job.unit
+            kept = job.select(w_plus_dual.square(), present, job.nnz + left)
+            sparse = w_plus_dual * kept
+            dual = w_plus_dual.sub_(sparse)
+        residual = torch.addmm(cross_term, start - sparse, hessian)
+        return kept, _conjugate_gradients(sparse, residual, kept, hessian) / (norms / top)
 
 
 def _prepare(hessian: Tensor, inputs_per_row: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,21 +62,6 @@ def _prepare(hessian: Tensor, inputs_per_row: float) -> tuple[Tensor, Tensor, Te
         if not failure:
             return norms, hessian, torch.cholesky_inverse(lower)
     raise RuntimeError("the Hessian of the calibration inputs cannot be factorised.")
-
-
-def _admm(
-    start: Tensor, cross_term: Tensor, present: Tensor, inverse: Tensor, job: Job
-) -> tuple[Tensor, Tensor]:
-    surplus = int(present.count_nonzero()) - job.nnz
-    kept, sparse, dual = present, start, torch.zeros_like(start)
-    for iteration in range(1, _ITERATIONS + 1):
-        right_side = (sparse - dual).sub_(start).mul_(_PENALTY).add_(cross_term)
-        w_plus_dual = torch.addmm(start, right_side, inverse).add_(dual)
-        left = int(surplus * max(1 - iteration / _RAMP, 0) ** 3) // job.unit * job.unit
-        kept = job.select(w_plus_dual.square(), present, job.nnz + left)
-        sparse = w_plus_dual * kept
-        dual = w_plus_dual.sub_(sparse)
-    return kept, sparse
 
 
 def _conjugate_gradients(values: Tensor, residual: Tensor, kept: Tensor, hessian: Tensor) -> Tensor:

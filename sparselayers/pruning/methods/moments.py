@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _TILE = 384
-_Result = TypeVar("_Result")
 _ROUNDING = 1e-5  # the share of a sum of squares below which its centred form is noise
 
 
@@ -67,18 +66,10 @@ class Moments:
                 strip = slice(start, start + _TILE)
                 self._sums[strip, start:].addmm_(rows[:, strip].t(), rows[:, start:])
 
-    def arranged(
-        self,
-        order: Tensor | None = None,
-        is_centred: bool = False,
-        cross_term: Tensor | None = None,
-    ) -> Moments:
+    def arranged(self, order: Tensor | None = None, is_centred: bool = False) -> Moments:
         """The same sums, seen with the features in `order`, or about their mean."""
         view = copy.copy(self)
         view._order, view._is_centred = order, is_centred
-        view.cross_term = (
-            cross_term if cross_term is None or order is None else cross_term[:, order]
-        )
         return view
 
     def squared_norms(self) -> Tensor:
@@ -99,10 +90,9 @@ class Moments:
         hessian.diagonal().copy_(self.squared_norms())
         return hessian
 
-    def of_hessian(self, make: Callable[..., _Result], *options: Any) -> _Result:
+    def of_hessian(self, make: Callable[..., Any], *options: Any) -> Any:
         """`make(hessian, *options)`, computed once for all the layers that have this input."""
         key = (make, options, self._is_centred, self._order is None)
         if key not in self._cache:
             self._cache[key] = make(self.hessian(), *options)
-        result: _Result = self._cache[key]
-        return result
+        return self._cache[key]

@@ -1,29 +1,45 @@
-"""The loss that trains a model to match its teacher."""
+"""The loss that trains a pruned model to match its dense teacher."""
 
 from __future__ import annotations
 
 import difflib
+import functools
+import hashlib
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sparselayers.distillation.recording import ModelOutputs, OutputCache, record
-from sparselayers.pruning.calibration.batches import (
-    Arguments,
-    as_arguments,
-    tensors_in,
-    without_fast_path,
-)
+from sparselayers.core.torch_compat import tree_flatten, tree_map_only
+from sparselayers.pruning.calibration import batches
 from sparselayers.pruning.calibration.blocks import outermost_blocks
 from sparselayers.pruning.fidelity.losses import OUTPUT_LOSSES, relative_error
-from sparselayers.pruning.fidelity.outputs import OutputKind, check_kind
+from sparselayers.pruning.fidelity.outputs import (
+    Output,
+    OutputKind,
+    check_kind,
+    first_tensor,
+    read_outputs,
+    real_rows,
+)
+from sparselayers.pruning.methods.moments import widened
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.recipe.values import matches
+
+Lesson = LessonCache = SimpleNamespace  # what pickles of version 0.1.0 name as the cache
+
+
+class ModelOutputs(NamedTuple):
+    """All tensors are (rows, features), without padding."""
+
+    outputs: dict[str, Output]
+    blocks: dict[str, list[Tensor]]
+    loss: Tensor | None  # the model's own, on the batch's labels
 
 
 class Distillation:
@@ -69,13 +85,18 @@ class Distillation:
         outputs: OutputKind | None = None,
         cache_gb: float = 0.0,
     ) -> None:
-        _check_pair(model, teacher)
-        _check_numbers(
-            temperature=temperature,
-            block_weight=block_weight,
-            label_weight=label_weight,
-            cache_gb=cache_gb,
-        )
+        for name, module in (("model", model), ("teacher", teacher)):
+            if not isinstance(module, nn.Module):
+                raise TypeError(f"expected {name} to be an nn.Module, got {type(module).__name__}.")
+        if any(each.requires_grad for each in {*model.parameters()} & {*teacher.parameters()}):
+            raise ValueError(
+                "the teacher shares trainable parameters with the model, so it would change with "
+                "it. Make it with copy.deepcopy(model), before pruning."
+            )
+        _check_number("temperature", temperature)
+        _check_number("block_weight", block_weight)
+        _check_number("label_weight", label_weight)
+        _check_number("cache_gb", cache_gb)
         if temperature == 0:
             raise ValueError("expected a temperature above 0, got 0. Use 1 for plain logits.")
         check_kind(outputs)
@@ -83,7 +104,9 @@ class Distillation:
         self._temperature, self._outputs = temperature, outputs
         self._block_weight, self._label_weight = block_weight, label_weight
         self._blocks = self._find_blocks(blocks) if block_weight else []
-        self._cache = OutputCache(cache_gb * 1e9)
+        # Nothing is evicted: each epoch asks for every batch once, so the first are as good as any.
+        self._cache: dict[bytes | None, ModelOutputs] = {}
+        self._capacity = self._free = cache_gb * 1e9
 
     @property
     def blocks(self) -> tuple[str, ...]:
@@ -111,14 +134,14 @@ class Distillation:
         trainer.model_accepts_loss_kwargs, trainer.loss_is_scaled_for_ga = False, False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": self._cache.capacity}
+        return {**vars(self), "_cache": self._capacity}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         capacity = cache = state["_cache"]
         if isinstance(cache, SimpleNamespace):  # version 0.1.0 pickled the cached outputs too
             kept = [(each.outputs, each.blocks) for each in cache._lessons.values()]
-            capacity = cache._free + sum(tensor.nbytes for tensor in tensors_in(kept))
-        vars(self).update(state, _cache=OutputCache(capacity))
+            capacity = cache._free + sum(tensor.nbytes for tensor in batches.tensors_in(kept))
+        vars(self).update(state, _cache={}, _capacity=capacity, _free=capacity)
 
     def __repr__(self) -> str:
         return f"Distillation(blocks={len(self._blocks)}, temperature={self._temperature:g})"
@@ -127,7 +150,6 @@ class Distillation:
         if patterns is None:  # not inner blocks: two models send different tokens to an expert
             names = list(outermost_blocks(self._teacher))
         else:
-            patterns = [patterns] if isinstance(patterns, str) else patterns
             names = _named_blocks(self._teacher, patterns)
         present = dict(unwrapped(self._model).named_modules(remove_duplicate=False))
         if missing := [name for name in names if name not in present]:
@@ -138,10 +160,15 @@ class Distillation:
         return names
 
     def _loss(self, model: nn.Module, batch: Any) -> Tensor:
-        arguments = as_arguments(model, batch)
-        wanted = self._teacher_outputs(arguments)
-        own = record(model, arguments, self._blocks, self._outputs, cast=False)
-        loss = self._output_error(own, wanted)
+        arguments = batches.as_arguments(model, batch)
+        wanted, own = self._teacher_outputs(arguments), self._run(model, arguments, cast=False)
+        errors = []
+        for name, (rows, kind) in wanted.outputs.items():  # a teacher may have other heads too
+            output = own.outputs.get(name)
+            if output and (name == "main" or output.rows.shape == rows.shape):
+                pair = _alike(output.rows, rows, "the output")
+                errors.append(OUTPUT_LOSSES[kind](*pair, self._temperature))
+        loss = _mean(errors)
         if self._blocks:
             loss = loss + self._block_weight * self._block_error(own, wanted).to(loss.device)
         if self._label_weight:
@@ -153,27 +180,37 @@ class Distillation:
             loss = loss + self._label_weight * own.loss
         return loss
 
-    def _teacher_outputs(self, arguments: Arguments) -> ModelOutputs:
-        key = self._cache.key_of(arguments)
-        if (outputs := self._cache.get(key)) is not None:
-            return outputs
-        with torch.no_grad(), without_fast_path():
-            teacher = self._teacher.eval()
-            outputs = record(teacher, arguments, self._blocks, self._outputs, cast=True)
-        self._cache.put(key, outputs)
-        return outputs
+    def _run(self, model: nn.Module, arguments: Any, *, cast: bool) -> ModelOutputs:
+        """With `cast`, floating-point inputs take the model's dtype."""
+        if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+            raise TypeError("DataParallel splits the batch, and mixes up the blocks. Use torchrun.")
+        masks, states = batches.token_masks(model, arguments), dict[str, list[Tensor]]()
 
-    def _output_error(self, own: ModelOutputs, wanted: ModelOutputs) -> Tensor:
-        """The mean over the heads. Beside its main one, a teacher may have other heads."""
-        errors = [
-            OUTPUT_LOSSES[kind](
-                *_alike(own.outputs[name].rows, rows, "the output"), self._temperature
-            )
-            for name, (rows, kind) in wanted.outputs.items()
-            if name == "main"
-            or (name in own.outputs and own.outputs[name].rows.shape == rows.shape)
-        ]
-        return _mean(errors)
+        def keep(name: str, block: nn.Module, inputs: Any, output: Any) -> None:
+            if (state := first_tensor(output)) is not None:
+                # The next layer may overwrite it, as ReLU(inplace=True) does.
+                states.setdefault(name, []).append(state.clone())
+
+        with ExitStack() as hooks:
+            for name in self._blocks:
+                block = unwrapped(model).get_submodule(name)
+                hooks.enter_context(block.register_forward_hook(functools.partial(keep, name)))
+            output = batches.prepare_call(model, arguments, cast=cast)()
+        rows = tree_map_only(Tensor, lambda state: real_rows(state, masks), states)
+        loss = output.get("loss") if isinstance(output, Mapping) else None
+        return ModelOutputs(read_outputs(model, output, masks, self._outputs), rows, loss)
+
+    def _teacher_outputs(self, arguments: Any) -> ModelOutputs:
+        key = _digest(arguments) if self._capacity else None
+        if key in self._cache:
+            return self._cache[key]
+        with torch.no_grad(), batches.without_fast_path():
+            outputs = self._run(self._teacher.eval(), arguments, cast=True)._replace(loss=None)
+        size = sum(tensor.nbytes for tensor in batches.tensors_in(outputs))
+        if key is not None and size <= self._free:
+            self._free -= size
+            self._cache[key] = tree_map_only(Tensor, Tensor.cpu, outputs)
+        return outputs
 
     def _block_error(self, own: ModelOutputs, wanted: ModelOutputs) -> Tensor:
         # In training, a model may skip a block at random.
@@ -191,6 +228,21 @@ class Distillation:
         return _mean(errors)
 
 
+def _digest(arguments: Any) -> bytes | None:
+    """None for a batch that cannot be told from others by its contents."""
+    leaves, structure = tree_flatten(arguments)
+    digest = hashlib.sha256(repr(structure).encode())
+    for leaf in leaves:
+        if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+            digest.update(repr((leaf.dtype, leaf.shape)).encode())
+            digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        elif isinstance(leaf, bool | int | float | str | None):
+            digest.update(repr([leaf]).encode())
+        else:
+            return None
+    return digest.digest()
+
+
 def _mean(errors: Sequence[Tensor]) -> Tensor:
     return torch.stack([error.to(errors[0].device) for error in errors]).mean()
 
@@ -203,33 +255,20 @@ def _alike(own: Tensor, wanted: Tensor, what: str) -> tuple[Tensor, Tensor]:
             f"{tuple(own.shape)}. A teacher needs the model's classes, and unless `block_weight` "
             "is 0 its widths too."
         )
-    dtype = torch.promote_types(own.dtype, torch.float32)
-    return own.to(dtype), wanted.to(own.device, dtype)
+    own = widened(own)
+    return own, wanted.to(own)
 
 
-def _check_pair(model: nn.Module, teacher: nn.Module) -> None:
-    for name, module in (("model", model), ("teacher", teacher)):
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"expected {name} to be an nn.Module, got {type(module).__name__}.")
-    trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
-    if any(id(parameter) in trained for parameter in teacher.parameters()):
-        raise ValueError(
-            "the teacher shares trainable parameters with the model, so it would change with it. "
-            "Make it with copy.deepcopy(model), before pruning."
-        )
+def _check_number(name: str, value: float) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"expected {name} to be a finite number from 0, got {value!r}.")
 
 
-def _check_numbers(**values: float) -> None:
-    for name, value in values.items():
-        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-            raise ValueError(f"expected {name} to be a finite number from 0, got {value!r}.")
-
-
-def _named_blocks(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+def _named_blocks(model: nn.Module, patterns: str | Sequence[str]) -> list[str]:
     """The outermost modules that each pattern matches."""
     names = [name for name, _ in model.named_modules()][1:]
     blocks: list[str] = []
-    for pattern in patterns:
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
         found = [name for name in names if matches(pattern, name)]
         if not found:
             closest = difflib.get_close_matches(pattern, names, n=1, cutoff=0)
