@@ -20,7 +20,7 @@ def train(model, loss_of, steps, recipe=None):
             pruner.step()
 
 
-def test_under_distillation_alone_it_does_as_well_as_magnitude():
+def test_under_distillation_alone_the_standard_errors_halve_the_divergence(monkeypatch):
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = images.float() / 16
     teacher = nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 10))
@@ -28,13 +28,15 @@ def test_under_distillation_alone_it_does_as_well_as_magnitude():
         teacher, lambda rows: nn.functional.cross_entropy(teacher(images[rows]), labels[rows]), 400
     )
 
-    def divergence_after(method):
+    def divergence():
         model = copy.deepcopy(teacher)
         distil = sl.Distillation(model, teacher, outputs="softmax")
         schedule = {"start": 30, "end": 120, "every": 15}
-        recipe = {"targets": "0", "sparsity": 0.93, "method": method, "schedule": schedule}
+        recipe = {"targets": "0", "sparsity": 0.93, "method": "movement", "schedule": schedule}
         train(model, lambda rows: distil(images[rows]), 150, recipe)
         own, wanted = (each(images[1300:]).log_softmax(1) for each in (model, teacher))
         return nn.functional.kl_div(own, wanted, log_target=True, reduction="batchmean")
 
-    assert divergence_after("movement") <= divergence_after("magnitude")
+    with_errors = divergence()
+    monkeypatch.setattr("sparselayers.pruning.methods.movement._STANDARD_ERRORS", 0)
+    assert with_errors < divergence() / 2
