@@ -13,16 +13,16 @@ class CommandError(Exception):
 
 
 @contextlib.contextmanager
-def failing_with(problem: str) -> Iterator[None]:
-    """Report any exception of another library as `problem`, followed by its message."""
+def failing_with(problem: str, fix: str = "") -> Iterator[None]:
+    """Report any exception of another library, with its message between `problem` and `fix`."""
     try:
         yield
     except Exception as error:
-        raise CommandError(f"{problem}: {first_line(error)}") from None
+        raise CommandError(f"{problem}: {first_line(error)}. {fix}".rstrip()) from None
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def printable(text: str) -> str:

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rich.box import SIMPLE_HEAD
@@ -21,7 +20,7 @@ from sparselayers.checkpoint.contents import Checkpoint
 from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.files import as_path, read_tensors
 from sparselayers.cli.console import printable
-from sparselayers.cli.plot import check_image_name, plot_patterns
+from sparselayers.cli.plot import add_plot_argument, check_image_name, plot_patterns
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.integrations.hf.folder import weight_files
 from sparselayers.nn.conversion.kinds import kinds_by_name
@@ -34,14 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file", type=as_path, help="a file from sl.save, or a folder from sl.hf.save_pretrained"
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    parser.add_argument(
-        "--plot",
-        nargs="?",
-        type=as_path,
-        const=Path("patterns.png"),
-        metavar="IMAGE",
-        help="draw the patterns into a .png, .svg or .pdf file (default: patterns.png)",
-    )
+    add_plot_argument(parser, "the patterns", "patterns.png")
 
 
 def run(arguments: argparse.Namespace) -> int:

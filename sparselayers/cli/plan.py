@@ -15,7 +15,7 @@ from sparselayers.cli import options
 from sparselayers.cli.check import RecipeDumper
 from sparselayers.cli.console import CommandError, printable, say
 from sparselayers.cli.data import samples
-from sparselayers.cli.plot import check_image_name, plot_errors
+from sparselayers.cli.plot import add_plot_argument, check_image_name, plot_errors
 from sparselayers.pruning.allocation.planning import DEFAULT_METHOD, Plan, check_goal, make_plan
 from sparselayers.pruning.methods import METHODS
 from sparselayers.recipe import Recipe, Rule
@@ -34,14 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=as_path, metavar="FILE", help="where to write the recipe (default: print it)"
     )
-    parser.add_argument(
-        "--plot",
-        nargs="?",
-        const="plan.png",
-        type=as_path,
-        metavar="IMAGE",
-        help="draw each layer's error against its sparsity (default: plan.png)",
-    )
+    add_plot_argument(parser, "each layer's error against its sparsity", "plan.png")
     parser.add_argument(
         "--method",
         type=str.lower,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from sparselayers.checkpoint.files import as_path
 from sparselayers.cli.console import CommandError, printable
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import row_indices
@@ -17,6 +19,11 @@ from sparselayers.pruning.allocation.planning import Plan
 _MAX_CELLS = 256
 _PANEL_INCHES = 3.2
 _MAX_FIGURE_INCHES = 60
+
+
+def add_plot_argument(parser: argparse.ArgumentParser, subject: str, default: str) -> None:
+    use = f"draw {subject} into a .png, .svg or .pdf file (default: {default})"
+    parser.add_argument("--plot", nargs="?", const=default, type=as_path, metavar="IMAGE", help=use)
 
 
 def density(pattern: SparsityPattern) -> np.ndarray:

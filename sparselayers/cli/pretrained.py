@@ -16,7 +16,7 @@ import transformers
 from transformers.utils import cached_file
 
 from sparselayers.cli import sentence_files
-from sparselayers.cli.console import CommandError, failing_with, first_line, say
+from sparselayers.cli.console import CommandError, failing_with, say
 from sparselayers.hf import from_pretrained
 from sparselayers.integrations.hf.compressed import sparsity_format
 from sparselayers.integrations.hf.folder import (
@@ -83,7 +83,7 @@ class Pretrained:
 
         def write_more(stage: Path) -> None:
             if self.processor is not None:
-                with failing_with("cannot write the tokenizer or processor. Nothing was replaced"):
+                with failing_with("cannot write the tokenizer or processor", "Nothing changed."):
                     self.processor.save_pretrained(stage)
             for name, file in self._sentence_files.items():
                 (stage / name).parent.mkdir(parents=True, exist_ok=True)
@@ -132,13 +132,12 @@ def load_processor(source: str) -> Any:
     """The model's tokenizer or processor, or None if it comes without one."""
     source = os.path.expanduser(source)
     try:
-        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:
+        with failing_with(f"cannot load the tokenizer or processor of {source}"):
+            processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    except CommandError:
         names = [name for name in _PROCESSOR_FILES if name.endswith(("_config.json", "izer.json"))]
         if any(cached_file(source, n, _raise_exceptions_for_missing_entries=False) for n in names):
-            raise CommandError(
-                f"cannot load the tokenizer or processor of {source}: {first_line(error)}"
-            ) from None
+            raise
         return None
     # Without its files a tokenizer still loads, knowing only the special tokens.
     is_tokenizer = isinstance(processor, transformers.PreTrainedTokenizerBase)

@@ -60,12 +60,8 @@ def in_folder(folder: Path) -> dict[str, Path]:
 
 def _subfolders(modules: Path) -> list[str]:
     """The transformer itself lies at the top, and each later module in a folder of its own."""
-    try:
+    with failing_with(f"{modules}: expected a JSON list of modules, each with a path, got"):
         paths = [PurePosixPath(module["path"]) for module in json.loads(modules.read_bytes())]
-    except (ValueError, LookupError, TypeError) as error:
-        raise CommandError(
-            f"{modules}: expected a JSON list of modules, each with a path, got: {error}."
-        ) from None
     for path in paths:
         if path.is_absolute() or ".." in path.parts or {"\\", ":"} & set(str(path)):
             raise CommandError(f"{modules}: expected a path inside its folder, got {str(path)!r}.")

@@ -14,12 +14,25 @@ from typing import Any
 import yaml
 
 from sparselayers.core.errors import RecipeError
-from sparselayers.recipe import source, syntax
+from sparselayers.recipe import source
 from sparselayers.recipe.source import FieldError, LocatedDict, LocatedList
 from sparselayers.recipe.values import parse_plain, show
 
 _CORE = "tag:yaml.org,2002:"
 _DATA_TAGS = {_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+# By words in PyYAML's complaint. The first that matches wins.
+_FIXES = {
+    r"'\t'": "A tab indents this line. Indent with spaces.",
+    "alias": 'YAML reads a leading * as an alias. Quote a glob, as in "*.ffn.*".',
+    "escape": r"In double quotes, a backslash starts an escape. Use single quotes: 're:fc\d'.",
+    "quoted scalar": "Close the quote that opens on this line.",
+    "flow": "Close each [ and {, separate entries with commas, and quote text with [ ] or ?.",
+    "simple key": "Put a colon and a space after the key, or # before a comment.",
+    "mapping values": "Line up the keys of a section, check that the key above has a colon and a "
+    "space after it, and quote text that holds `: `.",
+    "cannot start any token": "Quote the value, or remove the character.",
+    "": "Line up the entries of a section, and quote text with special characters.",
+}
 
 
 def read_yaml(file: str) -> LocatedDict:
@@ -35,9 +48,18 @@ def read_yaml(file: str) -> LocatedDict:
     text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
     try:
         return _Reader(text, file).read()
-    except yaml.YAMLError as error:
-        line, explanation = syntax.explain_syntax_error(error, text)
-        raise RecipeError(f"{file}:{line}: {explanation}") from None
+    except yaml.reader.ReaderError as error:
+        position = error.position
+        problem = f"Remove the control character U+{ord(text[position]):04X}. Is this a text file?"
+    except yaml.MarkedYAMLError as error:
+        complaint = f"{error.context}: {error.problem}"
+        # These are noticed only some lines after the mistake.
+        is_late = re.search("simple key|quoted scalar|flow (sequence|mapping)", complaint)
+        position = getattr(error.context_mark if is_late else error.problem_mark, "index", 0)
+        fix = next(fix for words, fix in _FIXES.items() if words in complaint)
+        problem = f"not valid YAML. {fix} ({error.problem!s:.200})"
+    line = text.count("\n", 0, position) + 1
+    raise RecipeError(f"{file}:{line}: {problem}")
 
 
 class _Parser(yaml.BaseLoader):
@@ -112,13 +134,14 @@ class _Reader:
     def _scalar(self, event: Any) -> object:
         # JSON writes an emoji as two escapes, which PyYAML leaves apart.
         event.value = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        if problem := syntax.find_lookalike(event.value, quoted=event.style is not None):
-            raise self._error(event, problem)
+        if "\N{REPLACEMENT CHARACTER}" in event.value:
+            problem = f"{show(event.value)} holds bytes that are not UTF-8."
+            raise self._error(event, f"{problem} Save the file as UTF-8.")
         is_text = event.tag == _CORE + "str" if event.tag else event.style is not None
         return event.value if is_text else parse_plain(event.value, event.tag == _CORE + "float")
 
     def _mapping(self, start: Any, depth: int) -> LocatedDict:
-        mapping, merged, value = LocatedDict(self._locate(start)), [], None
+        mapping, merged = LocatedDict(self._locate(start)), []
         for key in self._children():
             name = self._value(key, depth + 1)
             if not isinstance(name := getattr(key, "value", name), str):
@@ -129,8 +152,9 @@ class _Reader:
                 raise self._error(key, f"{problem} Remove one, or start a list entry with `- `.")
             item = next(self._events)
             between = self._text[key.end_mark.index : item.start_mark.index]
-            if start.flow_style and ":" not in between:
-                raise self._error(key, syntax.explain_lone_key(name, before=value))
+            if start.flow_style and ":" not in between:  # {lr: 0,5} would silently set lr to 0
+                fix = "Put a space after the colon, a list in [ ], and no comma in a number."
+                raise self._error(key, f"{show(name)} has no value. {fix}")
             value = self._value(item, depth + 1)
             if name == "<<" and getattr(key, "style", None) is None:
                 merged += value if isinstance(value, list) else [value]

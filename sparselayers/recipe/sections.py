@@ -33,7 +33,7 @@ def convert_keys(section: object) -> None:
     """Replace each key of a dataclass that is being built with its checked value."""
     for key, convert in keys_of(section).items():
         value = getattr(section, key)
-        if value is OMITTED and getattr(type(section), key, None) is OMITTED:
+        if value is vars(type(section)).get(key, dataclasses.MISSING):  # the default itself
             continue
         try:
             with under(key):

@@ -75,8 +75,8 @@ def parse_share(text: str) -> int | float | None:
 
 def parse_plain(text: str, is_float: bool = False) -> object:
     """Read what stands in a file without quotes."""
-    number = parse_number(text)
-    if number is None:
+    text = text.strip()  # YAML takes a no-break space for text
+    if (number := parse_number(text)) is None:
         return _WORDS.get(text.lower(), text)
     is_float = is_float or isinstance(number, float)
     spelled = source.SpelledFloat(number) if is_float else source.SpelledInt(number)

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from sparselayers.cli.console import CommandError
+from sparselayers.cli.console import CommandError, failing_with
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif"}
 SUFFIXES |= {".tiff", ".webp"}
@@ -20,13 +20,9 @@ SUFFIXES |= {".tiff", ".webp"}
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise CommandError(
-            f"cannot read the image {path}: {error}. Replace or remove it."
-        ) from None
+    problem = f"cannot read the image {path}"
+    with failing_with(problem, "Replace or remove it."), Image.open(path) as image:
+        yield image
 
 
 def checksum(path: Path) -> int:
@@ -80,10 +76,6 @@ def image_inputs(paths: Sequence[Path], model: Any, processor: Any) -> dict[str,
     """One batch of keyword arguments for the model."""
     mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"
     arrays = [np.atleast_3d(np.array(read_image(path, mode))) for path in paths]
-    try:
+    with failing_with(f"cannot make a batch of the images from {paths[0]} on"):
         inputs = processor(arrays, input_data_format="channels_last", return_tensors="pt")
-    except (RuntimeError, ValueError) as error:
-        raise CommandError(
-            f"cannot make a batch of the images from {paths[0]} on: {error}"
-        ) from None
     return dict(inputs.to(model.dtype))

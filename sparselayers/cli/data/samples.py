@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ import torch
 
 from sparselayers.checkpoint.files import as_path
 from sparselayers.cli.console import CommandError, say
-from sparselayers.cli.data import tables, text
+from sparselayers.cli.data import tables
 from sparselayers.cli.data.folders import find_files, split_by_name
 from sparselayers.cli.options import count
 from sparselayers.core.progress import track
@@ -98,8 +99,8 @@ def read(
         )
     to_train, to_score = split_by_name(find_files(path, tables.TEXT_SUFFIXES), path)
     files = to_score if scoring and to_score else to_train
-    tokenizer = text.tokenizer_of(processor)
-    length = text.window_length(model, tokenizer, arguments.window_length)
+    tokenizer = tokenizer_of(processor)
+    length = window_length(model, tokenizer, arguments.window_length)
     columns = tables.text_columns(arguments.text_column, "--text-column")
     takes_rows = not (model.can_generate() or model.config.is_encoder_decoder)
     is_classifier = name.endswith("ForSequenceClassification")
@@ -112,7 +113,7 @@ def read(
     for file in _shuffled(files):
         if len(whole) < limit:
             whole += tables.read_joined(file, columns, tokenizer, limit) + "\n\n"
-    items = text.windows(whole[:limit].rstrip(), tokenizer, length)
+    items = windows_of(whole[:limit].rstrip(), tokenizer, length)
     keys = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
     return Samples(
         items,
@@ -120,6 +121,31 @@ def read(
         lambda chosen: [dict.fromkeys(keys, torch.tensor([window])) for window in chosen],
         _WINDOWS,
     )
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """A copy to work with: truncation would stay set on the original, and be saved."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CommandError("reading text needs the model's tokenizer.json, which is missing.")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.truncation_side = "right"
+    return tokenizer
+
+
+def window_length(model: Any, tokenizer: Any, wanted: int) -> int:
+    """`wanted`, or the most tokens that the model takes."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or wanted
+    length: int = min(wanted, tokenizer.model_max_length, positions if positions > 0 else wanted)
+    if length <= tokenizer.num_special_tokens_to_add():
+        raise CommandError(f"a window of {length} tokens leaves no room for text. Lengthen it.")
+    return length
+
+
+def windows_of(text: str, tokenizer: Any, length: int) -> list[list[int]]:
+    """Consecutive windows of token ids, each with the tokenizer's special tokens."""
+    encoded = tokenizer(text, max_length=length, truncation=True, return_overflowing_tokens=True)
+    return list(encoded["input_ids"])
 
 
 def _from_texts(

@@ -1,20 +1,21 @@
-"""Read CSV, TSV, JSON and Parquet, as people save them, into rows of text."""
+"""Read text files, and tables in CSV, TSV, JSON or Parquet, as people save them."""
 
 from __future__ import annotations
 
 import contextlib
 import csv
 import functools
+import io
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sparselayers.cli.console import CommandError, failing_with
-from sparselayers.cli.data.text import composed, open_text, read_text
 from sparselayers.recipe.values import show
 
 _DELIMITERS = ",;\t|"
@@ -60,15 +61,39 @@ def read_texts(path: Path, columns: Columns) -> list[list[str]]:
     """The rows of a table, or the lines of any other file."""
     if is_table(path):
         return [cells for _, cells in read_table(path, [columns])]
-    return [[line.strip()] for line in read_text(path).split("\n") if line.strip()]
+    return [[line.strip()] for line in _read_plain(path).split("\n") if line.strip()]
 
 
 def read_joined(path: Path, columns: Columns, tokenizer: Any, limit: int | None = None) -> str:
     """Up to `limit` characters of a text file, or of a table's rows as a language model's text."""
     if not is_table(path):
-        return read_text(path, limit).rstrip()
+        return _read_plain(path, limit).rstrip()
     end = tokenizer.eos_token or "\n\n"
     return "".join("\n".join(cells) + end for cells in read_texts(path, columns))[:limit]
+
+
+def _read_file(path: Path, limit: int | None = None, newline: str | None = None) -> str:
+    try:
+        # UTF-8, with or without the mark that Windows puts first.
+        with path.open(encoding="utf-8-sig", newline=newline) as stream:
+            return stream.read(limit)
+    except UnicodeDecodeError:
+        fix = "Save it as UTF-8 (in Excel: CSV UTF-8)."
+        raise CommandError(f"{path} is not UTF-8 text. {fix}") from None
+
+
+def _read_plain(path: Path, limit: int | None = None) -> str:
+    text = _read_file(path, limit)
+    if "\0" in text:
+        raise CommandError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    if not text.strip():
+        raise CommandError(f"{path} is empty. Give text like the model's inputs.")
+    return _composed(text)
+
+
+def _composed(text: str) -> str:
+    """NFC. An accent that is stored apart from its letter, as on macOS, would give other tokens."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _as_text(cell: object, where: str) -> str:
@@ -80,11 +105,11 @@ def _as_text(cell: object, where: str) -> str:
             f"{where}: {half[0]!a} is half of a character, such as an emoji that was cut in two. "
             "Remove it."
         )
-    return composed(text).replace("\r\n", "\n").replace("\r", "\n").strip()
+    return _composed(text).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def _normalized(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", composed(name).casefold())
+    return re.sub(r"[\s_-]+", "", _composed(name).casefold())
 
 
 def _find(header: Sequence[str], columns: Columns) -> list[list[int]]:
@@ -118,8 +143,7 @@ def _choose(header: Sequence[str], wanted: Sequence[Columns], where: str) -> lis
 
 def _read_delimited(path: Path, wanted: Sequence[Columns]) -> _Rows:
     csv.field_size_limit(2**31 - 1)
-    with open_text(path, newline="") as stream:
-        lines = list(stream)
+    lines = list(io.StringIO(_read_file(path, newline=""), newline=""))
     delimiter, above, header = _find_header(path, lines, wanted)
     chosen = _choose(header, wanted, f"{path}:{above + 1}")
     rows = _tsv_rows(path, lines) if delimiter == "\t" else _rows(path, lines, delimiter, True)
@@ -201,8 +225,7 @@ def _read_json(path: Path, wanted: Sequence[Columns]) -> _Rows:
 
 def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of JSON lines or of one array. Numbers stay as they are written."""
-    with open_text(path) as stream:
-        text = stream.read().rstrip()
+    text = _read_file(path).rstrip()
     decoder, between = json.JSONDecoder(parse_float=str, parse_int=str), re.compile(r"[\s,]*")
     if text.lstrip().startswith("[") and text.endswith("]"):
         text = text.replace("[", " ", 1)[:-1]

@@ -92,34 +92,31 @@ class Checkpoints(TrainerCallback):
             )
         return checkpoint
 
-    def discard(self) -> None:
-        self._remove_all_but(None)
+    def discard(self, kept: Path | None = None) -> None:
+        for checkpoint in self._folder.glob("checkpoint-*"):
+            if checkpoint != kept:
+                (checkpoint / _IDENTITY_NAME).unlink(missing_ok=True)
+                shutil.rmtree(checkpoint)
 
     @contextmanager
-    def removing_empty_folders(self) -> Iterator[None]:
-        """Afterwards, remove the folders that Trainer has made if they are empty."""
+    def writing(self) -> Iterator[None]:
+        """Explain a failed save, and afterwards remove the folders that Trainer left empty."""
         made = [path for path in self._folder.parents if not path.exists()]
         try:
             yield
+        except Exception as error:  # torch and safetensors do not say that the disk is full
+            if not self._is_saving:
+                raise
+            free = filesize.decimal(shutil.disk_usage(self._folder).free)
+            self.discard(self._last_whole())
+            raise CommandError(
+                f"cannot write a checkpoint into {self._folder}, as when the disk is full ({free} "
+                f"are free): {first_line(error)}. Make room, and run the command again."
+            ) from None
         finally:
             for path in (self._folder, *made):
                 with suppress(OSError):
                     path.rmdir()
-
-    @contextmanager
-    def reporting_failed_saves(self) -> Iterator[None]:
-        """torch and safetensors raise errors of their own for a full disk, without its name."""
-        try:
-            yield
-        except Exception as error:
-            if not self._is_saving:
-                raise
-            free = filesize.decimal(shutil.disk_usage(self._folder).free)
-            self._remove_all_but(self._last_whole())
-            raise CommandError(
-                f"cannot write a checkpoint into {self._folder}, as when the disk is full ({free} "
-                f"are free): {first_line(error).rstrip('.')}. Make room, and run the command again."
-            ) from None
 
     @contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
@@ -163,11 +160,5 @@ class Checkpoints(TrainerCallback):
             draft = checkpoint / f"{_IDENTITY_NAME}.part"
             draft.write_text(json.dumps(self._identity), encoding="utf-8")
             draft.replace(checkpoint / _IDENTITY_NAME)
-            self._remove_all_but(checkpoint)
+            self.discard(checkpoint)
         self._is_saving = False
-
-    def _remove_all_but(self, kept: Path | None) -> None:
-        for checkpoint in self._folder.glob("checkpoint-*"):
-            if checkpoint != kept:
-                (checkpoint / _IDENTITY_NAME).unlink(missing_ok=True)
-                shutil.rmtree(checkpoint)

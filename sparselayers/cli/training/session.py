@@ -16,17 +16,10 @@ from torch import distributed
 from sparselayers.cli import options, pretrained
 from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.pretrained import Pretrained
-from sparselayers.cli.training import resuming
+from sparselayers.cli.training import resuming, trainer
 from sparselayers.cli.training.batches import Batches, hold_out
 from sparselayers.cli.training.settings import Distill, Settings, setting_error
 from sparselayers.cli.training.tasks import Task, task_of
-from sparselayers.cli.training.trainer import (
-    Reporter,
-    Trainer,
-    freeze,
-    set_length,
-    trainer_arguments,
-)
 from sparselayers.distillation import Distillation
 from sparselayers.hf import PruningCallback
 from sparselayers.inference.comparison import compare
@@ -40,7 +33,7 @@ _COMPARED_BATCHES = 64
 def finetune(command: argparse.Namespace, recipe: Recipe, settings: Settings) -> None:
     pretrained.check_replaceable(command.out)
     folder = command.out / resuming.FOLDER_NAME
-    arguments = trainer_arguments(recipe, settings, folder, use_cpu=command.cpu)
+    arguments = trainer.make_arguments(recipe, settings, folder, use_cpu=command.cpu)
     is_first, device = arguments.should_save, str(arguments.device)
     try:
         scoring, size = _train_and_save(command, recipe, settings, arguments)
@@ -66,8 +59,8 @@ def _train_and_save(
     command.dtype = command.dtype or str(model.dtype).removeprefix("torch.")
     model.float()  # small updates vanish in 16-bit weights
     training, scoring = _read_data(command, task_of(model, processor, settings))
-    freeze(model, recipe, settings)
-    set_length(arguments, settings, len(training))
+    trainer.freeze(model, recipe, settings)
+    trainer.set_length(arguments, settings, len(training))
     teacher = settings.distill and Pretrained(
         command.teacher or command.model, "cpu", settings.distill.dtype
     )
@@ -81,18 +74,17 @@ def _train_and_save(
     calibration = training.inputs(settings.calibration_batches)
     callbacks = [
         PruningCallback(recipe, calibration=calibration if recipe.uses_calibration else None),
-        Reporter(*next(iter(scoring.items()))),
+        trainer.Reporter(*next(iter(scoring.items()))),
         checkpoints,
     ]
-    with checkpoints.removing_empty_folders():
-        trainer = Trainer(model, arguments, training, callbacks)
+    with checkpoints.writing():
+        run = trainer.Trainer(model, arguments, training, callbacks)
         if teacher and settings.distill:
-            _distil(trainer, teacher.model, recipe, settings.distill)
+            _distil(run, teacher.model, recipe, settings.distill)
         steps = f"{arguments.max_steps:,} steps on {arguments.device}"
         say(f"Resuming from {checkpoint}" if checkpoint else f"Training for {steps}")
         with checkpoints.stopping_on_signals():
-            with checkpoints.reporting_failed_saves():
-                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            run.train(resume_from_checkpoint=checkpoint and str(checkpoint))
             if checkpoints.stopped_at is not None:
                 again = f"Run the same command{' without --restart' * command.restart} to resume."
                 say(f"Saved step {checkpoints.stopped_at}. {again}")
@@ -133,20 +125,20 @@ def _read_data(command: argparse.Namespace, task: Task) -> tuple[Batches, dict[s
     return training, {name: Batches(task, rows) for name, rows in scoring.items()}
 
 
-def _distil(trainer: Trainer, teacher: Any, recipe: Recipe, settings: Distill) -> None:
-    arguments = trainer.args
+def _distil(run: trainer.Trainer, teacher: Any, recipe: Recipe, settings: Distill) -> None:
+    arguments = run.args
     batches_seen = arguments.max_steps * arguments.gradient_accumulation_steps
-    batches_return = batches_seen * arguments.world_size > len(trainer.batches)
+    batches_repeat = batches_seen * arguments.world_size > len(run.batches)
     try:
         Distillation(
-            trainer.model,
+            run.model,
             teacher,
             temperature=settings.temperature,
             block_weight=settings.block_weight,
             label_weight=settings.label_weight,
             blocks=settings.blocks or None,
-            cache_gb=settings.cache_gb if batches_return else 0,
-        ).attach(trainer)
+            cache_gb=settings.cache_gb if batches_repeat else 0,
+        ).attach(run)
     except ValueError as error:
         raise setting_error(recipe, str(error), "distill") from None
 
@@ -163,14 +155,10 @@ def _compare(
     result = compare(before, after, first.inputs(_COMPARED_BATCHES))
     scores = {name: (each.score(before), each.score(after)) for name, each in scoring.items()}
     task, names = first.task, ("before", "after") if summary(before).layers else ("dense", "sparse")
-    rows = [
-        (
-            f"{task.metric} on {name} ({len(scoring[name].examples):,} {task.unit})",
-            task.show(old),
-            task.show(new),
-        )
-        for name, (old, new) in scores.items()
-    ]
+    rows = []
+    for name, (old, new) in scores.items():
+        title = f"{task.metric} on {name} ({len(scoring[name].examples):,} {task.unit})"
+        rows.append((title, format(old, task.metric_format), format(new, task.metric_format)))
     print(dataclasses.replace(result, bytes=sizes).table(names[1], rows, first=names[0]))
     results = {
         "metric": task.metric,

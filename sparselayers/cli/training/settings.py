@@ -3,14 +3,14 @@
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
 from sparselayers.cli.options import DTYPES
 from sparselayers.core.errors import RecipeError
-from sparselayers.recipe import Recipe, frozen, values
+from sparselayers.recipe import Recipe, frozen, sections, values
 from sparselayers.recipe.reader import read_yaml
 from sparselayers.recipe.sections import Count, Patterns, convert_keys, from_mapping, keys_of
 from sparselayers.recipe.source import FieldError, locate
@@ -56,12 +56,8 @@ def _as_name(value: object, index: int = 0) -> str:
     return str(text)
 
 
-def _optional(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: None if value is None else convert(value)
-
-
 _as_positive = partial(_as_number, allow_zero=False)
-OptionalCount = Annotated[int | None, _optional(partial(values.as_integer, minimum=1))]
+OptionalCount = Annotated[int | None, partial(values.as_integer, minimum=1)]
 Number = Annotated[float, _as_number]
 Names = Annotated[tuple[str, ...], partial(values.as_tuple, convert=_as_name)]
 
@@ -74,7 +70,7 @@ class Distill:
     block_weight: Number = 40.0
     label_weight: Number = 0.0
     blocks: Patterns = ()
-    dtype: Annotated[str, partial(values.as_choice, choices=DTYPES)] = "float32"
+    dtype: Annotated[str, sections.one_of(*DTYPES)] = "float32"
     cache_gb: Number = 4.0
 
     def __post_init__(self) -> None:
@@ -82,8 +78,6 @@ class Distill:
 
 
 def _as_distill(value: object) -> Distill | None:
-    if isinstance(value, Distill):
-        return value
     if isinstance(value, Mapping):
         return from_mapping(Distill, value)
     return Distill() if values.as_flag(value) else None
@@ -94,7 +88,7 @@ class Settings:
     """docs/finetuning.md has their meanings. An amount is a count if an int, and else a share."""
 
     steps: OptionalCount = None
-    epochs: Annotated[float | None, _optional(_as_positive)] = None
+    epochs: Annotated[float | None, _as_positive] = None
     batch_size: OptionalCount = None
     batch_tokens: OptionalCount = None
     accumulation: Count = 1
@@ -104,13 +98,13 @@ class Settings:
     seed: Annotated[int, partial(values.as_integer, minimum=0)] = 0
     freeze: Patterns = ()
     distill: Annotated[Distill | None, _as_distill] = Distill()
-    dropout: Annotated[bool | None, _optional(values.as_flag)] = None
+    dropout: Annotated[bool | None, values.as_flag] = None
     calibration_batches: Count = 16
     max_length: OptionalCount = None
     text_column: Names = ()
-    label_column: Annotated[str | None, _optional(_as_name)] = None
+    label_column: Annotated[str | None, _as_name] = None
     labels: Names = ()
-    held_out: Annotated[int | float | None, _optional(_as_amount)] = None
+    held_out: Annotated[int | float | None, _as_amount] = None
     eval_every: Annotated[int | float, _as_amount] = 0.25
     save_every: Annotated[int | float, _as_amount] = 0.1
     trainer: Annotated[Mapping[str, Any], frozen.freeze] = field(default_factory=dict)
@@ -145,8 +139,8 @@ def settings_of(recipe: Recipe) -> Settings:
 def likely_typos(recipe: Recipe) -> list[str]:
     """A sentence for each key that nearly is a setting. Any other may be for the user's script."""
     written, notes = _as_written(recipe), []
-    sections = {(): (written, Settings), ("distill",): (written.get("distill"), Distill)}
-    for path, (given, section) in sections.items():
+    parts = {(): (written, Settings), ("distill",): (written.get("distill"), Distill)}
+    for path, (given, section) in parts.items():
         known = keys_of(section)
         for key in given if isinstance(given, Mapping) else ():
             typed = str(key).lower()

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto import modeling_auto
 
 from sparselayers.cli.console import CommandError
-from sparselayers.cli.data import folders, images, tables, text
+from sparselayers.cli.data import folders, images, samples, tables
 from sparselayers.cli.data.labels import Labels
 from sparselayers.cli.training.settings import Settings
 from sparselayers.core.progress import track
@@ -35,6 +35,7 @@ class Task(ABC):
     description: ClassVar[str]
     architectures: ClassVar[Mapping[str, Any]]
     metric: ClassVar[str]
+    metric_format: ClassVar[str]
     unit: ClassVar[str]
     suffixes: ClassVar[Collection[str]]
 
@@ -63,30 +64,26 @@ class Task(ABC):
     def score(self, mean: float) -> float:
         return mean
 
-    @abstractmethod
-    def show(self, score: float) -> str: ...
-
 
 class LanguageModelling(Task):
     description = "a causal language model"
     architectures = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    metric, unit = "perplexity", "windows"
-    suffixes = tables.TEXT_SUFFIXES
+    metric, metric_format = "perplexity", ".2f"
+    unit, suffixes = "windows", tables.TEXT_SUFFIXES
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
-        self._tokenizer = text.tokenizer_of(processor)
+        self._tokenizer = samples.tokenizer_of(processor)
         length = settings.max_length or _WINDOW_LENGTH
-        self._length = text.window_length(model, self._tokenizer, length)
+        self._length = samples.window_length(model, self._tokenizer, length)
 
     def read(self, paths: Sequence[Path]) -> pa.Table:
-        parts = []
+        parts, columns = [], _text_columns(self.settings)
         for file in paths:
-            whole = tables.read_joined(file, _text_columns(self.settings), self._tokenizer)
-            for piece in _pieces(whole):
-                # A window of one token predicts nothing.
-                rows = [w for w in text.windows(piece, self._tokenizer, self._length) if len(w) > 1]
-                parts += [_table_of_tokens({"input_ids": rows})] if rows else []
+            for piece in _pieces(tables.read_joined(file, columns, self._tokenizer)):
+                windows = samples.windows_of(piece, self._tokenizer, self._length)
+                if rows := [each for each in windows if len(each) > 1]:  # else nothing is predicted
+                    parts.append(_table_of_tokens({"input_ids": rows}))
         if not parts:
             raise CommandError(f"{paths[0]} gives no window of two tokens or more. Give more text.")
         return pa.concat_tables(parts).combine_chunks()
@@ -106,12 +103,9 @@ class LanguageModelling(Task):
     def score(self, mean: float) -> float:
         return math.exp(min(mean, 700))
 
-    def show(self, score: float) -> str:
-        return f"{score:.2f}"
-
 
 class _Classification(Task):
-    metric = "accuracy"
+    metric, metric_format = "accuracy", ".2%"
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
@@ -132,9 +126,6 @@ class _Classification(Task):
     def measure(self, logits: Tensor, labels: Tensor) -> Tensor:
         return (logits.argmax(-1) == labels).float()
 
-    def show(self, score: float) -> str:
-        return f"{score:.2%}"
-
 
 class TextClassification(_Classification):
     description = "a text classifier"
@@ -143,8 +134,9 @@ class TextClassification(_Classification):
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
-        self._tokenizer = text.tokenizer_of(processor)
-        self._length = text.window_length(model, self._tokenizer, settings.max_length or _NO_LIMIT)
+        self._tokenizer = samples.tokenizer_of(processor)
+        length = settings.max_length or _NO_LIMIT
+        self._length = samples.window_length(model, self._tokenizer, length)
         # A decoder finds the last token of a text by its config's padding.
         padding = getattr(model.config, "pad_token_id", None)
         if padding is None:

@@ -42,7 +42,7 @@ class _Arguments(transformers.TrainingArguments):
         return min(super().n_gpu, 1)
 
 
-def trainer_arguments(recipe: Recipe, settings: Settings, folder: Path, *, use_cpu: bool) -> Any:
+def make_arguments(recipe: Recipe, settings: Settings, folder: Path, *, use_cpu: bool) -> Any:
     """All but what depends on the length of the run, which `set_length` adds."""
     defaults = {field.name: field.default for field in dataclasses.fields(_Arguments) if field.init}
     for key, value in settings.trainer.items():
@@ -180,7 +180,8 @@ class Reporter(TrainerCallback):
             return
         facts = [f"loss {loss:.4g}", f"sparsity {summary(model).sparsity:.1%}"]
         if self._scores_at(state):
-            facts.append(f"{task.metric} on {self._name} {task.show(self._scoring.score(model))}")
+            score = self._scoring.score(model)
+            facts.append(f"{task.metric} on {self._name} {score:{task.metric_format}}")
         self._last_line = time.monotonic()
         pace = (self._last_line - self._began) / (step - self._first_step)
         facts.append(f"{clock_time(pace * (state.max_steps - step))} left")

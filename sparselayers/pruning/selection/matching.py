@@ -13,13 +13,13 @@ from sparselayers.core.errors import RecipeError
 from sparselayers.nn.conversion.adapters import adapters
 from sparselayers.nn.conversion.kinds import KINDS, Kind, kind_of
 from sparselayers.nn.conversion.obstacles import weight_like_names, why_no_kind
-from sparselayers.pruning.selection.heads import task_heads
 from sparselayers.recipe import Rule
 from sparselayers.recipe.rules import ALL
 from sparselayers.recipe.values import matches
 
 ADAPTER = "an adapter is pruned only by a target that names it"
 _HEAD = "a wildcard spares the task head, unless it matches nothing else"
+_HEAD_NAMES = ("lm_head", "classifier")
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Matcher:
         self.by_name = dict(model.named_modules(remove_duplicate=False))
         self.spared = {each: why for kind in KINDS for each, why in kind.spared(model).items()}
         self.adapters = adapters(model)
-        self.heads = task_heads(model)
+        self.heads = _task_heads(model)
 
     def match(self, rule: Rule) -> Match:
         match = Match()
@@ -111,6 +111,33 @@ class Matcher:
             advice = f"This rule takes {' and '.join(rule.types)} layers."
         found = ", ".join(list(dict.fromkeys(type(module).__name__ for module in matched))[:5])
         return RecipeError(f"{start} no layer to prune, only {found}. {advice}")
+
+
+def _task_heads(model: nn.Module) -> set[nn.Module]:
+    """The untied modules that a transformers model for a task adds to its base model."""
+    found: set[nn.Module] = set()
+    for parent in filter(_is_pretrained, model.modules()):
+        children = dict(parent.named_children())
+        has_base = parent.base_model_prefix in children  # T5 and CLIP hold their parts directly
+        heads = [
+            child
+            for name, child in children.items()
+            if (name != parent.base_model_prefix if has_base else name in _HEAD_NAMES)
+            and not any(map(_is_pretrained, child.modules()))
+        ]
+        body = (child for child in children.values() if child not in heads)
+        shared = {id(each) for child in body for each in child.parameters()}
+        found.update(
+            module
+            for head in heads
+            for module in head.modules()
+            if shared.isdisjoint(map(id, module.parameters(recurse=False)))
+        )
+    return found
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix")  # importing transformers takes seconds
 
 
 def prunable_kind(module: nn.Module) -> Kind | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -21,12 +23,11 @@ from sparselayers.nn.entries import count_of
 from sparselayers.pruning.allocation.probing import check_batches
 from sparselayers.pruning.calibration import check_calibration
 from sparselayers.pruning.methods import GROWTHS, METHODS
+from sparselayers.pruning.one_shot import batches_for, check_trains, convert, seed_for
 from sparselayers.pruning.selection.masks import read_masks
 from sparselayers.pruning.selection.targets import Selection, Target, select_by_rules, unwrapped
 from sparselayers.pruning.sizes import warn_if_larger
-from sparselayers.pruning.start import batches_for, check_trains, convert, seed_for
-from sparselayers.pruning.training.gradients import GradientProbe
-from sparselayers.pruning.training.learned_scores import ScoreUpdater
+from sparselayers.pruning.training.gradients import GradientProbe, ScoreUpdater
 from sparselayers.pruning.training.resuming import ResumeGuard
 from sparselayers.pruning.training.schedules import regrowth_at, sparsity_at
 from sparselayers.pruning.updates import Update, job_for, keeps_rows
@@ -34,6 +35,8 @@ from sparselayers.recipe import RecipeLike, Rule, as_recipe
 from sparselayers.recipe.rules import AUTO, SENSITIVITY, shares_in
 
 _STATE_VERSION = 2
+# The tensors whose size is the nnz, by the names that torch.compile gives its inputs.
+_NNZ_SOURCES = r",.*(\._col|_(parameters|buffers)\W+(\w+_)?(values|col_indices)'\])$"
 _OLD_RUN = "It is from sparselayers 0.1, whose defaults differ: add `version: 1` to the recipe."
 
 
@@ -132,7 +135,7 @@ class Pruner:
         for rule, targets, _ in goals:
             for target in targets if rule.schedule and step == rule.schedule.end else ():
                 target.slot.sparse.state = {}  # no longer needed, and as large as the values
-        self._watch_next_backward()
+        self._prepare_next_step()
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the schedule, and the methods' state. The model has the patterns."""
@@ -153,14 +156,14 @@ class Pruner:
             raise CheckpointError(f"this run would go on otherwise than it began. {_OLD_RUN}")
         self._step, self._seed, self._loaded_nnz = state["step"], state["seed"], dict(state["nnz"])
         self._loaded_states = copy.deepcopy(state.get("methods", {}))
-        self._guard.note_resumed()
-        self._watch_next_backward()
+        self._guard.is_at_start = False
+        self._prepare_next_step()
 
     def __repr__(self) -> str:
         return f"Pruner(layers={len(self._selection.targets)}, step={self._step})"
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("_probes", "_scores", "_guard")
+        rebuilt = ("_probes", "_scores", "_guard", "_until_next_step")
         state = {key: value for key, value in vars(self).items() if key not in rebuilt}
         groups = self._selection.groups
         plain = [(rule.as_data(), [each.as_data() for each in targets]) for rule, targets in groups]
@@ -172,7 +175,7 @@ class Pruner:
             groups = [(Rule(**rule), [*map(Target.from_data, targets)]) for rule, targets in plain]
             self._selection = Selection(groups)
         self._start_watching()
-        self._guard.note_resumed()
+        self._guard.is_at_start = False
 
     def _update(self, step: int = 0) -> Update:
         # The model may be wrapped after the Pruner is made.
@@ -201,30 +204,30 @@ class Pruner:
 
     def _start_watching(self) -> None:
         self._guard = ResumeGuard(self._selection, self._optimizers)
-        self._probes: dict[Target, GradientProbe] = {}
+        self._until_next_step = contextlib.ExitStack()
         # A probe that outlived its Pruner would gather gradients for ever.
-        weakref.finalize(self, _close, self._probes).atexit = False
-        self._watch_next_backward()
+        weakref.finalize(self, self._until_next_step.close).atexit = False
+        self._prepare_next_step()
 
-    def _watch_next_backward(self) -> None:
-        due = [
-            (METHODS[rule.method], target.slot)
-            for rule, targets in self._selection.groups
-            if METHODS[rule.method].needs_training and rule.schedule
-            for target in targets
-            if self._step < rule.schedule.end and target.slot.parameter.requires_grad
-        ]
-        self._scores = ScoreUpdater(due)
-        (gradient_watchers.add if due else gradient_watchers.discard)(self)
-        _close(self._probes)
-        self._probes |= {
-            target: GradientProbe(target.slot)
-            for rule, targets in self._selection.groups
-            if rule.regrow and GROWTHS[rule.regrow.method].needs_gradient
-            if regrowth_at(self._step + 1, rule)
-            for target in targets
-            if target.slot.is_sparse
-        }
+    def _prepare_next_step(self) -> None:
+        self._until_next_step.close()
+        self._probes: dict[Target, GradientProbe] = {}
+        learning, is_shrinking = [], False
+        for rule, targets in self._selection.groups:
+            method, slots = METHODS[rule.method], (target.slot for target in targets)
+            if rule.schedule and self._step < rule.schedule.end:
+                is_shrinking = True
+                if method.needs_training:
+                    learning += [(method, slot) for slot in slots if slot.parameter.requires_grad]
+            growth = rule.regrow and GROWTHS[rule.regrow.method]
+            if growth and growth.needs_gradient and regrowth_at(self._step + 1, rule):
+                for target in (each for each in targets if each.slot.is_sparse):
+                    self._probes[target] = GradientProbe(target.slot)
+                    self._until_next_step.callback(self._probes[target].close)
+        self._scores = ScoreUpdater(learning)
+        (gradient_watchers.add if learning else gradient_watchers.discard)(self)
+        if is_shrinking and self._step:
+            self._until_next_step.enter_context(_compiling_for_any_nnz())
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if self._loaded_states is not None and self._nnz() == self._loaded_nnz:
@@ -284,9 +287,15 @@ class Pruner:
                 target.slot.sparse.state = {key: each.to(device) for key, each in saved.items()}
 
 
-def _close(probes: dict[Target, GradientProbe]) -> None:
-    while probes:
-        probes.popitem()[1].close()
+@contextlib.contextmanager
+def _compiling_for_any_nnz() -> Iterator[None]:
+    """torch.compile fixes the sizes of parameters, and stays eager after eight compilations."""
+    config = torch.compiler.config
+    config.dynamic_sources += _NNZ_SOURCES
+    try:
+        yield
+    finally:  # not the earlier value, since several Pruners may end in any order
+        config.dynamic_sources = config.dynamic_sources.replace(_NNZ_SOURCES, "", 1)
 
 
 def _check_has_no_shares(rules: Iterable[Rule]) -> None:

@@ -35,19 +35,12 @@ class ResumeGuard:
         plans = [plan for rule in rules for plan in (rule.schedule, rule.regrow) if plan]
         self.end = max((int(plan.end) for plan in plans), default=0)
         self.regrows = any(rule.regrow for rule in rules)
-        # What the Pruner left at its start. None once it has stepped or resumed.
-        self._first_counts: list[int] | None = self._counts()
+        self.is_at_start = True  # until the Pruner steps or resumes
+        self._first_counts = self._counts()
         _guards.add(self)
 
-    @property
-    def is_at_start(self) -> bool:
-        return self._first_counts is not None
-
-    def note_resumed(self) -> None:
-        self._first_counts = None
-
     def note_step(self, step: int) -> None:
-        self._first_counts = None
+        self.is_at_start = False
         for optimizer in self._optimizers if self.end else ():
             optimizer.param_groups[0][MARK] = (self.end, step >= self.end)
 
