@@ -26,12 +26,12 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not reach the terminal as control codes."""
+    """Escape a name from a file, so that no control code reaches the terminal."""
     return text if text.isprintable() else ascii(text)
 
 
 def say(message: str) -> None:
-    """Tell of progress. Under torchrun only the first process does."""
+    """Print a line of progress to stderr. Under torchrun only the first process does."""
     if os.environ.get("RANK", "0") == "0":
         # Ctrl-C ends a `tee` first, and may come in the middle of a line. The run must still save.
         # Windows reports a closed pipe as an invalid argument.

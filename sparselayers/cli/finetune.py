@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_apart(out: Path, data: Path, *, has_splits: bool) -> None:
-    """`out` may lie beside the splits of a folder, since nothing else in it is read."""
+    """Refuse an `out` inside the data. Beside the splits of a folder it is not read."""
     entries = entries_of(data) if has_splits and data.is_dir() else []
     names = {entry: splits_named_by(Path(entry.name))[0] for entry in entries}
     is_split = any(splits and splits != ["train"] for splits in names.values())

@@ -106,7 +106,7 @@ def _check_files(arguments: argparse.Namespace) -> None:
 
 
 def _is_replaceable(path: Path) -> bool:
-    """A pipe or a device, such as /dev/stdout, is written to instead."""
+    """False for a pipe or a device, such as /dev/stdout, which is written to in place."""
     return path.is_file() or not path.exists()
 
 

@@ -73,7 +73,7 @@ def plot_errors(plan: Plan, path: Path) -> None:
 
 
 def plot_patterns(layers: Mapping[str, Callable[[], SparsityPattern]], path: Path) -> None:
-    """Each pattern is asked for in its turn, since those of int8 layers have yet to be made."""
+    """Draw a panel for each layer. Patterns are made one at a time, to bound the memory."""
     from matplotlib.figure import Figure  # optional, and needs no display
 
     if not layers:

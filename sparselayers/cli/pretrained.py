@@ -56,7 +56,7 @@ class Pretrained:
         return sentence_files.load_encoder(self.source, self.model) if is_encoder else None
 
     def check_alike(self, other: Pretrained) -> None:
-        """With as many classes or tokens in another order, nothing else would notice."""
+        """Refuse a model with other token ids or class order, which would run without an error."""
         own, theirs = (
             [name.casefold() for _, name in sorted(side.model.config.id2label.items())]
             for side in (self, other)
@@ -68,7 +68,7 @@ class Pretrained:
             raise CommandError(f"expected {other.source} to have the model's vocabulary.")
 
     def stored_bytes(self) -> int:
-        """Of the model as it was loaded. A dense one's file may hold tensors that are not used."""
+        """The size of a sparse model's files, or of the tensors that a dense one uses."""
         if summary(self.model).layers:
             return sum(file.stat().st_size for file in weight_files(local_folder(self.source)))
         tensors = {id(each): each for each in self.model.state_dict(keep_vars=True).values()}
@@ -96,7 +96,7 @@ class Pretrained:
 
 
 def load_model(source: str, device: str, dtype: str | None = None) -> Any:
-    """In eval mode, and without `dtype` in the one that it was saved in."""
+    """Load a dense or pruned model in eval mode, by default in the dtype it was saved in."""
     if not sys.stderr.isatty():  # its bars would fill a log with carriage returns
         transformers.logging.disable_progress_bar()
     source = os.path.expanduser(source)

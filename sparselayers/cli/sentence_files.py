@@ -20,7 +20,7 @@ _SETTINGS = (MODULES_NAME, _CONFIG_NAME, "sentence_*_config.json")
 
 
 def of_model(source: str) -> dict[str, Path]:
-    """By their names within a folder, or a model on the Hub. Other models have none."""
+    """The sentence-transformers files of a folder or a Hub model, by their relative names."""
     if as_path(source).is_dir():
         return in_folder(as_path(source))
     modules = cached_file(source, MODULES_NAME, _raise_exceptions_for_missing_entries=False)
@@ -37,7 +37,7 @@ def describe_an_encoder(files: dict[str, Path]) -> bool:
 
 
 def load_encoder(source: str, model: Any) -> Any:
-    """The pooling and prompts of `source`, around `model` in place of its own transformer."""
+    """The SentenceTransformer of `source`, with `model` in place of its own transformer."""
     from sentence_transformers import SentenceTransformer
 
     with failing_with(f"cannot load {source}"):
@@ -59,7 +59,7 @@ def in_folder(folder: Path) -> dict[str, Path]:
 
 
 def _subfolders(modules: Path) -> list[str]:
-    """The transformer itself lies at the top, and each later module in a folder of its own."""
+    """The folders of the modules that follow the transformer, such as its pooling."""
     with failing_with(f"{modules}: expected a JSON list of modules, each with a path, got"):
         paths = [PurePosixPath(module["path"]) for module in json.loads(modules.read_bytes())]
     for path in paths:

@@ -92,7 +92,7 @@ def check_trains(selection: Selection, *, has_steps: bool) -> None:
 
 
 def batches_for(selection: Selection, calibration: Iterable[Any] | None) -> list[Any]:
-    """Empty, and `calibration` is left unread, if no rule has a use for it."""
+    """The calibration batches. If no rule uses any, none are read."""
     rules = selection.rules
     if calibration is not None:
         return as_batches(calibration) if any(rule.uses_calibration for rule in rules) else []
@@ -106,7 +106,7 @@ def batches_for(selection: Selection, calibration: Iterable[Any] | None) -> list
 
 
 def seed_for(selection: Selection) -> int:
-    """From torch's generator, which is left alone if the recipe leaves nothing to chance."""
+    """A seed from torch's generator, which is not advanced unless a method is random."""
     for rule in selection.rules:
         grows_at_random = rule.regrow and GROWTHS[rule.regrow.method].is_random
         if grows_at_random or METHODS[rule.method].is_random:

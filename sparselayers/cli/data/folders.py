@@ -30,7 +30,7 @@ def _is_system_file(name: str) -> bool:
 
 
 def by_name(paths: Iterable[Path]) -> list[Path]:
-    """In the same order on every system. On Windows, paths themselves compare without case."""
+    """Sort paths alike on every system. On Windows they would compare without case."""
     return sorted(paths, key=lambda path: path.parts)
 
 
@@ -63,7 +63,7 @@ def find_files(path: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def splits_named_by(path: Path) -> tuple[list[str], list[str]]:
-    """The splits that a relative path's outermost such name has, and that name's other words."""
+    """The splits in the first part of a path that names any, and that part's other words."""
     for name in (*path.parent.parts, path.stem):
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
         words = re.sub(r"[\W\d_]+", " ", spaced).casefold()

@@ -26,7 +26,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def checksum(path: Path) -> int:
-    """Of the file, which must decode."""
+    """The file's CRC. Raises if it cannot be decoded."""
     with _opened(path) as image:
         image.draft(None, (1, 1))  # a JPEG then decodes several times faster
         image.load()
@@ -45,7 +45,7 @@ def read_image(path: Path, mode: str) -> Image.Image:
 
 
 def _in_8_bits(image: Image.Image, format: str | None) -> Image.Image:
-    """`convert` would clip deeper pixels. They are scaled where it is clear what white is."""
+    """Scale 16-bit and float pixels to 8 bits, where Pillow's `convert` would clip them."""
     if not image.mode.startswith(("I", "F")):
         return image
     pixels = np.asarray(image)

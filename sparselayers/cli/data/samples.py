@@ -124,7 +124,7 @@ def read(
 
 
 def tokenizer_of(processor: Any) -> Any:
-    """A copy to work with: truncation would stay set on the original, and be saved."""
+    """A copy of the tokenizer: truncation would stay set on the original, and be saved."""
     tokenizer = getattr(processor, "tokenizer", processor)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise CommandError("reading text needs the model's tokenizer.json, which is missing.")
@@ -191,5 +191,5 @@ def _read_images(path: Path, model: Any, processor: Any) -> Samples:
 
 
 def _shuffled(items: list[Any]) -> list[Any]:
-    """The first by name or by row might all be of one class."""
+    """A copy in a fixed random order, since the first items might all be of one class."""
     return random.Random(0).sample(items, len(items))

@@ -92,7 +92,7 @@ def _read_plain(path: Path, limit: int | None = None) -> str:
 
 
 def _composed(text: str) -> str:
-    """NFC. An accent that is stored apart from its letter, as on macOS, would give other tokens."""
+    """Normalise to NFC. Accents stored apart from their letter would give other tokens."""
     return unicodedata.normalize("NFC", text)
 
 

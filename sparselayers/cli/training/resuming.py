@@ -55,7 +55,7 @@ def identity_of(
 
 
 def checksum(model: Any, processor: Any = None) -> str:
-    """Of the weights, the config and how images are prepared. A tokenizer shows in the data."""
+    """A hash of the weights, config and image processor. The data's covers the tokenizer."""
     config = {**model.config.to_diff_dict(), "transformers_version": None, "_name_or_path": None}
     images = processor.to_dict() if hasattr(processor, "preprocess") else None
     digest = hashlib.sha256(json.dumps([config, images], sort_keys=True, default=str).encode())

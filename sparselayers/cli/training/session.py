@@ -146,7 +146,7 @@ def _distil(run: trainer.Trainer, teacher: Any, recipe: Recipe, settings: Distil
 def _compare(
     command: argparse.Namespace, scoring: dict[str, Batches], size: int, device: str
 ) -> None:
-    """Both models are loaded anew, so the figures are those of the files."""
+    """Score both models as loaded from their files, and print and save the results."""
     before = pretrained.load_model(command.model, device, command.dtype)
     saved = Pretrained(str(command.out), device)
     after, sizes = saved.model, (size, saved.stored_bytes())

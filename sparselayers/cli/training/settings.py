@@ -163,7 +163,7 @@ def count_of(amount: int | float, whole: int) -> int:
 
 
 def _as_written(recipe: Recipe) -> Mapping[str, Any]:
-    """The file knows each setting's line and spelling, which `recipe.train` does not keep."""
+    """The `train:` section with its lines and spellings, which `recipe.train` does not keep."""
     if recipe.train and os.path.isfile(recipe.location):
         return read_yaml(recipe.location)["train"]
     return recipe.train

@@ -256,7 +256,7 @@ def _text_columns(settings: Settings) -> tables.Columns:
 
 
 def _pieces(whole: str) -> Iterator[str]:
-    """A tokenizer needs a hundred times the memory of its text."""
+    """Cut a text at line ends, since a tokenizer needs a hundred times its input's memory."""
     start = 0
     while start < len(whole):
         end = whole.find("\n", start + _PIECE, start + 2 * _PIECE) + 1 or start + 2 * _PIECE

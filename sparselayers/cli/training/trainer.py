@@ -38,12 +38,12 @@ _RESERVED = (
 class _Arguments(transformers.TrainingArguments):
     @property
     def n_gpu(self) -> int:
-        """torchrun uses several. DataParallel would copy the model at every step."""
+        """At most 1, since DataParallel would copy the model at every step. Use torchrun."""
         return min(super().n_gpu, 1)
 
 
 def make_arguments(recipe: Recipe, settings: Settings, folder: Path, *, use_cpu: bool) -> Any:
-    """All but what depends on the length of the run, which `set_length` adds."""
+    """The Trainer's arguments, without those that `set_length` adds once the data is read."""
     defaults = {field.name: field.default for field in dataclasses.fields(_Arguments) if field.init}
     for key, value in settings.trainer.items():
         if key not in defaults:

@@ -232,7 +232,7 @@ def _is_pruned(slot: Slot) -> bool:
 
 
 def _has_many_zeros(weight: nn.Parameter) -> bool:
-    """More than chance or a padding row would leave."""
+    """Whether it has more zeros than chance or a padding row would leave."""
     return int(weight.count_nonzero()) < 0.85 * weight.numel()
 
 

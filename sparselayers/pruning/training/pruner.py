@@ -235,7 +235,7 @@ class Pruner:
         self._scores.before_step(optimizer)
 
     def _warn_if_unused(self, *, has_data: bool) -> None:
-        """Unlike sparsify, a Pruner returns no report that would show this."""
+        """Warn of no targets, or of unused data. A Pruner returns no report that would show it."""
         if self._selection.skipped and not self._selection.targets:
             reason = next(iter(self._selection.skipped.values()))
             warnings.warn(

@@ -45,7 +45,7 @@ class ResumeGuard:
             optimizer.param_groups[0][MARK] = (self.end, step >= self.end)
 
     def check_untouched(self) -> None:
-        """For a run that has loaded the model's state and not even the optimizer's."""
+        """Refuse a run that has loaded the model's state and not even the optimizer's."""
         if self.is_at_start and self.end and self._counts() != self._first_counts:
             raise CheckpointError(
                 "the model's patterns were replaced after its Pruner was made, but the Pruner is "
@@ -54,7 +54,7 @@ class ResumeGuard:
             )
 
     def follows(self, optimizer: Optimizer) -> bool:
-        """Compared by parameters, since accelerate and ZeRO step a wrapped optimizer."""
+        """Whether it holds this Pruner's parameters, as accelerate's and ZeRO's wrappers do."""
         own = {id(target.slot.parameter) for target in self._targets}
         own.update(*map(parameter_ids, self._optimizers))
         return not own.isdisjoint(parameter_ids(optimizer))
