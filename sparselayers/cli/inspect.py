@@ -6,22 +6,18 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Table
-from torch import Tensor
 
-from sparselayers.checkpoint.contents import Checkpoint
+from sparselayers.checkpoint.contents import Checkpoint, SavedWeight
 from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.files import as_path, read_tensors
 from sparselayers.cli.console import printable
 from sparselayers.cli.plot import add_plot_argument, check_image_name, plot_patterns
-from sparselayers.core.pattern import SparsityPattern
 from sparselayers.integrations.hf.folder import weight_files
 from sparselayers.nn.conversion.kinds import kinds_by_name
 
@@ -49,49 +45,37 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _print(facts)
     if arguments.plot is not None:
-        sparse = {name: layer.make_pattern for name, layer in layers.items() if layer.is_sparse}
+        sparse = {name: layer for name, layer in layers.items() if _is_sparse(layer)}
         plot_patterns(sparse, arguments.plot)
         print(f"Drew the patterns into {arguments.plot}", file=sys.stderr)
     return 0
 
 
-@dataclass(frozen=True)
-class _Layer:
-    layer_class: Any
-    shape: tuple[int, ...]
-    values: Tensor
-    make_pattern: Callable[[], SparsityPattern]
-
-    @property
-    def is_sparse(self) -> bool:
-        """All are but the dense layers in int8."""
-        return self.values.is_floating_point() or len(self.values) < math.prod(self.shape)
+def _is_sparse(weight: SavedWeight) -> bool:
+    """All are but the dense layers in int8."""
+    return not weight.format.is_quantized or len(weight.values) < math.prod(weight.shape)
 
 
-def _distinct_layers(checkpoint: Checkpoint) -> dict[str, _Layer]:
+def _distinct_layers(checkpoint: Checkpoint) -> dict[str, SavedWeight]:
     """A module that a model holds under two names counts once."""
-    kinds, layers = kinds_by_name(), dict[int, tuple[str, _Layer]]()
-    for name, saved in checkpoint.weights.items():
-        cls, make = (
-            kinds[saved.kind].layer_for(None, saved.format),
-            partial(getattr, saved, "pattern"),
-        )
-        layers.setdefault(id(saved.positions), (name, _Layer(cls, saved.shape, saved.values, make)))
+    layers: dict[int, tuple[str, SavedWeight]] = {}
+    for name, weight in checkpoint.weights.items():
+        layers.setdefault(id(weight.positions), (name, weight))
     return dict(layers.values())
 
 
-def _facts(checkpoint: Checkpoint, layers: Mapping[str, _Layer]) -> dict[str, Any]:
+def _facts(checkpoint: Checkpoint, layers: Mapping[str, SavedWeight]) -> dict[str, Any]:
     keys = {key for layer in checkpoint.weights.values() for key in layer.keys}
     others = {id(tensor): tensor for key, tensor in checkpoint.state.items() if key not in keys}
-    dense = [*others.values(), *(each.values for each in layers.values() if not each.is_sparse)]
-    sparse = [layer for layer in layers.values() if layer.is_sparse]
+    dense = [*others.values(), *(each.values for each in layers.values() if not _is_sparse(each))]
+    sparse = [layer for layer in layers.values() if _is_sparse(layer)]
     return {
         "format_version": checkpoint.version,
         **_counts(sparse),
         "dense_elements": sum(tensor.numel() for tensor in dense),
         "layers": {
             name: {
-                "type": layer.layer_class.__name__,
+                "type": kinds_by_name()[layer.kind].layer_for(None, layer.format).__name__,
                 "shape": list(layer.shape),
                 "dtype": str(layer.values.dtype).removeprefix("torch."),
                 **_counts([layer]),
@@ -101,7 +85,7 @@ def _facts(checkpoint: Checkpoint, layers: Mapping[str, _Layer]) -> dict[str, An
     }
 
 
-def _counts(layers: Sequence[_Layer]) -> dict[str, Any]:
+def _counts(layers: Sequence[SavedWeight]) -> dict[str, Any]:
     nnz = sum(len(layer.values) for layer in layers)
     positions = sum(math.prod(layer.shape) for layer in layers)
     return {"nnz": nnz, "sparsity": 1 - nnz / positions if positions else 0.0}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from sparselayers.checkpoint.contents import SavedWeight
 from sparselayers.checkpoint.files import as_path
 from sparselayers.cli.console import CommandError, printable
 from sparselayers.core.pattern import SparsityPattern
@@ -72,7 +73,7 @@ def plot_errors(plan: Plan, path: Path) -> None:
     figure.savefig(path, dpi=130, bbox_inches="tight")
 
 
-def plot_patterns(layers: Mapping[str, Callable[[], SparsityPattern]], path: Path) -> None:
+def plot_patterns(layers: Mapping[str, SavedWeight], path: Path) -> None:
     """Draw a panel for each layer. Patterns are made one at a time, to bound the memory."""
     from matplotlib.figure import Figure  # optional, and needs no display
 
@@ -82,8 +83,8 @@ def plot_patterns(layers: Mapping[str, Callable[[], SparsityPattern]], path: Pat
     down = math.ceil(len(layers) / across)
     panel = min(_PANEL_INCHES, _MAX_FIGURE_INCHES / across)
     figure = Figure(figsize=(across * panel, down * panel))
-    for number, (name, make) in enumerate(track(layers.items(), "Drawing", len(layers)), 1):
-        pattern = make()
+    for number, (name, weight) in enumerate(track(layers.items(), "Drawing", len(layers)), 1):
+        pattern = weight.pattern
         rows, cols = (max(size, 1) for size in pattern.shape)
         axes = figure.add_subplot(down, across, number)
         axes.imshow(

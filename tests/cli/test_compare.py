@@ -18,6 +18,7 @@ def equal_answers(dense, folder, inputs):
 
 
 @pytest.mark.parametrize(("name", "options"), [("a.tsv", ""), ("a.txt", "--quantize-dense")])
+@pytest.mark.slow
 def test_a_text_classifier(command, name, options):
     dense, texts = tiny.text_classifier(), [*dict.fromkeys(text for text, _ in tiny.rows(300))]
     lines = texts if name == "a.txt" else ["sentence\tlabel", *(f"{text}\t1" for text in texts)]
@@ -35,6 +36,7 @@ def test_a_text_classifier(command, name, options):
     assert re.search(rf"size .*\| +{size} \|", compared)
 
 
+@pytest.mark.slow
 def test_a_language_model(command):
     dense, ids = tiny.language_model(), torch.randint(20, (25, 1, 16))
     Path("a.txt").write_text(" ".join(tiny.WORDS[number] for number in ids.view(-1)))

@@ -65,6 +65,7 @@ def image_accuracy(model):
         (tiny.image_classifier, image_accuracy, lambda score: score == 1),
     ],
 )
+@pytest.mark.sweep
 def test_it_learns_the_labels_and_reports_the_saved_model(command, make, oracle, good):
     dense = make()
     write_recipe(steps=40, lr=0.03, distill=False, dropout=False)
@@ -86,6 +87,7 @@ def test_it_learns_the_labels_and_reports_the_saved_model(command, make, oracle,
     assert getattr(sparse.config, "use_cache", 0) == getattr(dense.config, "use_cache", 0)
 
 
+@pytest.mark.slow
 def test_by_default_it_follows_the_dense_model_and_not_the_labels(command):
     dense = tiny.text_classifier()
     write_recipe(steps=80, freeze="*.embeddings")
@@ -103,6 +105,7 @@ def test_by_default_it_follows_the_dense_model_and_not_the_labels(command):
     torch.testing.assert_close(*(m.distilbert.embeddings.state_dict() for m in (trained, dense)))
 
 
+@pytest.mark.slow
 def test_batch_norm_follows_the_data_unless_it_is_frozen(command):
     tiny.image_classifier()
     sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
@@ -147,6 +150,7 @@ def interrupt(monkeypatch):
         (tiny.image_classifier, {"method": "random"}, {"accumulation": 3, "dropout": True}),
     ],
 )
+@pytest.mark.sweep
 def test_an_interrupted_run_ends_like_a_whole_one(command, interrupt, make, rule, train):
     make()
     schedule = {"initial": 0.3, "end": "50%", "every": "25%"}
@@ -182,6 +186,7 @@ def test_a_run_is_not_resumed_with_other_settings_or_data(command, interrupt):
 
 
 @pytest.mark.parametrize("changed", ["dense", "teacher"])
+@pytest.mark.sweep
 def test_a_run_is_not_resumed_with_other_weights(command, interrupt, changed):
     model = tiny.text_classifier()
     model.save_pretrained("teacher")
@@ -196,6 +201,7 @@ def test_a_run_is_not_resumed_with_other_weights(command, interrupt, changed):
     assert f"the {changed.replace('dense', 'model')}'s contents changed" in err
 
 
+@pytest.mark.slow
 def test_a_run_that_began_under_version_1_asks_for_it(command, interrupt):
     tiny.text_classifier()
     write_recipe()
@@ -214,6 +220,7 @@ def test_a_run_that_began_under_version_1_asks_for_it(command, interrupt):
 
 
 @pytest.mark.parametrize("room", [10_000, 30_000], ids=["weights", "optimizer"])
+@pytest.mark.sweep
 def test_a_full_disk_at_a_checkpoint(command, interrupt, room):
     tiny.text_classifier()
     write_recipe()
@@ -231,6 +238,7 @@ def test_a_full_disk_at_a_checkpoint(command, interrupt, room):
     assert command(f"{FINETUNE} --out out").status == 0
 
 
+@pytest.mark.slow
 def test_the_same_command_ends_a_run_that_was_killed_in_its_last_save(command):
     tiny.text_classifier()
     write_recipe(steps=4)
@@ -243,6 +251,7 @@ def test_the_same_command_ends_a_run_that_was_killed_in_its_last_save(command):
     assert sl.summary(sl.hf.from_pretrained("out")).sparsity == 0.75
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_stays_one_and_its_size_is_true(command):
     model = tiny.text_classifier().bfloat16()
     model.save_pretrained("dense")
@@ -256,6 +265,7 @@ def test_a_bfloat16_model_stays_one_and_its_size_is_true(command):
         assert results["sparse"]["bytes"] == Path("out/model.safetensors").stat().st_size
 
 
+@pytest.mark.slow
 def test_every_text_of_a_folder_is_trained_on_unless_it_is_scored(command):
     tiny.language_model()
     Path("docs/more").mkdir(parents=True)
@@ -266,6 +276,7 @@ def test_every_text_of_a_folder_is_trained_on_unless_it_is_scored(command):
     assert (status, "Found 7 windows to train on" in err) == (0, True), err
 
 
+@pytest.mark.slow
 def test_a_classifier_reads_texts_up_to_its_own_limit(command):
     tiny.text_classifier()
     Path("data/dev.csv").write_text(f"text,label\n{'w1 ' * 512},0\n{'w1 ' * 513},0")
@@ -273,6 +284,7 @@ def test_a_classifier_reads_texts_up_to_its_own_limit(command):
     assert "1 of 2 texts are cut to 512 tokens" in command(f"{FINETUNE} --out out").err
 
 
+@pytest.mark.slow
 def test_held_out_rows_epochs_a_teacher_and_a_dtype(command):
     tiny.text_classifier()
     tiny.recipes_without_data()
@@ -293,7 +305,7 @@ def test_held_out_rows_epochs_a_teacher_and_a_dtype(command):
 @pytest.mark.parametrize(
     ("rule", "train", "options", "message"),
     [
-        ({}, {"epoch": 2}, "", "yaml:8: train.epoch: unknown key 'epoch'. Did you mean 'epochs'?"),
+        ({}, {"epoch": 2}, "", "yaml:9: train.epoch: unknown key 'epoch'. Did you mean 'epochs'?"),
         ({}, {"learning_rate": 1}, "", "Did you mean 'lr'?"),
         ({}, {"epochs": 2}, "", "`steps` is given too"),
         ({}, {"lr": "0,01"}, "", "train.lr: expected a number above 0"),
@@ -366,6 +378,7 @@ def test_a_loss_that_diverges_ends_the_run(command):
     assert not Path("out/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_sst2_example_with_its_recipe(command, monkeypatch):
     tiny.text_classifier()
     sentences = [(f"w0 {text} w0", label) for text, label in tiny.rows(60)]
@@ -391,6 +404,7 @@ def test_the_sst2_example_with_its_recipe(command, monkeypatch):
     assert (len(report.layers), round(report.sparsity, 2)) == (12, 0.9)
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_steps_of_one_that_accumulates(command):
     tiny.text_classifier()
     # Adam would blow up the rounding in gradients that should be zero.
@@ -411,6 +425,7 @@ def test_two_processes_take_the_steps_of_one_that_accumulates(command):
     torch.testing.assert_close(*(sl.hf.from_pretrained(out).state_dict() for out in ("one", "two")))
 
 
+@pytest.mark.slow
 def test_the_figures_of_a_quantised_model_are_its_own(command):
     tiny.language_model()
     write_recipe(distill=False)

@@ -25,6 +25,7 @@ def test_the_recipe_is_that_of_the_function_and_prune_takes_it(command):
     assert {name: each.sparsity for name, each in layers.items()} == pytest.approx(rules, abs=0.01)
 
 
+@pytest.mark.slow
 def test_images_another_method_and_the_plot(command):
     tiny.image_classifier()
     options = "--method magnitude --ignore classifier --ignore *.layer*.0.* --plot errors.svg"
@@ -36,6 +37,7 @@ def test_images_another_method_and_the_plot(command):
     assert all(f"{rule.targets[0]}: {rule.sparsity:.1%}" in drawing for rule in rules)
 
 
+@pytest.mark.slow
 def test_a_speedup_out_of_reach_leaves_the_old_recipe(command):
     tiny.language_model()
     Path("plan.yaml").write_text("old")

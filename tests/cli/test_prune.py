@@ -86,6 +86,7 @@ def test_a_disk_that_fills_at_the_tokenizer(command, chat):
 
 
 @pytest.mark.parametrize("after", [0, 3, 7, 11])
+@pytest.mark.slow
 def test_the_same_command_ends_a_save_that_was_killed(command, dense, chat, after):
     assert command("prune dense --recipe 50.yaml --out whole").status == 0
     line = "prune dense --recipe 50.yaml --out out"
@@ -147,6 +148,7 @@ def test_calibration_on_images_with_progress_in_a_log(command):
     assert "Give a folder of images" in command(f"{line} wanda.yaml").err
 
 
+@pytest.mark.slow
 def test_a_sparse_state_dict_beside_the_dense_models_config(command, dense):
     sl.sparsify(dense, 0.75)
     save_model(dense, "dense/model.safetensors")
@@ -214,6 +216,7 @@ def test_mistakes_give_one_message_and_no_output(command, dense, line, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_quantising_and_the_format(command, dense):
     line = "prune dense --recipe 25.yaml --out out"
     assert "larger than the dense one" in command(f"{line} --format 1").err

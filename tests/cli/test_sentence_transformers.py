@@ -2,7 +2,6 @@ import copy
 from pathlib import Path
 
 import pytest
-import sparselayers.hf
 import torch
 import transformers
 from cli import tiny
@@ -11,6 +10,7 @@ from sentence_transformers.sentence_transformer import modules
 from torch.testing import assert_close
 
 import sparselayers as sl
+import sparselayers.hf
 
 TEXTS = ["w1 w2 w3", "w17 w4", "w9 w9 w12 w5 w6 w7 w8"]
 
@@ -47,6 +47,7 @@ def test_prune_keeps_pooling_and_normalisation(command, encoder):
     assert_close(SentenceTransformer("again").encode(TEXTS, convert_to_tensor=True), expected)
 
 
+@pytest.mark.slow
 def test_the_fidelity_is_that_of_the_sentence_embeddings(command, encoder):
     texts = [*dict.fromkeys(text for text, _ in tiny.rows(400))][:300]
     lines = [f"{one},{other},3\n" for one, other in zip(texts[::2], texts[1::2], strict=True)]
@@ -84,6 +85,7 @@ def test_its_files_go_with_the_model_that_is_replaced(command, encoder):
     assert "a path inside its folder" in command("prune encoder --recipe 50.yaml --out other").err
 
 
+@pytest.mark.slow
 def test_finetune_keeps_them_too(command):
     tiny.text_classifier()
     CrossEncoder("dense", activation_fn=torch.nn.Tanh()).save("ranker", create_model_card=False)

@@ -89,6 +89,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep("densify")
 def test_an_interrupt_at_every_call_in_turn(case, tmp_path, monkeypatch):
     (recipe, action), other, saved = CASES[case], tmp_path / "other", tmp_path / "saved"
     monkeypatch.setattr("os.fsync", lambda _: None)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -20,6 +21,7 @@ def train(model, loss_of, steps, recipe=None):
             pruner.step()
 
 
+@pytest.mark.slow
 def test_under_distillation_alone_the_standard_errors_halve_the_divergence(monkeypatch):
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     images = images.float() / 16

@@ -144,6 +144,7 @@ def test_rigl_says_that_it_cannot_see_through_torch_func():
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_rigl_follows_a_compiled_model_through_several_updates(compiler):
     torch.compiler.reset()
     model = nn.Sequential(nn.Linear(16, 24), nn.LeakyReLU(0.1, inplace=True), nn.Linear(24, 10))
@@ -197,6 +198,7 @@ def test_rigl_sees_through_an_activation_in_place(leading, backend):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.sweep
 def test_rigl_reaches_the_output_projection_of_attention(compiled):
     model = nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu", dtype=torch.float64)
     pruner = sl.Pruner(model, recipe(), None)
@@ -296,6 +298,7 @@ def test_new_weights_start_at_zero_and_the_others_keep_their_state(method):
         assert torch.equal(new_mask & old_mask, largest(old[0].abs(), 77 - 23))
 
 
+@pytest.mark.slow
 def test_set_draws_every_free_position_alike():
     start, grown = sl.SparseLinear(5, 4, sparsity=0.5), torch.zeros(4, 5)
     for _ in range(200):

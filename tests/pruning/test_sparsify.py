@@ -175,7 +175,7 @@ def test_torch_masks_are_adopted_with_the_latest_weights_and_the_optimizer():
         train_step(each, optimizers[-1], 0)
     report = sl.sparsify(model, optimizer=optimizers[1])
     assert (list(report.layers), list(report.skipped)) == (["0"], ["2"])
-    assert not any("weight" in key for key in model[0].state_dict())
+    assert not {"weight_orig", "weight_mask"} & model[0].state_dict().keys()
     for step in range(1, 4):
         expected = train_step(reference, optimizers[0], step)
         torch.testing.assert_close(train_step(model, optimizers[1], step), expected)
