@@ -48,7 +48,6 @@ class SparsityPattern:
     _digest: Tensor | None = None  # stands for the checksum away from the CPU
     _versions: tuple[int, int]
     _derived: dict[Hashable, Any]
-    _last_served: dict[str, Any]  # by product: the last operands' description, and their backend
     _check_values: weakref.WeakMethod[Any] | None = None  # set by `retire`
     _is_short_lived = False  # made for one call, so a backend should spend little on planning it
     _is_private = False  # on a device, and out of any user's reach, so it needs no checks
@@ -74,7 +73,7 @@ class SparsityPattern:
 
     def _seal(self, shape: tuple[int, int]) -> None:
         """Note what the indices hold, so that a later write to them shows."""
-        self._shape, self._derived, self._last_served = shape, {}, {}
+        self._shape, self._derived = shape, {}
         self._versions = (version_of(self._crow), version_of(self._col))
         self._checksum = self._current_checksum() if self._col.is_cpu else _UNREAD
         self._is_private = self._is_private or graphs.is_capturing(self._col)
@@ -302,6 +301,12 @@ def retire(pattern: SparsityPattern, check: Callable[[SparsityPattern, Tensor], 
     """Let the bound method `check` see the values that these indices are multiplied with."""
     if not is_stand_in(pattern):
         pattern._check_values = _retired[pattern._col.untyped_storage()] = weakref.WeakMethod(check)
+
+
+def guard_values(pattern: SparsityPattern, values: Tensor) -> None:
+    """Let a layer that has retired this pattern refuse the values of its new one."""
+    if pattern._check_values is not None and (check := pattern._check_values()):
+        check(pattern, values)
 
 
 def short_lived(pattern: SparsityPattern) -> SparsityPattern:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,12 +17,12 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import Variable, forward_ad
+from torch.nn import Parameter
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils import _python_dispatch, _pytree
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # Where torch's C functions are found. Windows knows a loaded library by its bare name, and unlike
 # the other systems does not look for a symbol in the libraries that another one depends on.
@@ -50,6 +51,7 @@ are_transforms_active = torch._C._are_functorch_transforms_active  # those of to
 current_backward_id = torch._C._current_graph_task_id
 call_after_backward = Variable._execution_engine.queue_callback
 _dispatch_mode_count, _has_storage = torch._C._len_torch_dispatch_stack, torch._C._has_storage
+_is_functional = torch._is_functional_tensor
 
 
 def is_forward_mode() -> bool:
@@ -76,12 +78,13 @@ def function_of(tensor: Tensor) -> type | None:
 
 def holds_data(tensor: Tensor) -> bool:
     """Whether the tensor's memory exists and means what it says."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and _has_storage(tensor)
-        and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
-        and not torch._is_functional_tensor(tensor)
-    )
+    kind = type(tensor)
+    if kind is Tensor:  # unlike a Parameter, it may be one of torch's own wrappers
+        if tensor.is_nested or tensor._is_zerotensor() or _is_functional(tensor):
+            return False
+    elif kind is not Parameter:
+        return False
+    return _has_storage(tensor) and not (tensor.is_meta or tensor.is_neg())
 
 
 def is_observed() -> bool:
@@ -89,14 +92,9 @@ def is_observed() -> bool:
     return _dispatch_mode_count() > 0 or are_transforms_active() or is_jit_tracing()
 
 
-def is_plain_call(first: Tensor, second: Tensor, third: Tensor | None = None) -> bool:
-    """Whether code may read these operands' memory, since it is real and nobody is watching."""
-    return (
-        not is_observed()
-        and holds_data(first)
-        and holds_data(second)
-        and (third is None or holds_data(third))
-    )
+def is_plain_call(*tensors: Tensor | None) -> bool:
+    """Whether code may read these operands' memory: it is real, and no tracer or mode is active."""
+    return not is_observed() and all(t is None or holds_data(t) for t in tensors)
 
 
 def without_grad_wrappers(indices: Tensor) -> Tensor:
@@ -124,6 +122,14 @@ def lasting_tensors() -> Iterator[None]:
         if _dispatch_mode_count():
             stack.enter_context(_python_dispatch._disable_current_modes())
         yield
+
+
+@functools.cache
+def spend_sparse_notices() -> None:
+    """torch says once that CSR is in beta, and 2.11 that checks are off even if told so."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="cpu", check_invariants=False)
 
 
 def is_compiler_loaded() -> bool:

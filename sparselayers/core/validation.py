@@ -55,6 +55,17 @@ def check_value_dtype(name: str, dtype: torch.dtype) -> None:
         )
 
 
+def check_features(input: Tensor, features: int) -> torch.Size:
+    """The input's shape, which must end in `features`."""
+    shape = input.shape
+    if not shape or shape[-1] != features:
+        raise ValueError(
+            f"expected an input with {features} features in its last dimension, "
+            f"got shape {tuple(shape)}."
+        )
+    return shape
+
+
 def as_index_vector(name: str, indices: Any) -> Tensor:
     """Read a tensor, array or list as a 1-D int32 or int64 tensor, which may share its memory."""
     if not isinstance(indices, Tensor):

@@ -13,7 +13,8 @@ from sparselayers.core.pattern import SparsityPattern, short_lived, trusted_patt
 from sparselayers.core.torch_compat import holds_data, is_observed, is_plain_call, is_view
 from sparselayers.functional.operands import check_dense, check_inner, check_rank, matched
 from sparselayers.ops.backends import AUTO, forced_backend, preferred
-from sparselayers.ops.backends.run import SPMM, SPMM_T, run
+from sparselayers.ops.primitives import FEATURE_FIRST
+from sparselayers.ops.products import SPMM, SPMM_T
 from sparselayers.ops.registration import define_op
 
 # Whoever names a backend wants it used, even at a loss, up to this share of non-zeros.
@@ -64,7 +65,7 @@ class _Entries:
             dense = dense.index_select(0, pattern.col_indices)
             own_columns = torch.arange(nnz, device=pattern.device)
             pattern = trusted_pattern(pattern.crow_indices, own_columns, (rows, nnz))
-        return run(product, pattern, self.values, dense, None, False, self.backend)
+        return FEATURE_FIRST.run(product, pattern, (self.values, dense, None), self.backend)
 
 
 def _non_zeros(matrix: Tensor, width: int, backend: str) -> _Entries | None:

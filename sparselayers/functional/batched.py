@@ -12,8 +12,9 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import block_diagonal
 from sparselayers.core.torch_compat import is_exporting
 from sparselayers.functional.operands import add_scaled, check_inner, check_rank, matched
-from sparselayers.ops.backends import AUTO
-from sparselayers.ops.diagonal import diagonal_spmm
+from sparselayers.ops.backends import AUTO, forced_backend
+from sparselayers.ops.primitives import Diagonal
+from sparselayers.ops.products import SPMM
 
 
 def bmm(a: Any, b: Tensor) -> Tensor:
@@ -62,7 +63,8 @@ def stack_product(
     count = dense.shape[0]
     if dense.is_cpu or is_exporting():
         return block_product(block_diagonal(stack, count), values, rows, dense, backend)
-    product = diagonal_spmm(stack, *matched(values, dense.flatten(0, 1)), count, backend)
+    operands = *matched(values, dense.flatten(0, 1)), None
+    product = Diagonal(count).multiply(SPMM, stack, operands, forced_backend() or backend)
     return product.view(count, rows, dense.shape[2])
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.functional.operands import autocast, check_dense
-from sparselayers.ops.backends import AUTO
+from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.geometry import Convolution, Geometry
 from sparselayers.ops.backends.unfolded import chunks
-from sparselayers.ops.convolution import convolve
+from sparselayers.ops.convolution import Images
+from sparselayers.ops.products import SPMM
 
 __all__ = ["Geometry", "convolution", "convolution_of", "patches"]
 
@@ -33,7 +34,7 @@ def convolution(
     if is_any_autocast_enabled():
         input, values = autocast(input), autocast(values)
         bias = None if bias is None else autocast(bias)
-    return convolve(pattern, values, input, bias, whole, backend)
+    return Images(whole).multiply(SPMM, pattern, (values, input, bias), forced_backend() or backend)
 
 
 def convolution_of(input: Tensor, geometry: Geometry) -> Convolution:

@@ -15,7 +15,7 @@ from sparselayers.core.validation import check_value_dtype
 from sparselayers.functional.lookup import is_traced, sum_rows
 from sparselayers.functional.lookup_terms import check_fit, fit
 from sparselayers.functional.operands import check_dense
-from sparselayers.ops.backends.lookup import Lookup
+from sparselayers.ops.backends.base import Lookup
 from sparselayers.ops.registration import define_op
 
 

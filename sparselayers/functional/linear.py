@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers import ops
 from sparselayers.core.layouts import read_matrix
 from sparselayers.core.pattern import (
     SparsityPattern,
@@ -21,10 +20,12 @@ from sparselayers.core.pattern import (
 )
 from sparselayers.core.positions import entries_of_rows
 from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled
-from sparselayers.core.validation import as_index_vector
+from sparselayers.core.validation import as_index_vector, check_features
 from sparselayers.functional.operands import autocast, check_dense
-from sparselayers.ops.backends import AUTO
-from sparselayers.ops.repeated import describe_linear, remember_linear, repeat_linear
+from sparselayers.ops.backends import AUTO, forced_backend
+from sparselayers.ops.primitives import FEATURES_LAST, spmm
+from sparselayers.ops.products import SPMM
+from sparselayers.ops.registration import is_direct
 
 
 def linear(
@@ -49,51 +50,37 @@ def linear_of(
     observer: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`observer` sees the 2-D product: hooks on a view of it are lost to ReLU(inplace=True)."""
-    request = None
-    if outputs is None and observer is None:
-        request = describe_linear(pattern, values, input, bias, backend)
-        if request and (known := repeat_linear(request, pattern, values, input, bias)) is not None:
-            return known
+    is_plain = outputs is None and observer is None and input is not None
+    is_plain = is_plain and not (is_stand_in(pattern) or is_any_autocast_enabled())
+    if is_plain and is_direct(values, input, bias):
+        return FEATURES_LAST.run(SPMM, pattern, (values, input, bias), forced_backend() or backend)
     check_dense("the input", input)
-    rows, cols = pattern.shape
-    shape = input.shape
-    if not shape or shape[-1] != cols:
-        raise ValueError(
-            f"expected an input with {cols} features in its last dimension, "
-            f"got shape {tuple(shape)}."
-        )
     if bias is not None:
         check_dense("the bias", bias)
-        if bias.shape != (rows,):
-            raise ValueError(f"expected a bias of shape ({rows},), got {tuple(bias.shape)}.")
-    if outputs is not None and torch.compiler.is_compiling() and not values.is_cpu:
-        # A pattern that is made inside the graph would be read back and checked at each call.
-        whole = linear_of(input, pattern, values, bias, None, backend)
-        return whole.index_select(-1, _rows_of(outputs, pattern))
     if outputs is not None:
+        if torch.compiler.is_compiling() and not values.is_cpu:
+            # A pattern that is made inside the graph would be read back and checked at each call.
+            whole = linear_of(input, pattern, values, bias, None, backend)
+            return whole.index_select(-1, _rows_of(outputs, pattern))
         pattern, values, bias = _select_rows(pattern, values, bias, outputs)
-        rows = pattern.shape[0]
     if is_any_autocast_enabled():
         input, values = autocast(input), autocast(values)
         bias = None if bias is None else autocast(bias)
-    if input.dtype != values.dtype:
-        raise TypeError(
-            f"expected an input of the weight's dtype {values.dtype}, got {input.dtype}."
-        )
+    shape = check_features(input, pattern.shape[1])  # the op takes only matrices
     is_flat = len(shape) == 2
     if not is_flat:
         input = input.flatten(0, -2) if len(shape) > 2 else input.unsqueeze(0)
-    result = ops.spmm(pattern, values, input, bias, batch_first=True, backend=backend)
-    if request:
-        remember_linear(request, pattern, input)
+    result = spmm(pattern, values, input, bias, batch_first=True, backend=backend)
     if observer is not None:
         result = observer(result)
-    return result if is_flat else result.view(*shape[:-1], rows)
+    return result if is_flat else result.view(*shape[:-1], pattern.shape[0])
 
 
 def _select_rows(
     pattern: SparsityPattern, values: Tensor, bias: Tensor | None, outputs: Any
 ) -> tuple[SparsityPattern, Tensor, Tensor | None]:
+    if bias is not None and bias.shape != (shape := pattern.shape[:1]):
+        raise ValueError(f"expected the bias to have shape {shape}, got {tuple(bias.shape)}.")
     rows = _rows_of(outputs, pattern)
     if not rows.is_cpu:
         verify_for_kernel(pattern)

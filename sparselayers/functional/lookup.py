@@ -20,8 +20,8 @@ from sparselayers.core.torch_compat import (
 from sparselayers.core.validation import check_range
 from sparselayers.functional.lookup_terms import checked_columns, sum_terms, widened
 from sparselayers.ops.backends import AUTO, forced_backend, preferred
-from sparselayers.ops.backends.lookup import Lookup, LookupKernels
-from sparselayers.ops.registration import define_op
+from sparselayers.ops.backends.base import Lookup, LookupKernels
+from sparselayers.ops.registration import define_op, map_in_turn
 
 
 def sum_rows(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
@@ -147,11 +147,7 @@ def _mapped_entry_table(
     if in_dims[0] is None and in_dims[1] is None:
         ids = inputs[3].movedim(in_dims[3], 0)
         return op(*inputs[:3], ids.flatten()).unflatten(0, ids.shape), 0
-    tables = [
-        op(*(x if d is None else x.select(d, at) for x, d in zip(inputs, in_dims, strict=True)))
-        for at in range(info.batch_size)
-    ]
-    return torch.stack(tables), 0
+    return map_in_turn(op, info.batch_size, in_dims, inputs)
 
 
 _ARGUMENTS = "Tensor crow_indices, Tensor col_indices, SymInt cols, Tensor ids"

@@ -15,7 +15,7 @@ from sparselayers.core.pattern import SparsityPattern, raise_changed
 from sparselayers.core.positions import entries_of_rows, spans_of_rows, spread
 from sparselayers.core.torch_compat import assert_async
 from sparselayers.core.validation import check_offsets, check_range, read_with_range
-from sparselayers.ops.backends.lookup import Lookup
+from sparselayers.ops.backends.base import Lookup
 
 
 class _Rows(NamedTuple):

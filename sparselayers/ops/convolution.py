@@ -1,49 +1,37 @@
 """A convolution as the three products, with the unfolded input in the dense operand's place.
 
-SPMM is the convolution of (values, input), SPMM_T the input's gradient from (values, output's
-gradient), and SDDMM the values' gradient from (output's gradient, input). Nothing is unfolded
+SPMM is the convolution, SPMM_T the input's gradient and SDDMM the values'. Nothing is unfolded
 unless the backend chooses to.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from sparselayers.core.pattern import SparsityPattern
-from sparselayers.ops.backends import AUTO, forced_backend, run_convolution
-from sparselayers.ops.backends.geometry import Convolution, Geometry
-from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T
-from sparselayers.ops.products import Arrangement, multiply, register
+from sparselayers.core.torch_compat import holds_data
+from sparselayers.ops.backends.geometry import Convolution, Geometry, Shape
+from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, register_products
 
-_OP_NAMES = {SPMM: "convolve", SPMM_T: "convolve_t", SDDMM: "sample_convolution"}
-
-
-def convolve(
-    pattern: SparsityPattern,
-    values: Tensor,
-    input: Tensor,
-    bias: Tensor | None,
-    convolution: Convolution,
-    backend: str = AUTO,
-) -> Tensor:
-    """The convolution of a batch with the weight whose `flatten(1)` is the matrix."""
-    arrangement = Images(convolution)
-    return multiply(SPMM, pattern, values, input, bias, arrangement, forced_backend() or backend)
+# Working them out takes as long as a small convolution.
+_cached_shapes = functools.lru_cache(maxsize=1024)(Convolution.shapes)
 
 
-@dataclass
 class Images(Arrangement):
-    convolution: Convolution
-
     # `padding` is before and after for each dimension in turn, and `size` that of the input.
     schema = (
         "int[] kernel, int[] stride, int[] dilation, int[] padding, int groups, SymInt[] size, "
         "bool channels_last"
     )
-    width_dim = 0
+    methods: ClassVar = {SPMM: "convolve", SPMM_T: "convolve_t", SDDMM: "sample_convolution"}
+    error = RuntimeError  # as in torch
+    width_dim, feature_dim = 0, 1
+    convolution: Convolution
+
+    def __init__(self, convolution: Convolution) -> None:
+        self.convolution, self.method_arguments = convolution, (convolution,)
 
     @classmethod
     def of(cls, *settings: Any) -> Images:
@@ -53,33 +41,17 @@ class Images(Arrangement):
         return cls(Convolution(geometry, tuple(size), channels_last))
 
     def settings(self) -> tuple[Any, ...]:
-        geometry = self.convolution.geometry
-        return (
-            list(geometry.kernel),
-            list(geometry.stride),
-            list(geometry.dilation),
-            [amount for pair in geometry.padding for amount in pair],
-            geometry.groups,
-            list(self.convolution.size),
-            self.convolution.channels_last,
-        )
+        geometry, size = self.convolution.geometry, self.convolution.size
+        padding = [amount for pair in geometry.padding for amount in pair]
+        lists = [list(each) for each in (geometry.kernel, geometry.stride, geometry.dilation)]
+        return *lists, padding, geometry.groups, list(size), self.convolution.channels_last
 
-    @staticmethod
-    def op_name(product: str) -> str:
-        return _OP_NAMES[product]
+    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
+        find = _cached_shapes if holds_data(dense) else Convolution.shapes  # a symbol has no hash
+        return find(self.convolution, matrix_shape, dense.shape[0] if dense.dim() else 0)
 
-    def run(self, product: str, pattern: SparsityPattern, operands: Any, backend: str) -> Tensor:
-        first, second, bias = operands
-        return run_convolution.run(product, pattern, first, second, bias, self.convolution, backend)
-
-    def empty_result(self, product: str, pattern: SparsityPattern, operands: Any) -> Tensor:
-        first, second, bias = operands
-        return run_convolution.empty_result(product, pattern, first, second, bias, self.convolution)
-
-    def bias_gradient(self, grad: Tensor) -> Tensor:
-        return grad.sum([0, *range(2, grad.dim())])
+    def empty(self, shape: Shape, like: Tensor) -> Tensor:
+        return like.new_empty(shape) if len(shape) == 1 else self.convolution.empty(shape, like)
 
 
-register(Images, SPMM, "Tensor values, Tensor input, Tensor? bias")
-register(Images, SPMM_T, "Tensor values, Tensor output")
-register(Images, SDDMM, "Tensor output, Tensor input")
+register_products(Images, Images.of, "values input", "values output", "output input")

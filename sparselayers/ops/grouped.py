@@ -7,16 +7,17 @@ runs' lengths depend on the data, so a compiled graph calls these ops whole.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparselayers.core.interop.stacking import unstacked
-from sparselayers.core.pattern import SparsityPattern, derived, pattern_of, verify
+from sparselayers.core.pattern import SparsityPattern, derived, guard_values, pattern_of, verify
 from sparselayers.ops.backends import forced_backend
-from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T, run
+from sparselayers.ops.primitives import BATCH_FIRST
+from sparselayers.ops.products import CSR_ARGUMENTS, SDDMM, SPMM, SPMM_T, gradient_rules
 from sparselayers.ops.registration import define_op
 
 Span = tuple[int, int]
@@ -48,8 +49,7 @@ def parts_of(
         return list(zip(patterns, itertools.pairwise(ends), strict=True))
 
     verify(stack, thorough=False)
-    if stack._check_values is not None and (check := stack._check_values()):
-        check(stack, values)
+    guard_values(stack, values)
     if values.shape != (stack.nnz,):
         raise ValueError(f"expected values of shape ({stack.nnz},), got {tuple(values.shape)}.")
     return derived(stack, ("parts", count), build)
@@ -71,19 +71,15 @@ def _register(product: str) -> None:
         )
         return result
 
-    def pieces(*inputs: Any) -> Iterator[tuple[slice, Tensor]]:
+    def compute(*inputs: Any) -> Tensor:
         crow, col, cols, backend, bounds, first, second = inputs
-        stack = pattern_of(crow, col, (len(crow) - 1, cols))
+        stack, result = pattern_of(crow, col, (len(crow) - 1, cols)), fake(*inputs).zero_()
         parts = parts_of(stack, col if product == SDDMM else first, len(bounds) - 1)
         for part, span in runs_of(bounds.tolist()).items():
             pattern, entries, rows = parts[part][0], slice(*parts[part][1]), slice(*span)
             taken, given = (rows, entries) if product == SDDMM else (entries, rows)
-            yield given, run(product, pattern, first[taken], second[rows], None, True, backend)
-
-    def compute(*inputs: Any) -> Tensor:
-        result = fake(*inputs).zero_()
-        for place, piece in pieces(*inputs):
-            result[place] = piece
+            operands = first[taken], second[rows], None
+            result[given] = BATCH_FIRST.run(product, pattern, operands, backend)
         return result
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -92,18 +88,13 @@ def _register(product: str) -> None:
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         crow, col, bounds, first, second = ctx.saved_tensors
-        rules = {
-            SPMM: ((SDDMM, grad, second), (SPMM_T, first, grad)),
-            SPMM_T: ((SDDMM, second, grad), (SPMM, first, grad)),
-            SDDMM: ((SPMM, grad, second), (SPMM_T, grad, first)),
-        }[product]
+        rules = gradient_rules(product, first, second, grad)
         return (None,) * 5 + tuple(
             _call(rule, crow, col, *ctx.settings, bounds, left, right) if needed else None
             for (rule, left, right), needed in zip(rules, ctx.needs_input_grad[5:], strict=True)
         )
 
-    indices = "Tensor crow_indices, Tensor col_indices, SymInt cols"
-    arguments = f"{indices}, str backend, Tensor bounds, Tensor first, Tensor second"
+    arguments = f"{CSR_ARGUMENTS}, str backend, Tensor bounds, Tensor first, Tensor second"
     name = define_op(f"grouped_{product}", arguments, compute, fake, needs_host=True)
     torch.library.register_autograd(name, backward, setup_context=setup_context)
 

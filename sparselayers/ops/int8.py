@@ -15,21 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.core.torch_compat import (
-    are_transforms_active,
-    holds_data,
-    is_forward_mode,
-    is_jit_tracing,
-    is_observed,
-    is_view,
-)
-from sparselayers.ops.backends import AUTO, dense_convolution, forced_backend, run_int8
-from sparselayers.ops.backends.geometry import Convolution
-from sparselayers.ops.backends.native.int8 import usual_linear
-from sparselayers.ops.backends.packed import factors_of, layout_of, pack, shape_of, unpack
+from sparselayers.core.validation import VALUE_DTYPES, check_value_dtype
+from sparselayers.ops.backends import AUTO, BACKENDS, dense_convolution, forced_backend
+from sparselayers.ops.backends.choice import serving
+from sparselayers.ops.backends.geometry import Convolution, Shape
+from sparselayers.ops.backends.packed import factors_of, layout_of, pack, shape_of, to_dense, unpack
 from sparselayers.ops.backends.packed_header import remember_header
 from sparselayers.ops.convolution import Images
-from sparselayers.ops.registration import define_op
+from sparselayers.ops.registration import Call, Five, bias_gradient, define_op, is_direct, register
 
 __all__ = [
     "convolve",
@@ -52,15 +45,10 @@ def linear(
 
 
 def convolve(
-    input: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    convolution: Convolution,
-    backend: str = AUTO,
+    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, convolution: Convolution
 ) -> Tensor:
     """The convolution of a batch with the weight whose `movedim(1, -1).flatten(1)` is packed."""
-    return _multiply(input, packed, scales, bias, convolution, forced_backend() or backend)
+    return _multiply(input, packed, scales, bias, convolution, forced_backend() or AUTO)
 
 
 def dequantize(packed: Tensor, scales: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
@@ -70,169 +58,126 @@ def dequantize(packed: Tensor, scales: Tensor, cols: int, dtype: torch.dtype) ->
 
 
 def _multiply(
-    input: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    convolution: Convolution | None,
-    backend: str,
+    input: Tensor, packed: Tensor, scales: Tensor, bias: Any, conv: Convolution | None, backend: str
 ) -> Tensor:
-    """Take the shortest way that is right: the dispatcher costs as much as a small product."""
-    if torch.compiler.is_compiling() or is_jit_tracing():
-        return _Call(convolution, backend).dispatch(input, packed, scales, bias)
-    needs_graph = is_forward_mode() or (
-        torch.is_grad_enabled()
-        and (input.requires_grad or (bias is not None and bias.requires_grad))
-    )
-    if not (needs_graph or is_observed()):
-        if convolution is None and backend in run_int8.NATIVE_NAMES:
-            result = usual_linear(input, packed, scales, bias)
-            if result is not None:
-                return result
-        if all(each is None or holds_data(each) for each in (input, packed, scales, bias)):
-            return run_int8.run(input, packed, scales, bias, convolution, backend)
-    call = _Call(convolution, backend)
-    if needs_graph or are_transforms_active():
-        return _Product.apply(call, input, packed, scales, bias)
-    return call.dispatch(input, packed, scales, bias)
+    if is_direct(input, bias) and type(packed) is type(scales) is Tensor:
+        return _run(input, packed, scales, bias, conv, backend)
+    return _Call(conv, backend, input.shape).apply(packed, scales, None, input, bias)
+
+
+def _run(
+    input: Tensor, packed: Tensor, scales: Tensor, bias: Any, conv: Convolution | None, backend: str
+) -> Tensor:
+    _check(input, packed, scales, bias, conv)
+    chosen = serving("int8", backend, input)
+    if not (input.numel() and scales.numel()):
+        chosen = BACKENDS["dense"]
+    return chosen.multiply_int8(input, packed, scales, bias, conv)
+
+
+def _check(
+    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, conv: Convolution | None
+) -> None:
+    """All that can be checked without reading `packed`, which is left to the backend."""
+    if input.dtype not in VALUE_DTYPES:
+        check_value_dtype("the input", input.dtype)
+    if packed.dtype != torch.uint8 or packed.ndim != 1:
+        found = f"{packed.dtype} of shape {tuple(packed.shape)}"
+        raise TypeError(f"expected a packed weight of bytes, got {found}.")
+    if scales.ndim != 1 or not scales.is_floating_point():
+        found = f"{scales.dtype} of shape {tuple(scales.shape)}"
+        raise TypeError(f"expected a float scale for each output, got {found}.")
+    if bias is not None and bias.shape != scales.shape:
+        raise ValueError(f"expected a bias of shape ({len(scales)},), got {tuple(bias.shape)}.")
+    device = packed.device
+    for other in (input, scales) if bias is None else (input, scales, bias):
+        if other.device != device:
+            raise ValueError(f"expected operands on {device} like the weight, got {other.device}.")
+    if conv is not None:
+        Images(conv).shapes((scales.shape[0], 0), input)
+        if input.shape[2:] != conv.size:
+            found = f"shape {tuple(input.shape)}"
+            raise RuntimeError(f"expected images of size {conv.size}, got {found}.")
+    elif not input.ndim:
+        raise ValueError("expected an input with features in its last dimension, got shape ().")
 
 
 @dataclass
-class _Call:
-    """A product without its operands."""
+class _Call(Call):
+    """Its tensors are (packed, scales, None, input, bias)."""
 
     convolution: Convolution | None
     backend: str
+    input_shape: Shape  # for the gradients, which cannot read the sizes in a fake `packed`
 
-    def dispatch(self, *operands: Tensor | None) -> Tensor:
-        ops = torch.ops.sparselayers
-        op = ops.int8_linear if self.convolution is None else ops.int8_convolve
-        settings = () if self.convolution is None else Images(self.convolution).settings()
-        result: Tensor = op.default(*operands, self.backend, *settings)
-        return result
+    def __call__(self, *tensors: Any) -> Tensor:
+        packed, scales, _, input, bias = tensors
+        return _multiply(input, packed, scales, bias, self.convolution, self.backend)
 
-    def weight(self, packed: Tensor, scales: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
-        """The dense weight, for an input of this shape."""
+    def run(self, *tensors: Any) -> Tensor:
+        packed, scales, _, input, bias = tensors
+        return _run(input, packed, scales, bias, self.convolution, self.backend)
+
+    def empty_result(self, *tensors: Any) -> Any:
+        (packed, scales, _, input, bias), conv = tensors, self.convolution
+        _check(input, packed, scales, bias, conv)
+        if conv is None:
+            return input.new_empty(*input.shape[:-1], scales.shape[0])
+        return conv.empty(conv.output_shape(input.shape[0], scales.shape[0]), input)
+
+    def dispatch(self, *tensors: Any) -> Any:
+        packed, scales, _, input, bias = tensors
+        ops, operands = torch.ops.sparselayers, (input, packed, scales, bias, self.backend)
         if self.convolution is None:
-            return dequantize(packed, scales, shape[-1], dtype)
-        geometry = self.convolution.geometry
-        cols = shape[1] // geometry.groups * math.prod(geometry.kernel)
-        return run_int8.as_kernels(dequantize(packed, scales, cols, dtype), self.convolution)
+            return ops.int8_linear.default(*operands)
+        return ops.int8_convolve.default(*operands, *Images(self.convolution).settings())
 
+    def _matrix(self, tensors: Five, dtype: torch.dtype) -> Tensor:
+        cols = self.input_shape[-1]
+        if self.convolution is not None:
+            geometry = self.convolution.geometry
+            cols = self.input_shape[1] // geometry.groups * math.prod(geometry.kernel)
+        return dequantize(tensors[0], tensors[1], cols, dtype)
 
-def _remember(ctx: Any, call: _Call, operands: tuple[Any, ...]) -> None:
-    input, packed, scales, _ = operands
-    ctx.call, ctx.shape = call, input.shape
-    ctx.save_for_backward(packed, scales)
+    def saved(self, tensors: Five, needed: Five) -> Five:
+        return *tensors[:2], None, None, None
 
-
-def _gradients(ctx: Any, grad: Tensor, needed: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
-    """Those of (input, packed, scales, bias)."""
-    convolution, of_input, of_bias = ctx.call.convolution, None, None
-    if needed[0]:
-        weight = ctx.call.weight(*ctx.saved_tensors, ctx.shape, grad.dtype)
-        if convolution is None:
-            of_input = grad @ weight
-        else:
+    def gradients(self, saved: Five, grad: Tensor, needed: Five) -> Five:
+        convolution, of_input = self.convolution, None
+        if needed[3] and convolution is None:
+            of_input = grad @ self._matrix(saved, grad.dtype)
+        elif needed[3] and convolution is not None:
+            weight = dense_convolution.as_kernels(self._matrix(saved, grad.dtype), convolution)
             of_input = dense_convolution.convolve_t(weight, grad, convolution)
-    if len(needed) > 3 and needed[3]:
-        by_output = grad.movedim(-1 if convolution is None else 1, 0)
-        of_bias = by_output.unsqueeze(-1).flatten(1).sum(1)
-    return of_input, None, None, of_bias
+        of_bias = bias_gradient(grad, -1 if convolution is None else 1) if needed[4] else None
+        return None, None, None, of_input, of_bias
+
+    def tangent(self, tensors: Five, tangents: Five) -> Tensor:
+        input = torch.zeros_like(tensors[3]) if tangents[3] is None else tangents[3]
+        matrix = self._matrix(tensors, input.dtype)
+        return dense_convolution.multiply(matrix, input, tangents[4], self.convolution)
+
+    def batched(self, tensors: Five, dim: int) -> tuple[Tensor, int]:
+        input = tensors[3].movedim(dim, 0)
+        if self.convolution is None:
+            return self(*tensors[:3], input, tensors[4]), 0
+        return self(*tensors[:3], input.flatten(0, 1), tensors[4]).unflatten(0, input.shape[:2]), 0
 
 
-def _mapped(
-    call: _Call, batch_size: int, in_dims: tuple[int | None, ...], operands: tuple[Any, ...]
-) -> tuple[Tensor, int]:
-    """The vmap rule, over (input, packed, scales, bias)."""
-    settings = call.convolution, call.backend
-    if all(dim is None for dim in in_dims[1:4]):
-        input, packed, scales, bias = operands
-        input = input.movedim(in_dims[0], 0)
-        if call.convolution is None:
-            return _multiply(input, packed, scales, bias, *settings), 0
-        result = _multiply(input.flatten(0, 1), packed, scales, bias, *settings)
-        return result.unflatten(0, input.shape[:2]), 0
-    results = []
-    for index in range(batch_size):
-        input, packed, scales, bias = (
-            tensor if dim is None else tensor.select(dim, index)
-            for tensor, dim in zip(operands, in_dims, strict=False)
-        )
-        results.append(_multiply(input, packed, scales, bias, *settings))
-    return torch.stack(results), 0
-
-
-class _Product(torch.autograd.Function):
-    """For eager code, since a registered op has no forward mode and no torch.func.grad."""
-
-    @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        result: Tensor = inputs[0].dispatch(*inputs[1:])
-        # Autograd would forbid an in-place activation on a view of a backend's temporary.
-        return result.detach() if is_view(result) else result
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _remember(ctx, inputs[0], inputs[1:])
-        ctx.save_for_forward(*inputs[2:4])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, grads[0], ctx.needs_input_grad[1:])
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        _, input, _, _, bias = tangents
-        weight = ctx.call.weight(*ctx.saved_tensors, ctx.shape, input.dtype)
-        bias = None if bias is None else bias.to(input.dtype)
-        if ctx.call.convolution is None:
-            return torch.nn.functional.linear(input, weight, bias)
-        return dense_convolution.convolve(weight, input, bias, ctx.call.convolution)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _mapped(inputs[0], info.batch_size, in_dims[1:], inputs[1:])
-
-
-def _register(name: str, settings_schema: str) -> None:
-    """Define an op of (input, packed, scales, bias, backend, *settings)."""
-
-    def call_of(inputs: tuple[Any, ...]) -> _Call:
-        return _Call(Images.of(*inputs[5:]).convolution if inputs[5:] else None, inputs[4])
-
-    def compute(*inputs: Any) -> Tensor:
-        input, packed, scales, bias, backend = inputs[:5]
-        return run_int8.run(input, packed, scales, bias, call_of(inputs).convolution, backend)
-
-    def fake(*inputs: Any) -> Tensor:
-        input, packed, scales, bias = inputs[:4]
-        return run_int8.empty_result(input, packed, scales, bias, call_of(inputs).convolution)
-
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _remember(ctx, call_of(inputs), inputs[:4])
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad
-        return _gradients(ctx, grad, needed) + (None,) * (len(needed) - 4)
-
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _mapped(call_of(inputs), info.batch_size, in_dims, inputs[:4])
-
-    operands = "Tensor input, Tensor packed, Tensor scales, Tensor? bias, str backend"
-    qualified = define_op(name, operands + settings_schema, compute, fake)
-    torch.library.register_autograd(qualified, backward, setup_context=setup_context)
-    torch.library.register_vmap(qualified, vmap)
+def _call_of(*inputs: Any) -> Call:
+    input, _, _, _, backend, *settings = inputs
+    return _Call(Images.of(*settings).convolution if settings else None, backend, input.shape)
 
 
 def _dequantize(packed: Tensor, scales: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
     if (shape := shape_of(packed)) != (*scales.shape, cols):
         raise ValueError(f"expected a packed matrix of shape {(*scales.shape, cols)}, got {shape}.")
-    return run_int8.dequantize(packed, scales, dtype)
+    return to_dense(packed, scales, dtype)
 
 
-_register("int8_linear", "")
-_register("int8_convolve", f", {Images.schema}")
+_ARGUMENTS = "Tensor input, Tensor packed, Tensor scales, Tensor? bias, str backend"
+register("int8_linear", _ARGUMENTS, (1, 2, None, 0, 3), _call_of)
+register("int8_convolve", f"{_ARGUMENTS}, {Images.schema}", (1, 2, None, 0, 3), _call_of)
 define_op(
     "int8_dequantize",
     "Tensor packed, Tensor scales, SymInt cols, ScalarType dtype",

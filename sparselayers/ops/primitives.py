@@ -1,20 +1,23 @@
 """The three primitives, differentiable to any order: each one's gradient is made of the three.
 
 W is `pattern` (rows × cols) with `values`. A dense operand or result is (features, width), or
-(width, features) if `batch_first`. Results are contiguous.
+(width, features) if `batch_first`. Results are contiguous. `use_backend` overrides `backend`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from sparselayers.core.pattern import SparsityPattern
-from sparselayers.ops.backends import AUTO, forced_backend
-from sparselayers.ops.backends.run import SDDMM, SPMM, SPMM_T, result_shape, run, run_gradients
-from sparselayers.ops.products import Arrangement, multiply, register
+from sparselayers.core.pattern import SparsityPattern, guard_values
+from sparselayers.core.positions import block_diagonal
+from sparselayers.core.torch_compat import autocast_off
+from sparselayers.core.validation import check_features
+from sparselayers.ops.backends import AUTO, choose, forced_backend
+from sparselayers.ops.backends.geometry import Shape
+from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, Operands, register_products
 
 
 def spmm(
@@ -26,79 +29,107 @@ def spmm(
     batch_first: bool = False,
     backend: str = AUTO,
 ) -> Tensor:
-    """W @ dense, plus a bias for each row of W. `use_backend` overrides `backend`."""
-    arrangement = _BATCH_FIRST if batch_first else _FEATURE_FIRST
-    return multiply(SPMM, pattern, values, dense, bias, arrangement, forced_backend() or backend)
+    """W @ dense, plus a bias for each row of W."""
+    arrangement = BATCH_FIRST if batch_first else FEATURE_FIRST
+    return arrangement.multiply(SPMM, pattern, (values, dense, bias), forced_backend() or backend)
 
 
 def spmm_t(
-    pattern: SparsityPattern,
-    values: Tensor,
-    dense: Tensor,
-    *,
-    batch_first: bool = False,
-    backend: str = AUTO,
+    pattern: SparsityPattern, values: Tensor, dense: Tensor, *, batch_first: bool = False
 ) -> Tensor:
     """Wᵀ @ dense."""
-    arrangement = _BATCH_FIRST if batch_first else _FEATURE_FIRST
-    return multiply(SPMM_T, pattern, values, dense, None, arrangement, forced_backend() or backend)
+    arrangement = BATCH_FIRST if batch_first else FEATURE_FIRST
+    return arrangement.multiply(SPMM_T, pattern, (values, dense, None), forced_backend() or AUTO)
 
 
 def sddmm(
-    pattern: SparsityPattern,
-    left: Tensor,
-    right: Tensor,
-    *,
-    batch_first: bool = False,
-    backend: str = AUTO,
+    pattern: SparsityPattern, left: Tensor, right: Tensor, *, batch_first: bool = False
 ) -> Tensor:
     """For each entry (r, c), the dot product of feature r of `left` and feature c of `right`."""
-    arrangement = _BATCH_FIRST if batch_first else _FEATURE_FIRST
-    return multiply(SDDMM, pattern, left, right, None, arrangement, forced_backend() or backend)
+    arrangement = BATCH_FIRST if batch_first else FEATURE_FIRST
+    return arrangement.multiply(SDDMM, pattern, (left, right, None), forced_backend() or AUTO)
 
 
-@dataclass
-class _Matrices(Arrangement):
-    batch_first: bool
-
+class Matrices(Arrangement):
     schema = "bool batch_first"
 
-    @classmethod
-    def of(cls, *settings: Any) -> Arrangement:
-        return cls(*settings)
+    def __init__(self, batch_first: bool) -> None:
+        self.method_arguments = (batch_first,)
+        self.width_dim, self.feature_dim = (0, 1) if batch_first else (1, 0)
 
     def settings(self) -> tuple[Any, ...]:
-        return (self.batch_first,)
+        return self.method_arguments
 
-    @staticmethod
-    def op_name(product: str) -> str:
-        return product
-
-    @property
-    def width_dim(self) -> int:
-        return 0 if self.batch_first else 1
-
-    def run(self, product: str, pattern: SparsityPattern, operands: Any, backend: str) -> Tensor:
-        first, second, bias = operands
-        return run(product, pattern, first, second, bias, self.batch_first, backend)
+    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
+        if dense.dim() != 2:
+            raise ValueError(f"expected a 2-D dense operand, got shape {tuple(dense.shape)}.")
+        (rows, cols), width = matrix_shape, dense.shape[self.width_dim]
+        if self.width_dim == 0:
+            return (width, cols), (width, rows), width
+        return (cols, width), (rows, width), width
 
     def run_gradients(
-        self, pattern: SparsityPattern, values: Tensor, dense: Tensor, grad: Tensor, backend: str
-    ) -> tuple[Tensor, Tensor]:
-        return run_gradients(pattern, values, dense, grad, self.batch_first, backend)
-
-    def empty_result(self, product: str, pattern: SparsityPattern, operands: Any) -> Tensor:
-        first, second, bias = operands
-        shape = result_shape(product, pattern, first, second, bias, self.batch_first)
-        result: Tensor = second.new_empty(shape)
-        return result
-
-    def bias_gradient(self, grad: Tensor) -> Tensor:
-        return grad.sum(self.width_dim)
+        self, pattern: SparsityPattern, values: Tensor, input: Tensor, grad: Tensor, backend: str
+    ) -> tuple[Tensor, Tensor] | None:
+        guard_values(pattern, values)
+        self.check(SDDMM, pattern, (grad, input, None))
+        _, width = self.check(SPMM_T, pattern, (values, grad, None))
+        if not (width and pattern.nnz):
+            return None
+        with autocast_off():
+            chosen = choose(backend, pattern, values.dtype, width)
+            return chosen.spmm_gradients(pattern, values, input, grad, *self.method_arguments)
 
 
-_FEATURE_FIRST, _BATCH_FIRST = _Matrices(False), _Matrices(True)
+class Features(Arrangement):
+    """Inputs of any rank, with the features last. It has no op, and serves only `run` of SPMM."""
 
-register(_Matrices, SPMM, "Tensor values, Tensor dense, Tensor? bias")
-register(_Matrices, SPMM_T, "Tensor values, Tensor dense")
-register(_Matrices, SDDMM, "Tensor left, Tensor right")
+    methods: ClassVar = {SPMM: "linear"}
+    feature_dim = -1
+
+    def settings(self) -> tuple[Any, ...]:
+        return ()
+
+    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
+        shape = check_features(dense, matrix_shape[1])
+        leading = tuple(shape)[:-1]
+        return shape, (*leading, matrix_shape[0]), math.prod(leading)
+
+
+class Diagonal(Matrices):
+    """A stack of `count` matrices, each of which takes its own run of the dense operand's rows.
+
+    The op takes the stack's own indices and derives the diagonal's for the call. A compiled layer
+    on a GPU then neither keeps a second set of columns nor hands the op indices to check anew.
+    """
+
+    schema, op_prefix = "SymInt count", "diagonal_"
+
+    def __init__(self, count: int) -> None:
+        super().__init__(batch_first=False)
+        self.count = count
+
+    def settings(self) -> tuple[Any, ...]:
+        return (self.count,)
+
+    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
+        return super().shapes((matrix_shape[0], self.count * matrix_shape[1]), dense)
+
+    def run(
+        self, product: str, pattern: SparsityPattern, operands: Operands, backend: str
+    ) -> Tensor:
+        guard_values(pattern, operands[0])
+        return FEATURE_FIRST.run(product, block_diagonal(pattern, self.count), operands, backend)
+
+    def run_gradients(
+        self, pattern: SparsityPattern, values: Tensor, input: Tensor, grad: Tensor, backend: str
+    ) -> tuple[Tensor, Tensor] | None:
+        guard_values(pattern, values)
+        blocks = block_diagonal(pattern, self.count)
+        return FEATURE_FIRST.run_gradients(blocks, values, input, grad, backend)
+
+
+FEATURE_FIRST, BATCH_FIRST, FEATURES_LAST = Matrices(False), Matrices(True), Features()
+
+register_products(Matrices, Matrices, "values dense", "values dense", "left right")
+register_products(Diagonal, Diagonal, "values dense", "values dense", "left right")

@@ -22,9 +22,9 @@ from sparselayers.core.pattern import SparsityPattern, pattern_of
 from sparselayers.core.positions import transposed
 from sparselayers.core.torch_compat import are_transforms_active, is_exporting, is_jit_tracing
 from sparselayers.ops.backends import forced_backend
-from sparselayers.ops.backends.run import SDDMM, SPMM, run
 from sparselayers.ops.cells import CELLS
-from sparselayers.ops.primitives import spmm
+from sparselayers.ops.primitives import BATCH_FIRST, spmm
+from sparselayers.ops.products import SDDMM, SPMM
 from sparselayers.ops.registration import define_op
 
 Product = Callable[[Tensor], Tensor]
@@ -37,7 +37,7 @@ class Weight(NamedTuple):
     backend: str
 
     def times(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        return run(SPMM, self.pattern, self.values, rows, bias, True, self.backend)
+        return BATCH_FIRST.run(SPMM, self.pattern, (self.values, rows, bias), self.backend)
 
     def transpose(self) -> Weight:
         """With its values in its own order, which `spmm_t` would gather anew at each step."""
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
         return Weight(pattern, self.values.index_select(0, order), self.backend)
 
     def gradient(self, output_grad: Tensor, input: Tensor) -> Tensor:
-        return run(SDDMM, self.pattern, output_grad, input, None, True, self.backend)
+        return BATCH_FIRST.run(SDDMM, self.pattern, (output_grad, input, None), self.backend)
 
 
 def unrolled(

@@ -107,7 +107,7 @@ def test_dense_serves_below_80_percent(device, sparsity, is_dense):
     convolution = Convolution(Geometry((1,), (1,), (1,), ((0, 0),), 1), (5,), False)
     chosen = {
         choice.choose("auto", pattern, torch.bfloat16, 64).name,
-        choice.choose_for_convolution("auto", pattern, torch.float32, convolution, 8).name,
+        choice.choose("auto", pattern, torch.float32, 8, convolution).name,
     }
     assert chosen == {"dense" if is_dense else default_backend(device)}
 

@@ -39,7 +39,7 @@ def test_a_layer_moves_everything_to_its_device(request):
     assert {tensor.device for tensor in model.state_dict().values()} == {CUDA}
     result = model(torch.empty(3, 7, device=CUDA, dtype=torch.bfloat16))
     assert (result.device, result.dtype, result.shape) == (CUDA, torch.bfloat16, (3, 4))
-    with pytest.raises(ValueError, match="on cuda:0 like the pattern, got cpu"):
+    with pytest.raises(ValueError, match=r"on cuda:0 like the (pattern|weight), got cpu"):
         model(torch.empty(3, 7, dtype=torch.bfloat16))
 
 

@@ -14,7 +14,7 @@ from sparselayers.ops.backends import BACKENDS
 @pytest.fixture
 def used(monkeypatch):
     """The (backend, product) of each call."""
-    calls, fused = [], {"spmm_gradients": ["sddmm", "spmm_t"]}
+    calls, fused = [], {"spmm_gradients": ["sddmm", "spmm_t"], "linear": ["spmm"]}
 
     def spy(backend, product):
         original = getattr(backend, product)
@@ -29,6 +29,7 @@ def used(monkeypatch):
         for product in ("spmm", "spmm_t", "sddmm"):
             spy(backend, product)
     spy(BACKENDS["native"], "spmm_gradients")  # the others make it of two products
+    spy(BACKENDS["native"], "linear")
     return calls
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -10,9 +12,32 @@ from torch import Tensor
 from sparselayers.core.device.reuse import one_call
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
+from sparselayers.core.validation import VALUE_DTYPES
 from sparselayers.ops.backends import unfolded
 from sparselayers.ops.backends.geometry import Convolution
-from sparselayers.ops.backends.lookup import LookupKernels
+
+
+@dataclass
+class Lookup:
+    """Add row `ids[i]` of a table, times `weights[i]`, to row `targets[i]` of `count` rows."""
+
+    ids: Tensor
+    targets: Tensor
+    count: int
+    weights: Tensor | None = None
+    padding_id: int | None = None  # its row gets no gradient
+    skips_padding: bool = False  # nor is it added
+    offsets: Tensor | None = None  # that the targets stem from, if they have yet to be checked
+
+
+class LookupKernels(Protocol):
+    def sum_rows(self, pattern: SparsityPattern, values: Tensor, lookup: Lookup) -> Tensor:
+        """In float32, or the values' dtype if that is wider."""
+
+    def gradient(
+        self, pattern: SparsityPattern, upstream: Tensor, lookup: Lookup, sparse: bool
+    ) -> Tensor:
+        """The values' gradient, given that of the sums."""
 
 
 class Backend(ABC):
@@ -28,6 +53,8 @@ class Backend(ABC):
     """
 
     name: str
+    # The formats of weights that it multiplies, each with the dtypes of input that it takes.
+    formats: ClassVar[dict[str, tuple[torch.dtype, ...]]] = {"csr": VALUE_DTYPES}
     # The share of non-zeros up to which `compress` and a product beat a wide dense product.
     compression_density = 0.05
 
@@ -39,13 +66,10 @@ class Backend(ABC):
         """Why it cannot take this size or dtype, in any of the three products."""
         return None
 
-    def loses_to_dense(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> bool:
-        """Whether the `dense` backend is known to be faster."""
-        return False
-
-    def convolution_loses_to_dense(
-        self, pattern: SparsityPattern, dtype: torch.dtype, convolution: Convolution, batch: int
+    def loses_to_dense(
+        self, pattern: SparsityPattern, dtype: torch.dtype, width: int, conv: Convolution | None
     ) -> bool:
+        """Whether `dense` is known to be faster. A convolution's width is its output positions."""
         return False
 
     def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
@@ -103,14 +127,14 @@ class Backend(ABC):
         pattern: SparsityPattern,
         values: Tensor,
         dense: Tensor,
-        upstream: Tensor,
+        grad: Tensor,
         batch_first: bool,
     ) -> tuple[Tensor, Tensor]:
         """The gradients of `spmm`'s values and dense operand, given that of its result."""
         with one_call():
             return (
-                self.sddmm(pattern, upstream, dense, batch_first),
-                self.spmm_t(pattern, values, upstream, batch_first),
+                self.sddmm(pattern, grad, dense, batch_first),
+                self.spmm_t(pattern, values, grad, batch_first),
             )
 
     def linear(
@@ -127,20 +151,31 @@ class Backend(ABC):
         values: Tensor,
         input: Tensor,
         bias: Tensor | None,
-        convolution: Convolution,
+        conv: Convolution,
     ) -> Tensor:
         """W is `weight.flatten(1)`. Images come back in the convolution's memory format."""
         values = values.to(self.product_dtype(values))
-        return unfolded.convolve(self.spmm, pattern, values, input, bias, convolution)
+        return unfolded.convolve(self.spmm, pattern, values, input, bias, conv)
 
     def convolve_t(
-        self, pattern: SparsityPattern, values: Tensor, output: Tensor, convolution: Convolution
+        self, pattern: SparsityPattern, values: Tensor, output: Tensor, conv: Convolution
     ) -> Tensor:
         """The input's gradient, given that of the output."""
-        return unfolded.convolve_t(self.spmm_t, pattern, values, output, convolution)
+        return unfolded.convolve_t(self.spmm_t, pattern, values, output, conv)
 
     def sample_convolution(
-        self, pattern: SparsityPattern, output: Tensor, input: Tensor, convolution: Convolution
+        self, pattern: SparsityPattern, output: Tensor, input: Tensor, conv: Convolution
     ) -> Tensor:
         """The values' gradient, given that of the output."""
-        return unfolded.sample_convolution(self.sddmm, pattern, output, input, convolution)
+        return unfolded.sample_convolution(self.sddmm, pattern, output, input, conv)
+
+    def multiply_int8(
+        self,
+        input: Tensor,
+        packed: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        conv: Convolution | None,
+    ) -> Tensor:
+        """`linear` or `convolve` in the "int8" format. It checks the sizes in `packed` itself."""
+        raise NotImplementedError

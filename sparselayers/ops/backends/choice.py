@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend
@@ -19,16 +20,8 @@ from sparselayers.ops.backends.torch_sparse import TorchSparseBackend
 from sparselayers.ops.backends.triton import TritonBackend
 
 AUTO = "auto"
-BACKENDS: dict[str, Backend] = {
-    backend.name: backend
-    for backend in (
-        NativeBackend(),
-        TorchSparseBackend(),
-        TritonBackend(),
-        TorchBackend(),
-        DenseBackend(),
-    )
-}
+_CLASSES = (NativeBackend, TorchSparseBackend, TritonBackend, TorchBackend, DenseBackend)
+BACKENDS: dict[str, Backend] = {each.name: each() for each in _CLASSES}
 _DEFAULTS = {"cpu": "native", "cuda": "torch_sparse"}
 _reported_missing: set[str] = set()
 
@@ -43,8 +36,14 @@ _forced = _Forced()
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's products, and later their gradients, on one backend or raise."""
-    named(name)
+    """Run this thread's products, and later their gradients, on the backend `name` or raise.
+
+    It is "native", "torch_sparse", "triton", "torch" or "dense".
+
+    >>> with sl.use_backend("dense"):
+    ...     output = sl.SparseLinear(8, 4)(torch.randn(2, 8))
+    """
+    _named(name)
     previous, _forced.name = _forced.name, name
     try:
         yield
@@ -57,52 +56,49 @@ def forced_backend() -> str | None:
 
 
 def default_backend(device: torch.device) -> str:
-    return _DEFAULTS.get(device.type, "torch")
+    return _wanted(AUTO, device).name
 
 
-def choose(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> Backend:
-    """The backend `name`, or the best one for AUTO.
+def choose(
+    name: str,
+    pattern: SparsityPattern,
+    dtype: torch.dtype,
+    width: int,
+    convolution: Convolution | None = None,
+) -> Backend:
+    """The backend `name` for a CSR matrix, or the best one for AUTO.
 
     The answer depends only on the arguments, which a product shares with its gradients.
     """
-    backend = _able(name, pattern, dtype, width)
-    if name == AUTO and backend.loses_to_dense(pattern, dtype, width):
-        return BACKENDS["dense"]
-    return _reported(name, backend, pattern.device)
-
-
-def choose_for_convolution(
-    name: str, pattern: SparsityPattern, dtype: torch.dtype, convolution: Convolution, batch: int
-) -> Backend:
-    backend = _able(name, pattern, dtype, 1)
-    if name == AUTO and backend.convolution_loses_to_dense(pattern, dtype, convolution, batch):
-        return BACKENDS["dense"]
-    return _reported(name, backend, pattern.device)
-
-
-def _able(name: str, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> Backend:
     device = pattern.device
-    if name != AUTO:
-        backend = named(name)
-        if reason := backend.why_missing(device) or backend.why_unfit(pattern, dtype, width):
-            raise RuntimeError(f"the {name} backend was asked for, but {reason}")
-        return backend
-    default = BACKENDS[default_backend(device)]
-    is_able = not (default.why_missing(device) or default.why_unfit(pattern, dtype, width))
-    return default if is_able else BACKENDS["torch"]
+    backend = wanted = _wanted(name, device)
+    missing = wanted.why_missing(device)
+    if reason := missing or wanted.why_unfit(pattern, dtype, width if convolution is None else 1):
+        _refuse_if_named(name, reason)
+        backend = BACKENDS["torch"]
+    if name == AUTO and backend.loses_to_dense(pattern, dtype, width, convolution):
+        return BACKENDS["dense"]
+    if missing:  # worth a warning only where it would have served
+        _report_missing(wanted.name, missing)
+    return backend
 
 
-def _reported(name: str, backend: Backend, device: torch.device) -> Backend:
-    """A missing default is worth a warning only where it would have served."""
-    default = BACKENDS[default_backend(device)]
-    if name == AUTO and (reason := default.why_missing(device)):
-        report_missing(default.name, reason)
+def serving(format: str, name: str, input: Tensor) -> Backend:
+    """The backend `name` if it takes this format and input, or else `dense`, which takes all."""
+    device = input.device
+    backend = _wanted(name, device)
+    if input.dtype not in backend.formats.get(format, ()):
+        return BACKENDS["dense"]
+    if reason := backend.why_missing(device):
+        _refuse_if_named(name, reason)
+        _report_missing(backend.name, reason)
+        return BACKENDS["dense"]
     return backend
 
 
 def preferred(name: str, device: torch.device) -> Backend:
     """The backend whose faster forms serve `name`, whatever the operands' sizes."""
-    backend = BACKENDS[default_backend(device)] if name == AUTO else named(name)
+    backend = _wanted(name, device)
     return BACKENDS["torch"] if backend.why_missing(device) else backend
 
 
@@ -116,13 +112,22 @@ def worth_timing(pattern: SparsityPattern, dtype: torch.dtype, blocks: int = 1) 
     ]
 
 
-def named(name: str) -> Backend:
+def _wanted(name: str, device: torch.device) -> Backend:
+    return BACKENDS[_DEFAULTS.get(device.type, "torch")] if name == AUTO else _named(name)
+
+
+def _named(name: str) -> Backend:
     if name not in BACKENDS:
         raise ValueError(f"expected one of the backends {', '.join(BACKENDS)}, got {name!r}.")
     return BACKENDS[name]
 
 
-def report_missing(name: str, reason: str) -> None:
+def _refuse_if_named(name: str, reason: str) -> None:
+    if name != AUTO:
+        raise RuntimeError(f"the {name} backend was asked for, but {reason}")
+
+
+def _report_missing(name: str, reason: str) -> None:
     if name not in _reported_missing:
         _reported_missing.add(name)
         warnings.warn(

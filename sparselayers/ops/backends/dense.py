@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from sparselayers.core.device.reuse import reused
+from sparselayers.core.device.reuse import one_call, reused
 from sparselayers.core.pattern import SparsityPattern, derived_for_call, verify
 from sparselayers.core.positions import positions_of
+from sparselayers.core.torch_compat import autocast_off
+from sparselayers.core.validation import VALUE_DTYPES
 from sparselayers.ops.backends import dense_convolution, native
 from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.geometry import Convolution
+from sparselayers.ops.backends.packed import check_fit, to_dense
 
 # It allocates the whole matrix, so it is timed only up to this many elements per entry.
 _MAX_GROWTH = 100
-# The best published scalar kernels pass float32 cuBLAS near 70%, and tensor cores near 90%.
-_GPU_BREAK_EVEN = 0.8
-
-
-def wins_on_gpu(pattern: SparsityPattern) -> bool:
-    """Whether it serves in a sparse kernel's place. A pattern pruned to 80% may be at 79.9%."""
-    return not pattern.col_indices.is_cpu and round(pattern.sparsity, 2) < _GPU_BREAK_EVEN
 
 
 class DenseBackend(Backend):
     name = "dense"
+    formats: ClassVar = Backend.formats | {"int8": VALUE_DTYPES}
 
     def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
         return pattern.shape[0] * pattern.shape[1] * blocks <= _MAX_GROWTH * pattern.nnz
@@ -61,46 +59,55 @@ class DenseBackend(Backend):
         values: Tensor,
         input: Tensor,
         bias: Tensor | None,
-        convolution: Convolution,
+        conv: Convolution,
     ) -> Tensor:
-        return dense_convolution.convolve(
-            _weight(pattern, values, convolution), input, bias, convolution
-        )
+        return dense_convolution.convolve(_weight(pattern, values, conv), input, bias, conv)
 
     def convolve_t(
-        self, pattern: SparsityPattern, values: Tensor, output: Tensor, convolution: Convolution
+        self, pattern: SparsityPattern, values: Tensor, output: Tensor, conv: Convolution
     ) -> Tensor:
-        return dense_convolution.convolve_t(
-            _weight(pattern, values, convolution), output, convolution
-        )
+        return dense_convolution.convolve_t(_weight(pattern, values, conv), output, conv)
 
     def sample_convolution(
-        self, pattern: SparsityPattern, output: Tensor, input: Tensor, convolution: Convolution
+        self, pattern: SparsityPattern, output: Tensor, input: Tensor, conv: Convolution
     ) -> Tensor:
-        shape = _weight_shape(pattern, convolution)
-        gradient = dense_convolution.weight_gradient(shape, output, input, convolution)
-        if (places := _places_first(pattern, convolution)) > 1:
+        shape = _weight_shape(pattern, conv)
+        gradient = dense_convolution.weight_gradient(shape, output, input, conv)
+        if (places := _places_first(pattern, conv)) > 1:
             return native.gather(pattern, gradient.movedim(1, -1), places)
         return gradient.flatten() if _is_full(pattern) else _gather(pattern, gradient)
 
+    def multiply_int8(
+        self,
+        input: Tensor,
+        packed: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        conv: Convolution | None,
+    ) -> Tensor:
+        with one_call(), autocast_off():
+            check_fit(packed, input, len(scales), conv)
+            matrix = to_dense(packed, scales, input.dtype)
+            return dense_convolution.multiply(matrix, input, bias, conv)
 
-def _weight(pattern: SparsityPattern, values: Tensor, convolution: Convolution) -> Tensor:
+
+def _weight(pattern: SparsityPattern, values: Tensor, conv: Convolution) -> Tensor:
     """In the input's memory format, which saves torch a copy."""
-    rows, channels, *kernel = shape = _weight_shape(pattern, convolution)
-    if (places := _places_first(pattern, convolution)) > 1:
+    rows, channels, *kernel = shape = _weight_shape(pattern, conv)
+    if (places := _places_first(pattern, conv)) > 1:
         return native.scatter(pattern, values, places).view(rows, *kernel, channels).movedim(-1, 1)
     return (values if _is_full(pattern) else _scatter(pattern, values)).reshape(shape)
 
 
-def _weight_shape(pattern: SparsityPattern, convolution: Convolution) -> tuple[int, ...]:
-    kernel = convolution.geometry.kernel
+def _weight_shape(pattern: SparsityPattern, conv: Convolution) -> tuple[int, ...]:
+    kernel = conv.geometry.kernel
     return pattern.shape[0], pattern.shape[1] // math.prod(kernel), *kernel
 
 
-def _places_first(pattern: SparsityPattern, convolution: Convolution) -> int:
+def _places_first(pattern: SparsityPattern, conv: Convolution) -> int:
     """The kernel's size, if the weight is to be copied to or from channels-last. Otherwise 1."""
-    wanted = convolution.channels_last and native.can_copy(pattern)
-    return math.prod(convolution.geometry.kernel) if wanted else 1
+    wanted = conv.channels_last and native.can_copy(pattern)
+    return math.prod(conv.geometry.kernel) if wanted else 1
 
 
 def _is_full(pattern: SparsityPattern) -> bool:

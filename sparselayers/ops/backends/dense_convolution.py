@@ -10,6 +10,20 @@ from torch import Tensor
 from sparselayers.ops.backends.geometry import Convolution
 
 
+def multiply(
+    matrix: Tensor, input: Tensor, bias: Tensor | None, convolution: Convolution | None
+) -> Tensor:
+    """The linear map, or the convolution with a matrix whose columns are channels-last."""
+    bias = None if bias is None else bias.to(input.dtype)
+    if convolution is None:
+        return torch.nn.functional.linear(input, matrix, bias).contiguous()
+    return convolve(as_kernels(matrix, convolution), input, bias, convolution)
+
+
+def as_kernels(matrix: Tensor, convolution: Convolution) -> Tensor:
+    return matrix.unflatten(1, (*convolution.geometry.kernel, -1)).movedim(-1, 1)
+
+
 def convolve(
     weight: Tensor, input: Tensor, bias: Tensor | None, convolution: Convolution
 ) -> Tensor:

@@ -14,8 +14,10 @@ from sparselayers.core.device.reuse import one_call, reused
 from sparselayers.core.pattern import SparsityPattern, verify, verify_for_kernel
 from sparselayers.core.positions import transposed
 from sparselayers.ops.backends.base import Backend
-from sparselayers.ops.backends.dense import wins_on_gpu
 from sparselayers.ops.backends.geometry import Convolution
+
+# The best published scalar kernels pass float32 cuBLAS near 70%, and tensor cores near 90%.
+_GPU_BREAK_EVEN = 0.8
 
 
 class FeatureMajorBackend(Backend):
@@ -27,13 +29,11 @@ class FeatureMajorBackend(Backend):
     def sample(self, pattern: SparsityPattern, left: Tensor, right: Tensor) -> Tensor:
         """left @ rightᵀ at the pattern, for shapes (rows, width) and (cols, width)."""
 
-    def loses_to_dense(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> bool:
-        return wins_on_gpu(pattern)
-
-    def convolution_loses_to_dense(
-        self, pattern: SparsityPattern, dtype: torch.dtype, convolution: Convolution, batch: int
+    def loses_to_dense(
+        self, pattern: SparsityPattern, dtype: torch.dtype, width: int, conv: Convolution | None
     ) -> bool:
-        return wins_on_gpu(pattern)
+        # A pattern pruned to 80% may be at 79.9%.
+        return not pattern.col_indices.is_cpu and round(pattern.sparsity, 2) < _GPU_BREAK_EVEN
 
     def product_dtype(self, operand: Tensor) -> torch.dtype:
         return torch.promote_types(operand.dtype, torch.float32)
@@ -72,11 +72,11 @@ class FeatureMajorBackend(Backend):
         pattern: SparsityPattern,
         values: Tensor,
         dense: Tensor,
-        upstream: Tensor,
+        grad: Tensor,
         batch_first: bool,
     ) -> tuple[Tensor, Tensor]:
         """The upstream gradient is laid out for the kernels once, and serves both."""
-        laid_out = self._operand(upstream, batch_first)
+        laid_out = self._operand(grad, batch_first)
         laid_out = laid_out.t() if batch_first else laid_out
         return (
             self.sddmm(pattern, laid_out, dense, batch_first).to(values.dtype),

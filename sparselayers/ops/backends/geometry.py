@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 _LARGEST = 2**31 - 1
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,13 @@ class Geometry:
                 f"expected a kernel, stride, dilation and padding for each of 1 to 3 spatial "
                 f"dimensions, got {self} for images of size {tuple(size)}."
             )
-        for name, numbers, least in self._settings():
+        positive = {"kernel size": self.kernel, "stride": self.stride, "dilation": self.dilation}
+        for name, numbers in (
+            *positive.items(),
+            ("groups", (self.groups,)),
+            *(("padding", pair) for pair in self.padding),
+        ):
+            least = 0 if name == "padding" else 1
             if not all(least <= number <= _LARGEST for number in numbers):
                 raise RuntimeError(
                     f"expected the {name} to be from {least} to {_LARGEST}, got {numbers}."
@@ -58,14 +65,6 @@ class Geometry:
                 f"Kernel size can't be greater than actual input size: the kernel spans "
                 f"{self.extent}, and the padded input only {padded}. Pad it or make it larger."
             )
-
-    def _settings(self) -> Iterator[tuple[str, tuple[int, ...], int]]:
-        yield "kernel size", self.kernel, 1
-        yield "stride", self.stride, 1
-        yield "dilation", self.dilation, 1
-        yield "groups", (self.groups,), 1
-        for pair in self.padding:
-            yield "padding", pair, 0
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,20 @@ class Convolution:
         if not self.channels_last or len(self.size) == 1:
             return torch.contiguous_format
         return torch.channels_last if len(self.size) == 2 else torch.channels_last_3d
+
+    def shapes(self, matrix_shape: tuple[int, int], batch: int) -> tuple[Shape, Shape, int]:
+        """Check a matrix against it. Give the input's and output's shapes, and the positions."""
+        geometry, (rows, cols) = self.geometry, matrix_shape
+        geometry.check(self.size)
+        if rows % geometry.groups != 0 or cols % math.prod(geometry.kernel) != 0:
+            raise RuntimeError(
+                f"expected a matrix with rows for {geometry.groups} equal groups and columns for "
+                f"whole kernels of size {geometry.kernel}, got one of shape {matrix_shape}."
+            )
+        if any(length == 0 for length in self.size) and batch != 0:
+            raise RuntimeError(f"expected images that are not empty, got size {self.size}.")
+        output = self.output_shape(batch, rows)
+        return self.input_shape(batch, cols), output, batch * math.prod(output[2:])
 
     def input_shape(self, batch: int, cols: int) -> tuple[int, ...]:
         return batch, self.geometry.in_channels(cols), *self.size

@@ -17,12 +17,15 @@ little-endian. The sections follow each other, and csrc/int8/ reads all but the 
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sparselayers.core.torch_compat import assert_async, lasting_tensors
+from sparselayers.core.validation import check_features
+from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.packed_header import header_numbers
 
 # The last byte is the version.
@@ -182,8 +185,31 @@ def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
     return stored.contiguous(), weight.contiguous()
 
 
-def weight_of(packed: Tensor) -> Tensor:
-    return _read(packed, may_wait=packed.is_cpu)[1]
+def to_dense(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The float matrix that it stands for."""
+    wide = torch.promote_types(dtype, torch.float32)
+    matrix = _read(packed, may_wait=packed.is_cpu)[1] * scales.to(wide).unsqueeze(1)
+    if (factors := factors_of(packed)) is not None:
+        matrix = matrix * factors
+    return matrix.to(dtype).contiguous()
+
+
+def check_fit(packed: Tensor, input: Tensor, outputs: int, conv: Convolution | None) -> int:
+    """Check a product's sizes against the packed matrix, and return its number of columns."""
+    rows, cols = shape_of(packed)
+    if rows != outputs:
+        raise ValueError(f"expected a scale for each of {rows} outputs, got {outputs}.")
+    if conv is None:
+        check_features(input, cols)
+    elif cols % math.prod(conv.geometry.kernel):
+        raise RuntimeError(
+            f"expected columns for whole kernels of size {conv.geometry.kernel}, got {cols}."
+        )
+    elif input.shape[1] != (channels := conv.geometry.in_channels(cols)):
+        raise RuntimeError(
+            f"expected the input to have {channels} channels, got shape {tuple(input.shape)}."
+        )
+    return cols
 
 
 def factors_of(packed: Tensor) -> Tensor | None:

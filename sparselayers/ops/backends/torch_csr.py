@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, derived
+from sparselayers.core.torch_compat import spend_sparse_notices
 from sparselayers.ops.backends.feature_major import FeatureMajorBackend
-from sparselayers.ops.backends.notices import spend_sparse_notices
 
 
 class TorchBackend(FeatureMajorBackend):

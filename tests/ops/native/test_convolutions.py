@@ -6,7 +6,7 @@ from convolution_oracle import LAYOUTS, Case, square, with_gradients
 from torch.profiler import profile
 
 from sparselayers.functional.convolution import convolution
-from sparselayers.ops.backends.choice import choose_for_convolution
+from sparselayers.ops.backends.choice import choose
 from sparselayers.ops.backends.geometry import Convolution
 
 
@@ -64,4 +64,5 @@ def test_no_tensor_is_allocated_but_the_results(layout):
 def test_dense_serves_low_sparsity_and_depthwise_layers(groups, density, dtype, expected):
     case = Case.of(square(3, padding=1, groups=groups), (8, 128, 28, 28), 128, density)
     whole = Convolution(case.geometry, (28, 28), False)
-    assert choose_for_convolution("auto", case.pattern(), dtype, whole, 8).name == expected
+    *_, positions = whole.shapes(case.pattern().shape, 8)
+    assert choose("auto", case.pattern(), dtype, positions, whole).name == expected

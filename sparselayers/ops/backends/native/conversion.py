@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
 from sparselayers.core.torch_compat import holds_data, is_observed
-from sparselayers.ops.backends.native.handle import handle_of
+from sparselayers.ops.backends.native.handle import call
 from sparselayers.ops.backends.native.library import DTYPE_CODES, check, library, why_missing
 
 
@@ -22,17 +22,19 @@ def can_copy(pattern: SparsityPattern) -> bool:
 def scatter(pattern: SparsityPattern, values: Tensor, places: int = 1) -> Tensor:
     """The dense matrix, with each row transposed from (channels, places) to (places, channels)."""
     matrix = values.new_empty(pattern.shape)
-    operands = (values, None, 0, (0, 0, 0), (matrix.data_ptr(), 0, 0))
-    handle_of(pattern).call("sl_scatter", pattern, *operands, further=(places,))
+    call("sl_scatter", pattern, values, None, _as_output(matrix), places)
     return matrix
 
 
 def gather(pattern: SparsityPattern, matrix: Tensor, places: int = 1) -> Tensor:
     """The entries of a contiguous matrix as `scatter` makes it."""
     matrix, values = matrix.contiguous(), matrix.new_empty(pattern.nnz)
-    operands = (values, None, 0, (0, 0, 0), (matrix.data_ptr(), 0, 0))
-    handle_of(pattern).call("sl_gather", pattern, *operands, further=(places,))
+    call("sl_gather", pattern, values, None, _as_output(matrix), places)
     return values
+
+
+def _as_output(matrix: Tensor) -> tuple[int, ...]:
+    return 0, 0, 0, 0, matrix.data_ptr(), 0, 0, 0
 
 
 def can_compress(dense: Tensor) -> bool:

@@ -8,81 +8,38 @@ import struct
 import torch
 from torch import Tensor
 
-from sparselayers.core.torch_compat import holds_data
 from sparselayers.ops.backends.geometry import Convolution
-from sparselayers.ops.backends.native.convolution import in_c
-from sparselayers.ops.backends.native.library import (
-    BAD_INDICES,
-    DTYPE_CODES,
-    check,
-    library,
-    why_missing,
-)
+from sparselayers.ops.backends.native.images import prepare
+from sparselayers.ops.backends.native.library import BAD_INDICES, DTYPE_CODES, check, library
+from sparselayers.ops.backends.packed import DAMAGED, check_fit
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PRODUCT = struct.Struct("7q6P").pack  # sl_int8_product
-
-
-def usual_linear(
-    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None
-) -> Tensor | None:
-    """The product, or None unless the operands are real, right and as a layer holds them.
-
-    This is spelt out, since checks that can name a fault take longer than a small product.
-    """
-    dtype = input.dtype
-    if not (
-        dtype in DTYPES
-        and input.is_cpu
-        and holds_data(input)
-        and type(packed) is type(scales) is Tensor
-        and packed.is_cpu
-        and scales.is_cpu
-        and packed.dtype is torch.uint8
-        and scales.dtype is torch.float32
-        and packed.stride() == scales.stride() == (1,)
-        and not why_missing()
-    ):
-        return None
-    shape, rows = input.shape, scales.numel()
-    if not (shape and rows and input.numel() and packed.numel()):
-        return None
-    if bias is not None and not (
-        bias.dtype is dtype
-        and bias.is_cpu
-        and holds_data(bias)
-        and bias.stride() == (1,)
-        and bias.numel() == rows
-    ):
-        return None
-    result = input.new_empty(*shape[:-1], rows)
-    is_sound = multiply(input.contiguous(), packed, scales, bias, result, shape[-1], None)
-    return result if is_sound else None
+_pack_product = struct.Struct("7q6P").pack  # sl_int8_product
+_FEW_CHANNELS = 16
 
 
 def multiply(
-    input: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    result: Tensor,
-    cols: int,
-    convolution: Convolution | None,
-) -> bool:
-    """Fill `result`, or return False if `packed` is no sound matrix of these sizes.
-
-    Nothing is empty, and all is contiguous but images. The scales are float32, and the bias is too
-    unless it has the input's dtype.
-    """
-    kernels, dtype = library(), DTYPE_CODES[input.dtype]
-    images = None
-    if convolution is not None:
-        images = in_c(convolution, input.shape[0], input.stride(), result.stride())
-    product = _PRODUCT(
+    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, conv: Convolution | None
+) -> Tensor:
+    rows, dtype, images = scales.numel(), input.dtype, None
+    # Where a group has few channels, the kernels can fill a vector only along the image's rows.
+    if conv is None or input.shape[1] < _FEW_CHANNELS * conv.geometry.groups:
+        input = input.contiguous()
+    if conv is None:
+        *leading, cols = input.shape
+        result = input.new_empty(*leading, rows)
+    else:
+        cols = check_fit(packed, input, rows, conv)
+        shape, strides, images = prepare(conv, rows, False, input.shape[0], input.stride())
+        result = input.new_empty_strided(shape, strides)
+    if bias is not None:
+        bias = (bias if bias.dtype is dtype else bias.float()).contiguous()
+    packed = packed.contiguous()
+    scales = (scales if scales.dtype is torch.float32 else scales.float()).contiguous()
+    product = _pack_product(
         torch.get_num_threads(),
-        dtype,
-        dtype if bias is None else DTYPE_CODES[bias.dtype],
-        scales.numel(),
+        DTYPE_CODES[dtype],
+        DTYPE_CODES[dtype if bias is None else bias.dtype],
+        rows,
         cols,
         input.numel() // cols,
         packed.numel(),
@@ -93,8 +50,10 @@ def multiply(
         result.data_ptr(),
         0 if images is None else ctypes.addressof(images),
     )
-    if status := kernels.c.sl_int8_multiply(product):
+    if status := library().c.sl_int8_multiply(product):
+        # The kernels compare the header with these sizes, in far less time than Python reads it.
+        check_fit(packed, input, rows, conv)
         if status == BAD_INDICES:
-            return False
+            raise ValueError(DAMAGED.format("its sections contradict each other"))
         check(status)
-    return True
+    return result

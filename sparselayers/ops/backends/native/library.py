@@ -124,6 +124,13 @@ def why_missing() -> str | None:
     return loaded if isinstance(loaded, str) else None
 
 
+@functools.cache
+def why_missing_on(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return f"it runs on the CPU only, and the operands are on {device}."
+    return why_missing()
+
+
 def library() -> Library:
     loaded = _load()
     if isinstance(loaded, str):

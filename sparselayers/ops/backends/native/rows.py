@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.ops.backends.lookup import Lookup
+from sparselayers.core.torch_compat import spend_sparse_notices
+from sparselayers.ops.backends.base import Lookup
 from sparselayers.ops.backends.native.handle import check_indices, handle_of
 from sparselayers.ops.backends.native.library import DTYPE_CODES, CLookup, library
-from sparselayers.ops.backends.notices import spend_sparse_notices
 
 
 def sum_rows(pattern: SparsityPattern, values: Tensor, lookup: Lookup) -> Tensor:

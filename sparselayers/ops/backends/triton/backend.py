@@ -11,7 +11,6 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.torch_compat import lasting_tensors
@@ -43,28 +42,14 @@ class TritonBackend(Backend):
             return f"it takes dense operands of at most {MAX_ELEMENTS} elements, got {elements}."
         return None
 
-    def spmm(
-        self,
-        pattern: SparsityPattern,
-        values: Tensor,
-        dense: Tensor,
-        bias: Tensor | None,
-        batch_first: bool,
-    ) -> Tensor:
-        result: Tensor = _products().spmm(pattern, values, dense, bias, batch_first)
-        return result
+    def spmm(self, *operands: Any, **named: Any) -> Any:
+        return _products().spmm(*operands, **named)
 
-    def spmm_t(
-        self, pattern: SparsityPattern, values: Tensor, dense: Tensor, batch_first: bool
-    ) -> Tensor:
-        result: Tensor = _products().spmm_t(pattern, values, dense, batch_first)
-        return result
+    def spmm_t(self, *operands: Any, **named: Any) -> Any:
+        return _products().spmm_t(*operands, **named)
 
-    def sddmm(
-        self, pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool
-    ) -> Tensor:
-        result: Tensor = _products().sddmm(pattern, left, right, batch_first)
-        return result
+    def sddmm(self, *operands: Any, **named: Any) -> Any:
+        return _products().sddmm(*operands, **named)
 
 
 def _is_interpreted() -> bool:

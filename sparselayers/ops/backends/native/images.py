@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from ctypes import c_int64
+from ctypes import addressof, c_int64
 
 import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.ops.backends.geometry import Convolution
-from sparselayers.ops.backends.native.handle import handle_of
+from sparselayers.ops.backends.geometry import Convolution, Shape
+from sparselayers.ops.backends.native.handle import Dense, call
 from sparselayers.ops.backends.native.library import CConvolution, CImages, library
 
 # Costs, in multiplications of torch's dense convolution. For each position: unfolding one column.
@@ -26,14 +26,13 @@ _HIGHEST_BREAK_EVEN = 0.7
 
 
 def loses_to_dense(
-    pattern: SparsityPattern, dtype: torch.dtype, convolution: Convolution, batch: int
+    pattern: SparsityPattern, dtype: torch.dtype, positions: int, convolution: Convolution
 ) -> bool:
     loaded = library()
     # For other types torch may unfold the whole input, which is slow and large.
     if dtype != torch.float32 and not (dtype == torch.bfloat16 and loaded.has_avx512):
         return False
     geometry, (rows, cols) = convolution.geometry, pattern.shape
-    positions = batch * math.prod(geometry.output_size(convolution.size))
     entries = pattern.nnz / min(loaded.break_even_density, _HIGHEST_BREAK_EVEN)
     each_position = entries + _UNFOLDING * cols * geometry.groups
     direct = each_position * math.ceil(positions / _LINE) * _LINE + entries * _READING
@@ -43,58 +42,51 @@ def loses_to_dense(
     return direct > rows * cols * each_weight + _DENSE_CALL
 
 
-def multiply(
-    pattern: SparsityPattern,
-    transpose: bool,
-    values: Tensor,
-    dense: Tensor,
-    bias: Tensor | None,
-    convolution: Convolution,
+def convolve(
+    pattern: SparsityPattern, values: Tensor, input: Tensor, bias: Tensor | None, conv: Convolution
 ) -> Tensor:
-    shape, strides, described = _prepare(
-        convolution, pattern.shape, transpose, dense.shape[0], dense.stride()
-    )
-    result = dense.new_empty_strided(shape, strides)
-    name = "sl_multiply_transposed" if transpose else "sl_multiply"
-    input, output = (result, dense) if transpose else (dense, result)
-    operands = ((input.data_ptr(), 0, 0), (output.data_ptr(), 0, 0))
-    handle_of(pattern).call(name, pattern, values, bias, 0, *operands, described)
-    return result
+    shape, strides, images = prepare(conv, pattern.shape[0], False, input.shape[0], input.stride())
+    output = input.new_empty_strided(shape, strides)
+    call("sl_multiply", pattern, values, bias, _dense(input, output, images))
+    return output
 
 
-def sample(
-    pattern: SparsityPattern, output: Tensor, input: Tensor, convolution: Convolution
+def convolve_t(
+    pattern: SparsityPattern, values: Tensor, output: Tensor, conv: Convolution
+) -> Tensor:
+    shape, strides, images = prepare(conv, pattern.shape[1], True, output.shape[0], output.stride())
+    input = output.new_empty_strided(shape, strides)
+    call("sl_multiply_transposed", pattern, values, None, _dense(input, output, images))
+    return input
+
+
+def sample_convolution(
+    pattern: SparsityPattern, output: Tensor, input: Tensor, conv: Convolution
 ) -> Tensor:
     values = input.new_empty(pattern.nnz)
-    described = in_c(convolution, input.shape[0], input.stride(), output.stride())
-    operands = ((input.data_ptr(), 0, 0), (output.data_ptr(), 0, 0))
-    handle_of(pattern).call("sl_sample", pattern, values, None, 0, *operands, described)
+    images = in_c(conv, input.shape[0], input.stride(), output.stride())
+    call("sl_sample", pattern, values, None, _dense(input, output, images))
     return values
+
+
+def _dense(input: Tensor, output: Tensor, images: CConvolution) -> Dense:
+    return 0, input.data_ptr(), 0, 0, output.data_ptr(), 0, 0, addressof(images)
 
 
 # Working these out takes as long as a small convolution.
 @functools.lru_cache(maxsize=1024)
-def _prepare(
-    convolution: Convolution,
-    matrix_shape: tuple[int, int],
-    transpose: bool,
-    batch: int,
-    given: tuple[int, ...],
-) -> tuple[tuple[int, ...], tuple[int, ...], CConvolution]:
-    """The result's shape and strides, and the kernels' view of it all."""
-    shape_of = convolution.input_shape if transpose else convolution.output_shape
-    shape = shape_of(batch, matrix_shape[transpose])
-    strides = torch.empty(shape, device="meta", memory_format=convolution.memory_format).stride()
-    both = (strides, given) if transpose else (given, strides)
-    return shape, strides, in_c(convolution, batch, *both)
+def prepare(
+    conv: Convolution, features: int, transpose: bool, batch: int, given: Shape
+) -> tuple[Shape, Shape, CConvolution]:
+    """The result's shape and strides and the kernels' struct, for an operand of `given` strides."""
+    shape = (conv.input_shape if transpose else conv.output_shape)(batch, features)
+    strides = torch.empty(shape, device="meta", memory_format=conv.memory_format).stride()
+    return shape, strides, in_c(conv, batch, *((strides, given) if transpose else (given, strides)))
 
 
 @functools.lru_cache(maxsize=1024)
 def in_c(
-    convolution: Convolution,
-    batch: int,
-    input_strides: tuple[int, ...],
-    output_strides: tuple[int, ...],
+    convolution: Convolution, batch: int, input_strides: Shape, output_strides: Shape
 ) -> CConvolution:
     geometry, missing = convolution.geometry, 3 - len(convolution.size)
 

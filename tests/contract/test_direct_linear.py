@@ -1,4 +1,4 @@
-"""A call like the last one skips the checks, and must still notice whatever has changed."""
+"""A call without gradients goes straight to a backend, and must notice whatever has changed."""
 
 import pytest
 import torch
