@@ -197,7 +197,7 @@ class Update:
                 )
                 method = Random()
             scores = self._scores(method, target, entries)
-            structure = astuple(rule.structure)
+            structure = rule.structure.kind, rule.structure.n, rule.structure.m
             if keeps_rows(rule, target):
                 mask = structures.keep_in_every_row(scores, nnz, *structure)
             else:

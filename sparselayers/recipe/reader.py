@@ -150,7 +150,7 @@ class _Reader:
                 line = mapping.locations[name].rpartition(":")[2]
                 problem = f"the key {show(name)} was already given on line {line}."
                 raise self._error(key, f"{problem} Remove one, or start a list entry with `- `.")
-            item = next(self._events)
+            item: Any = next(self._events)
             between = self._text[key.end_mark.index : item.start_mark.index]
             if start.flow_style and ":" not in between:  # {lr: 0,5} would silently set lr to 0
                 fix = "Put a space after the colon, a list in [ ], and no comma in a number."

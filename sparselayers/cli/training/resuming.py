@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import reduce, wait_for_everyone
+from accelerate.utils import reduce, wait_for_everyone  # type: ignore[import-untyped]
 from rich import filesize
 from torch import distributed
 from transformers import TrainerCallback

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -45,7 +45,7 @@ class Target:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Target:
-        return cls(**data | {"tied": tuple(Slot(*each) for each in data["tied"])})
+        return replace(cls(**data), tied=tuple(Slot(*each) for each in data["tied"]))
 
     @property
     def holds_table(self) -> bool:
