@@ -41,9 +41,10 @@ test-torch-sparse: $(VENV)/torch-sparse.stamp
 		--backends torch_sparse
 
 # The Triton kernels without a GPU: interpreted on the CPU, and compiled for two architectures.
+# CAPABILITY=90 compiles for that one alone.
 test-triton: $(VENV)/dev.stamp
 	TRITON_INTERPRET=1 $(PYTEST) tests/contract --dist worksteal --backends triton -k triton
-	$(BIN)/python scripts/compile_triton_kernels.py
+	$(BIN)/python scripts/compile_triton_kernels.py $(addprefix --capabilities ,$(CAPABILITY))
 
 # This checks the packaging, so the kernels get the optimisation that compiles soonest.
 test-install: $(VENV)/dev.stamp
