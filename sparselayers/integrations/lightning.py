@@ -73,7 +73,7 @@ class PruningCallback(_Callback):
         self._pruner: Pruner | None = None  # only while training
         self._state: dict[str, Any] = {}
         self._sparse_at_setup: set[Slot] | None = None  # only until there are optimizers
-        self._densified: list[tuple[list[Slot], SparsityPattern]] = []
+        self._set_aside: list[tuple[list[Slot], SparsityPattern]] = []
 
     @property
     def state_key(self) -> str:
@@ -88,7 +88,7 @@ class PruningCallback(_Callback):
 
     def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
         self._stop()
-        self._sparse_at_setup, self._densified = None, []
+        self._sparse_at_setup, self._set_aside = None, []
         if stage != "fit":
             return
         if trainer.strategy.restore_checkpoint_after_setup:
@@ -115,13 +115,13 @@ class PruningCallback(_Callback):
             if slot.label(path) in pruned and slot.is_sparse and slot not in self._sparse_at_setup:
                 own = slot.pattern
                 pattern = trusted_pattern(own.crow_indices, own.col_indices, own.shape)
-                self._densified.append((slot.holders(), pattern))
+                self._set_aside.append((slot.holders(), pattern))
                 change(slot, None)
 
     def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
         self._sparse_at_setup = None
-        while self._densified:
-            (slot, *tied), pattern = self._densified.pop()
+        while self._set_aside:
+            (slot, *tied), pattern = self._set_aside.pop()
             change(slot, pattern, tied=tied)
         adapt_parents(pl_module)
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,8 +16,8 @@ from sparselayers.nn.conversion.adapters import refuse_masked_adapters
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.device_hooks import is_offloaded
 from sparselayers.nn.conversion.kinds import STOCK_CLASS
-from sparselayers.nn.conversion.stock_view import as_stock, dense_weight
-from sparselayers.nn.slot import Slot, quantized_slots, sparse_slots
+from sparselayers.nn.conversion.stock_view import as_stock
+from sparselayers.nn.slot import Slot, converted_slots, quantized_slots
 
 # torch.onnx.export's options that decide how the weights are stored, or rule out its graph object.
 _FIXED_OPTIONS = {"dynamo": True, "export_params": True, "keep_initializers_as_inputs": False}
@@ -56,8 +54,9 @@ def export_onnx(
         >>> sl.export_onnx(layer, (torch.randn(2, 64),), "model.onnx")
     """
     check_is_module(model)
+    _check_exportable(model)
     if not sparse:
-        with _exportable(model):
+        with as_stock(model, with_values=True):
             torch.onnx.export(model, args, as_path(path), **{"verbose": False, **options})
         return
     for option, value in _FIXED_OPTIONS.items():
@@ -76,7 +75,7 @@ def export_onnx(
         )
     import onnx_ir
 
-    with _exportable(model):
+    with as_stock(model, with_values=True):
         program: Any = torch.onnx.export(model, args, **{"verbose": False, **options})
     graph = program.model.graph
     weights = enumerate(list(graph.initializers.values()))
@@ -133,23 +132,19 @@ def _store_sparsely(graph: Any, weight: Any, prefix: str) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _exportable(model: nn.Module) -> Iterator[None]:
+def _check_exportable(model: nn.Module) -> None:
     refuse_masked_adapters(model, "export")
-    quantized = list(quantized_slots(model))
-    for path, slot in (*sparse_slots(model), *quantized):
+    for path, slot in converted_slots(model):
         if reason := _why_not_exportable(slot):
             raise ValueError(
                 f"cannot export {slot.label(path) or 'the model'!r} to ONNX: {reason}."
             )
-    if quantized:
+    if any(quantized_slots(model)):
         warnings.warn(
             "int8 layers are exported with float weights and their inputs are not rounded, so the "
             "outputs will differ a little. Export before sl.quantize, which gains nothing in ONNX.",
-            stacklevel=4,
+            stacklevel=3,
         )
-    with as_stock(model, dense_weight):
-        yield
 
 
 def _why_not_exportable(slot: Slot) -> str | None:

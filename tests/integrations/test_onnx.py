@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import sparselayers as sl
-from sparselayers.nn.conversion.stock_view import as_stock, dense_weight
+from sparselayers.nn.conversion.stock_view import as_stock
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -46,6 +46,7 @@ class EveryKind(nn.ModuleDict):
         return *(self[name](x) for name in SAMPLES), self.head(self.table(ids)), self.bag(ids)
 
 
+@pytest.mark.slow
 def test_every_kind_is_exported_and_the_model_is_left_as_it_was(tmp_path):
     dense, inputs = EveryKind().eval(), (batch(0, torch.float32), torch.randint(40, (3, 5)))
     model = copy.deepcopy(dense)
@@ -70,7 +71,7 @@ def test_the_exported_form_of_transposed_experts_with_biases():
     model, x = copy.deepcopy(dense), batch(0, torch.float32)
     sl.sparsify(model, {**EVERYTHING, "sparsity": 0.6})
     expected = masked(dense, model)(x)
-    with as_stock(model, dense_weight):
+    with as_stock(model, with_values=True):
         assert_close(model(x), expected)
 
 
@@ -87,6 +88,7 @@ def resnet():
     return model, lambda rows: torch.randn(rows, 3, 32, 32), {0: "batch"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [encoder, resnet])
 def test_a_small_file_that_takes_other_sizes(build, tmp_path):
     dense, make_input, axes = build()
@@ -100,6 +102,7 @@ def test_a_small_file_that_takes_other_sizes(build, tmp_path):
     assert_close(run(path, input)[0], masked(dense, model)(input).logits, atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_other_tools_check_read_and_fold_the_weights(dtype, tmp_path):
     model = nn.Sequential(sl.SparseLinear(400, 500, sparsity=0.9), nn.Linear(500, 400)).eval()
@@ -130,7 +133,7 @@ def test_other_tools_check_read_and_fold_the_weights(dtype, tmp_path):
 def test_dense_weights_for_other_tools(dynamo, tmp_path):
     model = nn.Sequential(sl.SparseLinear(16, 16), sl.SparseBmm(4, 5, 8, sparsity=0.5)).eval()
     x, (first, second) = batch(0, torch.float32), model
-    with pytest.raises(RuntimeError, match=r"sl\.export_onnx"):
+    with pytest.raises(RuntimeError, match=r"sl\.export_onnx" if dynamo else "sparselayers::"):
         torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
     sl.export_onnx(model, (x,), tmp_path / "model.onnx", sparse=False, dynamo=dynamo)
     assert "ScatterElements" not in operators(tmp_path / "model.onnx")
@@ -139,6 +142,7 @@ def test_dense_weights_for_other_tools(dynamo, tmp_path):
     assert {node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node} == {""}
 
 
+@pytest.mark.slow
 def test_int8_goes_out_in_float_and_dense_weights_move_aside_when_too_large(tmp_path, monkeypatch):
     layers = (
         sl.SparseLinear(16, 64),

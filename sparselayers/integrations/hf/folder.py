@@ -19,7 +19,7 @@ from sparselayers.checkpoint.encoding import encode
 from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder, write_tensors
 from sparselayers.core.errors import CheckpointError
 from sparselayers.nn.loading import is_empty_weight
-from sparselayers.nn.slot import quantized_slots, sparse_slots
+from sparselayers.nn.slot import converted_slots
 
 # Trainer resumes only from a file of this name.
 WEIGHTS_NAME = "model.safetensors"
@@ -171,9 +171,8 @@ def is_marked(entries: Mapping[str, Any]) -> bool:
 
 def weight_counts(model: Any) -> list[tuple[str, int]]:
     """The form and size of each converted weight, but for the copies that peft trains."""
-    counts = [(path, "sparse", slot.parameter.numel()) for path, slot in sparse_slots(model)]
-    counts += [(path, "int8", slot.converted.nnz) for path, slot in quantized_slots(model)]
-    return [(form, count) for path, form, count in counts if "modules_to_save" not in path]
+    slots = (slot for path, slot in converted_slots(model) if "modules_to_save" not in path)
+    return [("int8" if s.is_quantized else "sparse", s.converted.nnz_in(s.module)) for s in slots]
 
 
 def mark_config(file: Path, model: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from sparselayers.core.torch_compat import IncompatibleKeys
 from sparselayers.integrations.hf.folder import LOADER_KEY, LOADER_NAME, mark_config, write_folder
 from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion import events
-from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
+from sparselayers.nn.conversion.stock_view import as_stock
 from sparselayers.nn.slot import Slot, is_converted
 
 _is_saving_model = ContextVar("_is_saving_model", default=False)
@@ -138,5 +138,5 @@ def _get_parameter_or_buffer(stock: Stock, self: Any, target: str) -> Any:
 @wrap(PreTrainedModel, "get_expanded_tied_weights_keys")
 def _get_tied_keys(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     """`tie_weights` raises unless its patterns match the names of parameters, as BERT's must."""
-    with as_stock(self, hollow_weight):
+    with as_stock(self):
         return stock(self, *args, **kwargs)

@@ -71,15 +71,12 @@ def adapted_checkpoint(
             f"as {min(unused, default='none')!r}. Load it with the class that it was saved from."
         )
 
-    def fitting(weights: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            label: saved
-            for label, saved in weights.items()
-            if saved.stock_key in slots and slots[saved.stock_key].layout.shape == saved.shape
-        }
-
     # What has another size is left to transformers, which raises or starts it afresh, as asked.
-    layers = fitting(checkpoint.weights)
+    layers = {
+        label: saved
+        for label, saved in checkpoint.weights.items()
+        if saved.stock_key in slots and slots[saved.stock_key].layout.shape == saved.shape
+    }
     parts = {key for layer in layers.values() for key in layer.keys}
     state = {
         key: tensor

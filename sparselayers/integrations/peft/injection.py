@@ -28,9 +28,9 @@ from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.change import has_stock_class
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.kinds import KINDS
-from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
+from sparselayers.nn.conversion.stock_view import as_stock
 from sparselayers.nn.formats.weight import FORMATS, SparseWeight, sparse_weights
-from sparselayers.nn.slot import Slot, is_converted, quantized_slots, sparse_slots
+from sparselayers.nn.slot import Slot, converted_slots, is_converted
 
 
 def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: Any) -> Any:
@@ -86,7 +86,7 @@ def _resolved(tuner: Any, model: nn.Module, config: Any) -> Any:
         model_type = BaseTuner.get_model_config(model).get("model_type")
         defaults = getattr(tuner, "target_module_mapping", {}).get(model_type)
         config.target_modules = defaults or ()
-    with as_stock(model, hollow_weight):
+    with as_stock(model):
         return tuners_utils._maybe_include_all_linear_layers(config, model)
 
 
@@ -136,9 +136,7 @@ def _check_targets(model: nn.Module, config: Any) -> None:
 
 def _converted_parameters(model: nn.Module, names: Iterable[str]) -> set[str]:
     """Those of peft's `target_parameters` that mean a sparse or int8 weight."""
-    keys = [
-        f".{path}.{slot.name}" for path, slot in (*sparse_slots(model), *quantized_slots(model))
-    ]
+    keys = [f".{path}.{slot.name}" for path, slot in converted_slots(model)]
     return {name for name in names if any(key.endswith(f".{name}") for key in keys)}
 
 
@@ -183,11 +181,8 @@ def _why_not(module: nn.Module, config: Any) -> str | None:
 @wrap(conversion, "convert_peft_config_for_transformers")
 def _convert_config(stock: Stock, peft_config: Any, model: Any, conversions: Any) -> None:
     """In a mixture of experts, peft takes a target that is no nn.Linear for an expert's weight."""
-    if not has_converted(model):
-        stock(peft_config, model, conversions)
-        return
     given = set(getattr(peft_config, "target_parameters", None) or ())
-    with as_stock(model, hollow_weight):
+    with as_stock(model):
         stock(peft_config, model, conversions)
     added = set(getattr(peft_config, "target_parameters", None) or ()) - given
     if left := _converted_parameters(model, added):

@@ -21,7 +21,7 @@ from sparselayers.core.pattern import fingerprint
 from sparselayers.core.process import finish
 from sparselayers.integrations.peft.config import MaskedLoraConfig
 from sparselayers.nn.conversion.adapters import MASKED_ADAPTERS
-from sparselayers.nn.conversion.stock_view import as_stock, hollow_weight
+from sparselayers.nn.conversion.stock_view import as_stock
 from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, is_converted
 
@@ -52,7 +52,7 @@ class ConvertedLora(lora.LoraLayer):
     def __init__(self, base_layer: nn.Module, adapter_name: str, **options: Any) -> None:
         options["config"].fan_in_fan_out = Slot(base_layer).layout.is_transposed
         # peft reads the sizes from a stock layer, and makes a convolution's A and B of its class.
-        with as_stock(base_layer, hollow_weight):
+        with as_stock(base_layer):
             super().__init__(base_layer, adapter_name, **options)  # type: ignore[arg-type]
         self.lora_pattern = BufferDict(persistent=True)
         self._before_merge: dict[str, _Weights] = {}
@@ -61,7 +61,7 @@ class ConvertedLora(lora.LoraLayer):
         module.register_state_dict_pre_hook(_note_pattern)
 
     def update_layer(self, adapter_name: str, *args: Any, **options: Any) -> None:
-        with as_stock(self.base_layer, hollow_weight):
+        with as_stock(self.base_layer):
             super().update_layer(adapter_name, *args, **options)
         self._mask_if_asked(adapter_name, options["config"])
 

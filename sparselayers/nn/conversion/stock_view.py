@@ -2,73 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sparselayers.core.process import finish
-from sparselayers.nn.conversion import device_hooks
-from sparselayers.nn.conversion.change import become
-from sparselayers.nn.conversion.kinds import STOCK_CLASS
+from sparselayers.nn.conversion.change import Holding, form_with, temporarily
 from sparselayers.nn.slot import Slot, is_converted, slots_of
 
 
-def dense_weight(slot: Slot) -> Tensor:
-    dense: Tensor = slot.stock_tensor().detach().contiguous()
-    return dense
-
-
-def hollow_weight(slot: Slot) -> Tensor:
-    """The weight's shape, dtype and device, with no memory behind them."""
-    hollow: Tensor = slot.parameter.detach().new_zeros(()).expand(slot.layout.stock_shape)
-    return hollow
-
-
-@contextlib.contextmanager
-def as_stock(model: nn.Module, weight_of: Callable[[Slot], Tensor]) -> Iterator[None]:
+def as_stock(model: nn.Module, *, with_values: bool = False) -> AbstractContextManager[None]:
     """Unlike `densify`, this leaves Parameters, optimizers and patterns alone, and is undone.
 
-    The modules stay the same objects, so hooks and closures see the change.
+    The modules stay the same objects, so hooks and closures see the change. Unless `with_values`,
+    a weight has only its shape, dtype and device, and takes no memory.
     """
-    modules = [module for module in model.modules() if is_converted(module)]
-    undo = [functools.partial(become, each, type(each), vars(each)) for each in modules]
-    made: dict[object, nn.Parameter] = {}
+    made: dict[object, Holding] = {}
 
-    def parameter_of(slot: Slot) -> nn.Parameter:
+    def holding(slot: Slot) -> Holding:
         # Tied weights stay tied. Layers may also share values and have patterns of their own.
         key = (id(slot.parameter), slot.layout, id(getattr(slot.module, slot.keys[-1])))
         if key not in made:
             with torch.inference_mode(False):
-                made[key] = nn.Parameter(weight_of(slot), requires_grad=False)
+                if with_values:
+                    weight = slot.stock_tensor().detach().contiguous()
+                else:
+                    weight = slot.parameter.detach().new_zeros(()).expand(slot.layout.stock_shape)
+                made[key] = Holding(nn.Parameter(weight, requires_grad=False))
         return made[key]
 
-    forms = [_stock_form(module, parameter_of) for module in modules]
-    try:
-        for module, form in zip(modules, forms, strict=True):
-            become(module, *form)
-        yield
-    finally:
-        finish(*undo)
+    def stock_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
+        given = {slot.name: holding(slot) for slot in slots_of(module) if slot.converted}
+        stock, attributes = form_with(module, given)
+        if (cls := Slot(module).kind.traceable_for(stock)) is not stock:
+            attributes.pop("forward", None)  # accelerate's would call the stock class's
+        return cls, attributes
 
-
-def _stock_form(
-    module: nn.Module, parameter_of: Callable[[Slot], nn.Parameter]
-) -> tuple[type, dict[str, Any]]:
-    kind, attributes = Slot(module).kind, dict(vars(module))
-    slots = {slot.key: slot for slot in slots_of(module) if slot.converted}
-    dropped = {key for slot in slots.values() for key in slot.keys}
-    attributes["_parameters"] = dict(
-        (slots[key].name, parameter_of(slots[key])) if key in slots else (key, parameter)
-        for key, parameter in module._parameters.items()
-    )
-    attributes["_buffers"] = {k: each for k, each in module._buffers.items() if k not in dropped}
-    kind.to_stock(attributes)
-    for key in ("_sparse_weights", "_observers"):
-        attributes.pop(key, None)
-    cls = kind.traceable_for(attributes.pop(STOCK_CLASS, kind.stock))
-    device_hooks.rebind(module, cls, attributes)
-    return cls, attributes
+    return temporarily({each: stock_form(each) for each in model.modules() if is_converted(each)})

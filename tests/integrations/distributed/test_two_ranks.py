@@ -50,6 +50,7 @@ def failures(request, tmp_path_factory):
     return failures
 
 
+@pytest.mark.sweep("rigl_matches_one_process", "loading_densifying_and_copying_after_the_wrap")
 @pytest.mark.parametrize("name", two_ranks.CHECKS)
 def test_on_two_ranks(failures, name):
     if name in failures:

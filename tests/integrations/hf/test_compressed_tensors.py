@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-import sparselayers.hf
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import sparselayers as sl
+import sparselayers.hf
 from sparselayers.cli import main
 
 FOLDER = Path(__file__).with_name("compressed_tensors")

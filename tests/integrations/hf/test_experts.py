@@ -203,6 +203,7 @@ def test_copies_files_and_the_way_back(layout, tmp_path):
         assert_close(stock.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.sweep("export")
 @pytest.mark.parametrize("tool", ["compile", "export", "trace"])
 def test_one_graph_serves_any_routing(tool):
     experts, twin = pruned("biased and interleaved")
@@ -230,6 +231,7 @@ def test_the_ops_are_registered_rightly():
         assert torch.autograd.gradcheck(op, (*start, *operands), fast_mode=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_rigl_grows_where_the_dense_gradient_is_largest(is_compiled):
     experts, inputs = build("transposed", 3), routed(40, (0, 2))

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import sparselayers.hf
 from local_hub import local_hub
+
+import sparselayers.hf
 
 
 @pytest.mark.slow

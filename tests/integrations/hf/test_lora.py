@@ -441,6 +441,7 @@ def test_a_mixture_of_experts():
     assert patterns(merged) == patterns(base)
 
 
+@pytest.mark.slow
 def test_autocast_and_compile():
     base = pruned(sample("linear", dtype=torch.float32))
     model, x = sl.hf.get_peft_model(copy.deepcopy(base), config(["layer"])), batch(1, torch.float32)

@@ -5,13 +5,13 @@ import json
 import os
 
 import pytest
-import sparselayers.hf
 import torch
 import transformers
 from allocations import Allocations
 from torch import nn
 
 import sparselayers as sl
+import sparselayers.hf
 
 
 @pytest.fixture

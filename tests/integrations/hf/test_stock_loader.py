@@ -9,7 +9,6 @@ from pathlib import Path
 
 import peft
 import pytest
-import sparselayers.hf
 import torch
 import transformers as hf
 from accelerate import Accelerator
@@ -20,6 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparselayers as sl
+import sparselayers.hf
 from sparselayers.integrations.hf.loader import move
 
 pytestmark = pytest.mark.filterwarnings("error:.*builds the dense", "ignore:sl.quantize leaves")
@@ -276,6 +276,7 @@ def test_a_state_dict_under_other_names_is_refused(tiny, tmp_path):
         type(model).from_pretrained(tmp_path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_int8", [False, True])
 @pytest.mark.parametrize("options", [{}, {"safe_serialization": False}, {"max_shard_size": "4KB"}])
 def test_a_dense_models_config_never_gives_random_layers(

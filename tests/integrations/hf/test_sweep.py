@@ -137,6 +137,7 @@ def prune_and_compare(model):
     return report, sparse
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*builds the dense")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_matrix_is_sparse_or_reported(name):
@@ -149,6 +150,7 @@ def test_every_matrix_is_sparse_or_reported(name):
         assert not [layer for layer in report.layers if {"router", "gate"} & {*layer.split(".")}]
 
 
+@pytest.mark.sweep("resnet", "mixtral")
 @pytest.mark.filterwarnings("error:.*builds the dense")
 @pytest.mark.parametrize("name", ["resnet", "detr", "whisper", "falcon", "mixtral", "lstm"])
 def test_three_quarters_of_the_model_go(name, tmp_path):

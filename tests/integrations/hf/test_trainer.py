@@ -44,6 +44,7 @@ def trainer_for(model, folder, recipe, model_init=None, **options):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "recipe", "options"),
     [

@@ -43,6 +43,7 @@ def with_accelerate():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks its ranks")
+@pytest.mark.slow
 def test_two_ranks_train_like_one_masked_twin_and_resume_exactly(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
