@@ -46,12 +46,11 @@ def meet(group: Any) -> None:
 
 def agree(tensor: Tensor | None, device: torch.device | str, group: Any = None) -> Tensor:
     """The first rank's `tensor`, whatever its shape, on `device`. Other ranks may pass None."""
-    if not has_peers(group):
-        if tensor is None:
-            raise ValueError("expected a tensor on the first rank, got None.")
-        return tensor.to(device)
     header: list[Any] = [None if tensor is None else (tensor.shape, tensor.dtype)]
-    dist.broadcast_object_list(header, group=group, group_src=0, device=torch.device(device))
+    if has_peers(group):
+        dist.broadcast_object_list(header, group=group, group_src=0, device=torch.device(device))
+    elif tensor is not None:
+        return tensor.to(device)
     if header[0] is None:
         raise ValueError("expected a tensor on the first rank, got None.")
     shape, dtype = header[0]

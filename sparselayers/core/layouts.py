@@ -16,10 +16,13 @@ from sparselayers.core.matrix import SparseMatrix, check_values
 
 
 def as_sparse(matrix: Any) -> SparseMatrix:
-    """A SparseMatrix of a torch sparse tensor or a SciPy matrix, so that it is sorted only once.
+    """A SparseMatrix of a sparse `matrix` from torch or SciPy, so that it is sorted only once.
 
     Indices are checked, repeated entries are summed and stored zeros stay. The values are a
     copy, through which gradients flow back.
+
+    >>> sl.as_sparse(torch.eye(2).to_sparse())
+    SparseMatrix(shape=(2, 2), nnz=2, dtype=torch.float32)
     """
     return read_matrix(matrix)[0]
 

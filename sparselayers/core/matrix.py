@@ -20,6 +20,9 @@ class SparseMatrix:
     """A matrix whose entries are `values`, in row-major order, at the positions of `pattern`.
 
     `values` is shared, not copied, and gradients flow to it.
+
+    >>> sl.SparseMatrix(sl.SparsityPattern([0, 1], [2], (1, 3)), torch.ones(1)).to_dense()
+    tensor([[0., 0., 1.]])
     """
 
     def __init__(self, pattern: SparsityPattern, values: Tensor) -> None:

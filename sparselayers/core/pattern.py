@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparselayers.core.device import graphs, streams
-from sparselayers.core.device.digest import digest_of
+from sparselayers.core.device import graphs
 from sparselayers.core.device.reuse import reused
 from sparselayers.core.torch_compat import (
     assert_async,
@@ -21,7 +20,13 @@ from sparselayers.core.torch_compat import (
     version_of,
     without_grad_wrappers,
 )
-from sparselayers.core.validation import as_index_vector, as_matrix_shape, assert_csr, check_csr
+from sparselayers.core.validation import (
+    as_index_vector,
+    as_matrix_shape,
+    assert_csr,
+    check_csr,
+    digest_of,
+)
 
 _Derived = TypeVar("_Derived")
 
@@ -39,6 +44,10 @@ class SparsityPattern:
 
     The indices are checked and copied. Columns must rise within a row; `sl.as_sparse` takes
     them in any order. They are kept as int32 where that fits, and must not be written to.
+    `shape` is (rows, columns).
+
+    >>> sl.SparsityPattern([0, 1, 2], [3, 0], shape=(2, 4)).sparsity
+    0.75
     """
 
     _crow: Tensor
@@ -63,16 +72,13 @@ class SparsityPattern:
             check_csr(crow, col, shape)
             self._own(crow, col, shape)
 
-    def _own(self, crow: Tensor, col: Tensor, shape: tuple[int, int]) -> None:
-        dtype = index_dtype(shape, col.numel())
-        self._crow, self._col = (
-            indices.to(dtype, copy=True, memory_format=torch.contiguous_format)
-            for indices in (crow, col)
-        )
-        self._seal(shape)
-
-    def _seal(self, shape: tuple[int, int]) -> None:
-        """Note what the indices hold, so that a later write to them shows."""
+    def _own(
+        self, crow: Tensor, col: Tensor, shape: tuple[int, int], *, copies_col: bool = True
+    ) -> None:
+        """Take the indices and note what they hold, so that a later write to them shows."""
+        dtype, packed = index_dtype(shape, col.numel()), torch.contiguous_format
+        self._crow = crow.to(dtype, copy=True, memory_format=packed)
+        self._col = col.to(dtype, copy=copies_col, memory_format=packed).contiguous()
         self._shape, self._derived = shape, {}
         self._versions = (version_of(self._crow), version_of(self._col))
         self._checksum = self._current_checksum() if self._col.is_cpu else _UNREAD
@@ -177,12 +183,10 @@ def borrowed_pattern(
     """
     if col.is_cpu or torch.compiler.is_compiling() or not (holds_data(crow) and holds_data(col)):
         return trusted_pattern(crow, col, shape)
-    pattern, dtype = object.__new__(SparsityPattern), index_dtype(shape, col.numel())
+    pattern = object.__new__(SparsityPattern)
+    pattern._is_private = is_private
     with lasting_tensors():
-        pattern._crow = crow.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        pattern._col = col.to(dtype, copy=col.is_inference()).contiguous()
-        pattern._is_private = is_private
-        pattern._seal(shape)
+        pattern._own(crow, col, shape, copies_col=col.is_inference())
     return pattern
 
 
@@ -260,9 +264,8 @@ def verify_for_kernel(pattern: SparsityPattern) -> None:
     There a write that left no mark fails an assertion, ahead of the work that is queued next.
     """
     verify(pattern, thorough=pattern._col.is_cpu)
-    if torch.compiler.is_compiling() or is_stand_in(pattern):
-        return
-    if not (pattern._col.is_cpu or pattern._is_private):
+    is_traced = torch.compiler.is_compiling() or is_stand_in(pattern)
+    if not (is_traced or pattern._col.is_cpu or pattern._is_private):
         reused(pattern, "verified", lambda: _assert_intact(pattern))
 
 
@@ -349,11 +352,11 @@ def derived(pattern: SparsityPattern, key: Hashable, build: Callable[[], _Derive
         if is_capturing:
             return build()  # nothing is computed until the graph is replayed
         built = graphs.built_to_last(build, pattern._col)
-        streams.note_queued(cache, pattern._col)
+        graphs.note_queued(cache, pattern._col)
         cache.setdefault(key, built)
     result: _Derived = cache[key]
     if not is_capturing:  # a capture may not ask an event, and starts on an idle device
-        streams.follow_queued(cache, pattern._col)
+        graphs.follow_queued(cache, pattern._col)
     return result
 
 

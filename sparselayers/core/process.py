@@ -11,13 +11,14 @@ from typing import Any
 def finish(*steps: Callable[[], object], attempts: int = 3) -> None:
     """Take all the steps, even if one is interrupted, and only then let the exception through.
 
-    The steps start over after an interruption, so each must be harmless to repeat.
+    The steps start over after an interruption, so each must be harmless to repeat. An ordinary
+    error would only come again, and is raised at once.
     """
     try:
         for step in steps:
             step()
-    except BaseException:
-        if attempts > 1:
+    except BaseException as error:
+        if attempts > 1 and not isinstance(error, Exception):
             finish(*steps, attempts=attempts - 1)
         raise
 

@@ -47,9 +47,6 @@ def share_out(scores: Tensor, sizes: Tensor, total: int) -> Tensor:
     shares = torch.zeros_like(sizes)
     if len(wanted) and total % int(wanted[0]) == 0 and bool((wanted == wanted[0]).all()):
         shares[occupied] = wanted * keep_largest(scores, total // int(wanted[0]))
-        return shares
-    order = scores.argsort(descending=True, stable=True)
-    wanted = wanted[order]
-    left = total - (wanted.cumsum(0) - wanted)
-    shares[occupied[order]] = torch.minimum(wanted, left.clamp_(min=0))
+    else:
+        shares[occupied] = device_ranking.share_out(scores, wanted, total)
     return shares

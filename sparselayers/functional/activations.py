@@ -29,6 +29,9 @@ def sparse_mm_dense(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for a (..., inner) `a` that is mostly zero, or the dense product if it is not.
 
     The gradient of `a` is dense. A zero that is skipped gives 0, not NaN, against inf or NaN.
+
+    >>> SF.sparse_mm_dense(torch.randn(4, 8).relu(), torch.randn(8, 3)).shape
+    torch.Size([4, 3])
     """
     check_dense("a", a)
     check_rank("b", b, 2)

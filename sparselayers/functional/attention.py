@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -186,21 +187,12 @@ def multi_head_attention_forward(
     out_proj_bias: Tensor | None,
     *,
     training: bool,
-    key_padding_mask: Tensor | None,
-    need_weights: bool,
-    attn_mask: Tensor | None,
     use_separate_proj_weight: bool,
-    q_proj_weight: Tensor,
-    k_proj_weight: Tensor,
-    v_proj_weight: Tensor,
-    static_k: Tensor | None,
-    static_v: Tensor | None,
-    average_attn_weights: bool,
-    is_causal: bool,
+    **settings: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """torch's function, as torch hands it to a tensor subclass. Each weight meets F.linear."""
-    separate = (q_proj_weight, k_proj_weight, v_proj_weight)
-    weights = separate if use_separate_proj_weight else (in_proj_weight,) * 3
+    separate = [settings.pop(f"{each}_proj_weight") for each in "qkv"]
+    weights = separate if use_separate_proj_weight else [in_proj_weight] * 3
 
     def project(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not use_separate_proj_weight and inputs[0] is inputs[1] is inputs[2]:
@@ -218,13 +210,7 @@ def multi_head_attention_forward(
         bias_v,
         add_zero_attn,
         dropout_p if training else 0.0,
-        key_padding_mask,
-        need_weights,
-        attn_mask,
-        average_attn_weights,
-        is_causal,
-        static_k,
-        static_v,
+        **settings,
     )
     return attention(
         (query, key, value), project, lambda heads: F.linear(heads, out_proj_weight, out_proj_bias)

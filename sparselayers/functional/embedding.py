@@ -22,9 +22,12 @@ from sparselayers.ops.registration import define_op
 def embedding(
     input: Tensor, weight: Any, padding_idx: int | None = None, *, sparse_grad: bool = False
 ) -> Tensor:
-    """The rows `input` of a sparse table, as a dense tensor. Row `padding_idx` is not trained.
+    """The rows `input` of the sparse `weight`, as a dense tensor. Row `padding_idx` is not trained.
 
     With `sparse_grad` the gradient of a SparseMatrix's values is sparse over those rows.
+
+    >>> SF.embedding(torch.tensor([1]), torch.eye(2).to_sparse())
+    tensor([[0., 1.]])
     """
     table = as_sparse(weight)
     ids = _as_ids("ids", input, table).reshape(-1)
@@ -47,6 +50,11 @@ def embedding_bag(
     """The sum or mean of each bag of rows. `padding_idx` counts for nothing; an empty bag is 0.
 
     A bag is a row of a 2-D `input`, or the part of a 1-D one that starts at each of `offsets`.
+    `mode`, `per_sample_weights` and `include_last_offset` are as in F.embedding_bag, and `weight`
+    and `sparse_grad` as in `embedding`.
+
+    >>> SF.embedding_bag(torch.tensor([[0, 1, 1]]), torch.eye(2).to_sparse(), mode="sum")
+    tensor([[1., 2.]])
     """
     check_mode(mode)
     table = as_sparse(weight)
@@ -150,8 +158,4 @@ def _numbered(offsets: Tensor, length: int) -> Tensor:
     return torch.searchsorted(offsets[1:].contiguous(), places, right=True)
 
 
-def _fake_bag_numbers(offsets: Tensor, length: int) -> Tensor:
-    return offsets.new_empty(length)
-
-
-define_op("bag_numbers", "Tensor offsets, SymInt length", _bag_numbers, _fake_bag_numbers)
+define_op("bag_numbers", "Tensor offsets, SymInt length", _bag_numbers, Tensor.new_empty)

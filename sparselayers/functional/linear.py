@@ -34,6 +34,9 @@ def linear(
     """`input @ weight.T + bias` for a sparse (out, in) `weight` and any leading dimensions.
 
     `outputs` lists the output features to compute, in order; it may repeat some.
+
+    >>> SF.linear(torch.tensor([3.0, 4.0]), torch.eye(2).to_sparse(), outputs=[1])
+    tensor([4.])
     """
     check_dense("the input", input)
     matrix, _ = read_matrix(weight, input)

@@ -28,8 +28,6 @@ def sum_rows(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
     """The dense result, in float32 or wider."""
     if sparse_grad and table.values.requires_grad and torch.is_grad_enabled():
         return _sum_with_sparse_grad(table, lookup)
-    if is_traced(table.pattern, lookup.ids):
-        return _sum_full_rows(table, lookup)
     return _sum_entries(table, lookup, sparse_grad=False)
 
 
@@ -38,13 +36,13 @@ def _sum_with_sparse_grad(table: SparseMatrix, lookup: Lookup) -> Tensor:
     if is_stand_in(pattern := table.pattern):  # left by the graph that ended here
         pattern = pattern_of(pattern.crow_indices, pattern.col_indices, pattern.shape)
         table = SparseMatrix(pattern, table.values)
-    if is_traced(pattern, lookup.ids):
-        return _sum_full_rows(table, lookup)
     # Few operations can take a sparse gradient, so computed values get a dense one.
     return _sum_entries(table, lookup, sparse_grad=table.values.is_leaf)
 
 
 def _sum_entries(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
+    if is_traced(table.pattern, lookup.ids):
+        return _sum_full_rows(table, lookup)
     if kernels := _kernels_for(table, lookup):
         check_range("ids", lookup.ids, table.shape[0])
         verify(table.pattern, thorough=False)
@@ -136,10 +134,6 @@ def _entry_table(crow: Tensor, col: Tensor, cols: int, ids: Tensor) -> Tensor:
     return table
 
 
-def _fake_entry_table(crow: Tensor, col: Tensor, cols: int, ids: Tensor) -> Tensor:
-    return ids.new_empty(ids.shape[0], cols)
-
-
 def _mapped_entry_table(
     info: Any, in_dims: tuple[int | None, ...], *inputs: Any
 ) -> tuple[Tensor, int]:
@@ -150,6 +144,11 @@ def _mapped_entry_table(
     return map_in_turn(op, info.batch_size, in_dims, inputs)
 
 
-_ARGUMENTS = "Tensor crow_indices, Tensor col_indices, SymInt cols, Tensor ids"
-_OP = define_op("entry_table", _ARGUMENTS, _entry_table, _fake_entry_table, needs_host=True)
+_OP = define_op(
+    "entry_table",
+    "Tensor crow_indices, Tensor col_indices, SymInt cols, Tensor ids",
+    _entry_table,
+    lambda crow, col, cols, ids: ids.new_empty(ids.shape[0], cols),
+    needs_host=True,
+)
 torch.library.register_vmap(_OP, _mapped_entry_table)

@@ -17,14 +17,17 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, derived, trusted_pattern, verify
 from sparselayers.core.positions import block_diagonal, pattern_at, positions_of
 from sparselayers.core.torch_compat import uncompiled
-from sparselayers.functional.batched import check_factors
 from sparselayers.functional.operands import check_inner, check_rank, matched, scaled
+from sparselayers.functional.products import check_factors
 
 
 def smm(a: Any, b: Tensor) -> Any:
     """Sparse `a` times dense `b`, storing every column of each row in which `a` has an entry.
 
     With a (batch, cols, k) `b`, `a` is as in `bmm` and the result is a list.
+
+    >>> SF.smm(torch.eye(2).to_sparse(), torch.ones(2, 1)).values()
+    tensor([1., 1.])
     """
     if not _is_batched(a, b):
         return _as_result(*_smm(a, b))
@@ -40,6 +43,10 @@ def sspaddmm(c: Any, a: Any, b: Tensor, *, beta: float = 1, alpha: float = 1) ->
     """`beta * c + alpha * smm(a, b)` for a sparse `c`, at the positions that either stores.
 
     The result is laid out like `c`, or like `a` if only that is a torch tensor.
+
+    >>> eye = torch.eye(2).to_sparse()
+    >>> SF.sspaddmm(eye, eye, torch.ones(2, 2)).values()
+    tensor([2., 1., 1., 2.])
     """
     product, form = _smm(a, b)
     addend, addend_form = read_matrix(c, b)
@@ -58,6 +65,9 @@ def sddmm(mask: Any, x: Tensor, y: Tensor) -> Any:
     """`x @ y` at the stored positions of `mask`, whose values are ignored.
 
     With 3-D `x` and `y`, `mask` is as `a` in `bmm`. A tensor then gives a 3-D one, others a list.
+
+    >>> SF.sddmm(torch.eye(2).to_sparse(), torch.ones(2, 3), torch.ones(3, 2)).values()
+    tensor([3., 3.])
     """
     rank = 3 if _is_batched(mask, x) else 2
     check_rank("x", x, rank)
@@ -79,7 +89,11 @@ def sddmm(mask: Any, x: Tensor, y: Tensor) -> Any:
 
 
 def addr(a: Any, u: Tensor, v: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    """`beta * a + alpha * outer(u, v)` at the stored positions of `a`."""
+    """`beta * a + alpha * outer(u, v)` at the stored positions of `a`.
+
+    >>> SF.addr(torch.eye(2).to_sparse(), torch.ones(2), torch.tensor([3.0, 4.0])).values()
+    tensor([4., 5.])
+    """
     check_rank("u", u, 1)
     check_rank("v", v, 1)
     matrix, form = read_matrix(a, u)

@@ -62,7 +62,7 @@ def unrolled(
     steps, outputs = driven.split(_sizes(batch_sizes, driven, hidden)), []
     for step in steps[::-1] if reverse else steps:
         count = step.shape[0]
-        output, latest = CELLS[cell].step(step, recurrent(hidden[:count]), memory[:count])
+        output, latest = CELLS[cell].step((step, recurrent(hidden[:count])), memory[:count])
         outputs.append(output if projection is None else projection(output))
         hidden, memory = _carried(outputs[-1], hidden), _carried(latest, memory)
     return torch.cat(outputs[::-1] if reverse else outputs), hidden, memory
@@ -125,15 +125,17 @@ class _Call(NamedTuple):
     def steps(self) -> list[slice]:
         """Each step's rows, in the order in which the steps are taken."""
         ends = itertools.accumulate(_sizes(self.batch_sizes, self.driven, self.hidden), initial=0)
-        return list(itertools.starmap(slice, itertools.pairwise(ends)))[
-            :: -1 if self.reverse else 1
-        ]
+        steps = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        return steps[::-1] if self.reverse else steps
+
+    def result_shapes(self) -> tuple[Sequence[int], ...]:
+        return (self.driven.shape[0], self.hidden.shape[1]), self.hidden.shape, self.memory.shape
 
 
 class _Record(NamedTuple):
     """What backward needs of each step."""
 
-    notes: Tensor
+    activations: Tensor
     hiddens: Tensor  # the state that the step began with
     memories: Tensor
     unprojected: Tensor  # without columns where there is no projection
@@ -142,7 +144,7 @@ class _Record(NamedTuple):
     def empty(cls, call: _Call) -> _Record:
         rows, width = call.driven.shape[0] if call.keeps_record else 0, call.memory.shape[1]
         unprojected = 0 if call.projection_values is None else width
-        widths = (CELLS[call.cell].note_count * width, call.hidden.shape[1], width, unprojected)
+        widths = (CELLS[call.cell].saved_count * width, call.hidden.shape[1], width, unprojected)
         return cls(*(call.driven.new_empty(rows, each) for each in widths))
 
 
@@ -162,15 +164,9 @@ def _carried(latest: Tensor, state: Tensor) -> Tensor:
     return latest if count == state.shape[0] else torch.cat([latest, state[count:]])
 
 
-def _own(tensor: Tensor) -> Tensor:
-    """An op's result may share no memory, and has the strides that the compiler was told."""
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def _empty_results(*arguments: Any) -> tuple[Tensor, ...]:
     call = _Call(*arguments)
-    shapes = ((call.driven.shape[0], call.hidden.shape[1]), call.hidden.shape, call.memory.shape)
-    return *map(call.driven.new_empty, shapes), *_Record.empty(call)
+    return *map(call.driven.new_empty, call.result_shapes()), *_Record.empty(call)
 
 
 @one_call()
@@ -181,18 +177,20 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     outputs = hidden.new_empty(len(call.driven), hidden.shape[1])
     for rows in call.steps():
         count, output = rows.stop - rows.start, outputs[rows]
-        before, remembered = hidden[:count], memory[:count]
-        whole = output if projection is None else torch.empty_like(remembered)
-        products = call.driven[rows], recurrent.times(before, call.bias)
-        latest, notes = cell.advance(*products, remembered, whole)
+        last_hidden, last_memory = hidden[:count], memory[:count]
+        whole = output if projection is None else torch.empty_like(last_memory)
+        products = call.driven[rows], recurrent.times(last_hidden, call.bias)
+        latest, activations = cell.forward(products, last_memory, whole)
         if projection is not None:
             output.copy_(projection.times(whole))
         if call.keeps_record:
-            torch.cat(notes, 1, out=record.notes[rows])
-            record.hiddens[rows], record.memories[rows] = before, remembered
+            torch.cat(activations, 1, out=record.activations[rows])
+            record.hiddens[rows], record.memories[rows] = last_hidden, last_memory
             record.unprojected[rows] = whole[:, : record.unprojected.shape[1]]
         hidden, memory = _carried(output, hidden), _carried(latest, memory)
-    return outputs, _own(hidden), _own(memory), *record
+    # An op's result may share no memory, and has the strides that the compiler was told.
+    state = (each.clone(memory_format=torch.contiguous_format) for each in (hidden, memory))
+    return outputs, *state, *record
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
@@ -217,22 +215,20 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
         grad = outputs_grad[rows] + hidden_grad[:count]
         if unproject:
             grad = unproject.times(projected_grad[rows].copy_(grad))
-        step = record.notes[rows], record.memories[rows]
-        earlier = cell.retreat(*step, grad, memory_grad[:count], *products)
+        step = record.activations[rows], record.memories[rows]
+        earlier = cell.backward(*step, (grad, memory_grad[:count]), products)
         hidden_grad = _carried(back.times(products[1]), hidden_grad)
         memory_grad = _carried(earlier, memory_grad)
-    grads: list[Tensor | None] = [driven_grad, hidden_grad, memory_grad.contiguous()]
-    grads.append(recurrent.gradient(recurrent_grad, record.hiddens) if needed[3] else None)
-    grads.append(recurrent_grad.sum(0) if needed[4] else None)
-    grads.append(
-        projection.gradient(projected_grad, record.unprojected)
-        if projection and needed[5]
-        else None
+    grads: tuple[Callable[[], Any], ...] = (
+        lambda: driven_grad,
+        lambda: hidden_grad,
+        memory_grad.contiguous,
+        lambda: recurrent.gradient(recurrent_grad, record.hiddens),
+        lambda: recurrent_grad.sum(0),
+        lambda: projection and projection.gradient(projected_grad, record.unprojected),
     )
-    return tuple(
-        grad if grad is not None and wanted else driven_grad.new_empty(0)
-        for grad, wanted in zip(grads, needed, strict=True)
-    )
+    pairs = zip(grads, needed, strict=True)
+    return tuple(grad() if wanted else driven_grad.new_empty(0) for grad, wanted in pairs)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -245,10 +241,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     saved, needed = (*ctx.settings, *ctx.saved_tensors), ctx.needs_input_grad[-_OPERANDS:]
     call = _Call(*saved[:_ARGUMENTS])
-    shapes = ((call.driven.shape[0], call.hidden.shape[1]), call.hidden.shape, call.memory.shape)
     given = [
         call.driven.new_zeros(shape) if grad is None else grad
-        for grad, shape in zip(grads, shapes, strict=False)
+        for grad, shape in zip(grads, call.result_shapes(), strict=False)
     ]
     if call.keeps_record and not (torch.is_grad_enabled() or are_transforms_active()):
         results = torch.ops.sparselayers.recur_backward(*saved, *given, list(needed))

@@ -41,12 +41,20 @@ def define_op(
 
     An op `needs_host` if Python reads a tensor at each call, which no CUDA graph can replay.
     """
+
+    def traced(*inputs: Any) -> Any:
+        if torch.onnx.is_in_onnx_export():
+            raise RuntimeError(
+                "ONNX has no sparse operators. Export the model with sl.export_onnx."
+            )
+        return fake(*inputs)
+
     qualified = f"sparselayers::{name}"
     schema = f"({arguments}) -> ({', '.join(['Tensor'] * results)})"
     tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if needs_host else [])]
     torch.library.define(qualified, schema, tags=tags)
     torch.library.impl(qualified, "default", compute)
-    torch.library.register_fake(qualified, fake)
+    torch.library.register_fake(qualified, traced)
     return qualified
 
 

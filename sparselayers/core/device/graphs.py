@@ -1,10 +1,10 @@
-"""What CUDA graphs ask of tensors that outlive a call."""
+"""What CUDA graphs and streams ask of tensors that outlive a call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from sparselayers.core.torch_compat import are_graph_trees_loaded, lasting_tenso
 
 _Built = TypeVar("_Built")
 _kept: list[Tensor] = []
+_QUEUED = "queued"  # a cache's key for the events that may not have happened yet
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -44,3 +45,18 @@ def built_to_last(build: Callable[[], _Built], like: Tensor) -> _Built:
 def keep_for_replays(*tensors: Tensor) -> None:
     """Never free these small tensors, since nothing tells when the last graph is gone."""
     _kept.extend(tensors)
+
+
+def note_queued(cache: dict[Hashable, Any], like: Tensor) -> None:
+    """Call it once an entry's work is queued, and before another thread can find the entry."""
+    if like.is_cuda:
+        cache.setdefault(_QUEUED, set()).add(torch.cuda.current_stream(like.device).record_event())
+
+
+def follow_queued(cache: dict[Hashable, Any], like: Tensor) -> None:
+    """Have the current stream wait for the cache's entries. The host does not."""
+    for event in tuple(events := cache.get(_QUEUED, ())):
+        if event.query():
+            events.discard(event)
+        elif like.is_cuda:
+            torch.cuda.current_stream(like.device).wait_event(event)

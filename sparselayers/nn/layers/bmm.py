@@ -12,8 +12,8 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
 from sparselayers.core.positions import block_diagonal
 from sparselayers.core.validation import as_size
-from sparselayers.functional.batched import block_product, stack_product
 from sparselayers.functional.operands import check_dense
+from sparselayers.functional.products import block_product, stack_product
 from sparselayers.nn.conversion.kinds import Kind, register_kind
 from sparselayers.nn.entries import largest_of
 from sparselayers.nn.formats.weight import Layout

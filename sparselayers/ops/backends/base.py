@@ -13,8 +13,8 @@ from sparselayers.core.device.reuse import one_call
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.validation import VALUE_DTYPES
-from sparselayers.ops.backends import unfolded
 from sparselayers.ops.backends.geometry import Convolution
+from sparselayers.ops.backends.unfolded import chunks, contiguous_as, ungrouped
 
 
 @dataclass
@@ -145,6 +145,7 @@ class Backend(ABC):
         result = self.spmm(pattern, values, input.reshape(-1, cols), bias, True)
         return result if input.dim() == 2 else result.view(*input.shape[:-1], rows)
 
+    @one_call()
     def convolve(
         self,
         pattern: SparsityPattern,
@@ -154,20 +155,36 @@ class Backend(ABC):
         conv: Convolution,
     ) -> Tensor:
         """W is `weight.flatten(1)`. Images come back in the convolution's memory format."""
-        values = values.to(self.product_dtype(values))
-        return unfolded.convolve(self.spmm, pattern, values, input, bias, conv)
+        rows, dtype = pattern.shape[0], self.product_dtype(values)  # no sum spans two chunks
+        matrix, values = ungrouped(pattern, conv.geometry.groups), values.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+        output = conv.empty(conv.output_shape(input.shape[0], rows), input)
+        for chunk in chunks(input.shape, conv.geometry, input.device, rows):
+            product = self.spmm(matrix, values, chunk.columns(input, dtype), bias, False)
+            chunk.put_rows(product, output)
+        return output
 
+    @one_call()
     def convolve_t(
         self, pattern: SparsityPattern, values: Tensor, output: Tensor, conv: Convolution
     ) -> Tensor:
         """The input's gradient, given that of the output."""
-        return unfolded.convolve_t(self.spmm_t, pattern, values, output, conv)
+        matrix, values = ungrouped(pattern, conv.geometry.groups), contiguous_as(values)
+        sums = conv.empty(conv.input_shape(output.shape[0], pattern.shape[1]), values).zero_()
+        for chunk in chunks(sums.shape, conv.geometry, output.device, pattern.shape[0]):
+            chunk.add_columns(self.spmm_t(matrix, values, chunk.rows(output), False), sums)
+        return sums.to(output.dtype)
 
+    @one_call()
     def sample_convolution(
         self, pattern: SparsityPattern, output: Tensor, input: Tensor, conv: Convolution
     ) -> Tensor:
         """The values' gradient, given that of the output."""
-        return unfolded.sample_convolution(self.sddmm, pattern, output, input, conv)
+        matrix = ungrouped(pattern, conv.geometry.groups)
+        sums = contiguous_as(input.new_zeros(pattern.nnz))
+        for chunk in chunks(input.shape, conv.geometry, input.device, pattern.shape[0]):
+            sums += self.sddmm(matrix, chunk.rows(output), chunk.columns(input), False)
+        return sums.to(input.dtype)
 
     def multiply_int8(
         self,

@@ -15,6 +15,7 @@ from sparselayers.core.pattern import SparsityPattern, verify, verify_for_kernel
 from sparselayers.core.positions import transposed
 from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.geometry import Convolution
+from sparselayers.ops.backends.unfolded import contiguous_as
 
 # The best published scalar kernels pass float32 cuBLAS near 70%, and tensor cores near 90%.
 _GPU_BREAK_EVEN = 0.8
@@ -85,7 +86,7 @@ class FeatureMajorBackend(Backend):
 
     def _operand(self, dense: Tensor, batch_first: bool) -> Tensor:
         """Of shape (features, width), as the kernels take it."""
-        return _widened(dense, batch_first)
+        return contiguous_as(dense.t() if batch_first else dense).detach()
 
     def _spmm(
         self,
@@ -95,17 +96,8 @@ class FeatureMajorBackend(Backend):
         bias: Tensor | None,
         batch_first: bool,
     ) -> Tensor:
-        wide = reused(values, "widened", lambda: _widened(values))
+        wide = reused(values, "widened", lambda: contiguous_as(values).detach())
         result = self.multiply(pattern, wide, self._operand(dense, batch_first))
         if bias is not None:
             result += bias.unsqueeze(1)
-        return _copied_if_needed(result.t() if batch_first else result, values.dtype)
-
-
-def _widened(operand: Tensor, transpose: bool = False) -> Tensor:
-    dtype = torch.promote_types(operand.dtype, torch.float32)
-    return _copied_if_needed(operand.t() if transpose else operand, dtype)
-
-
-def _copied_if_needed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous().detach()
+        return contiguous_as(result.t() if batch_first else result, values.dtype).detach()

@@ -185,10 +185,14 @@ def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
     return stored.contiguous(), weight.contiguous()
 
 
+def weight_of(packed: Tensor) -> Tensor:
+    return _read(packed, may_wait=packed.is_cpu)[1]
+
+
 def to_dense(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The float matrix that it stands for."""
     wide = torch.promote_types(dtype, torch.float32)
-    matrix = _read(packed, may_wait=packed.is_cpu)[1] * scales.to(wide).unsqueeze(1)
+    matrix = weight_of(packed) * scales.to(wide).unsqueeze(1)
     if (factors := factors_of(packed)) is not None:
         matrix = matrix * factors
     return matrix.to(dtype).contiguous()

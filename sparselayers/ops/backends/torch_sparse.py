@@ -11,7 +11,6 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -87,17 +86,11 @@ def _sddmm(row: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return next(gradient for gradient in node(left) if gradient is not None)
 
 
-@contextlib.contextmanager
-def _saved_tensors_left_alone() -> Iterator[None]:
+def _saved_tensors_left_alone() -> contextlib.AbstractContextManager[Any]:
     """Activation checkpointing would take the inner graph for part of the model's."""
-    with contextlib.ExitStack() as stack:
-        if has_saved_tensors_hooks():
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_same, _same))
-        yield
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
+    if has_saved_tensors_hooks():
+        return torch.autograd.graph.saved_tensors_hooks(lambda same: same, lambda same: same)
+    return contextlib.nullcontext()
 
 
 def _current_device_kept(device: torch.device) -> contextlib.AbstractContextManager[Any]:

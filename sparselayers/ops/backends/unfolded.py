@@ -1,18 +1,17 @@
-"""A convolution as products with its unfolded input, a bounded chunk at a time."""
+"""A convolution's unfolded input, a bounded chunk at a time."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from sparselayers.core.device.reuse import one_call
 from sparselayers.core.pattern import SparsityPattern, verify
 from sparselayers.core.positions import block_diagonal
-from sparselayers.ops.backends.geometry import Convolution, Geometry
+from sparselayers.ops.backends.geometry import Geometry
 
 # A chunk has at most this many elements, unless one position alone has more.
 CHUNK_ELEMENTS = {"cpu": 2**21, "other": 2**25}
@@ -51,11 +50,13 @@ class Chunk:
         """Of shape (channels × kernel, images × positions)."""
         axes = len(self._geometry.kernel)
         order = (1, *range(2 + axes, 2 + 2 * axes), 0, *range(2, 2 + axes))
-        return _widened(self.unfold(input).permute(order), dtype).view(-1, math.prod(self._sizes))
+        return contiguous_as(self.unfold(input).permute(order), dtype).view(
+            -1, math.prod(self._sizes)
+        )
 
     def rows(self, output: Tensor) -> Tensor:
         """Of shape (channels, images × positions)."""
-        return _widened(output[self.in_output].transpose(0, 1)).flatten(1)
+        return contiguous_as(output[self.in_output].transpose(0, 1)).flatten(1)
 
     def put_rows(self, rows: Tensor, output: Tensor) -> None:
         output[self.in_output] = rows.view(-1, *self._sizes).transpose(0, 1)
@@ -90,56 +91,7 @@ def chunks(
     return (Chunk(box, geometry, shape[2:]) for box in itertools.product(*cuts))
 
 
-@one_call()
-def convolve(
-    spmm: Callable[..., Tensor],
-    pattern: SparsityPattern,
-    values: Tensor,
-    input: Tensor,
-    bias: Tensor | None,
-    convolution: Convolution,
-) -> Tensor:
-    """No sum spans two chunks, so the products are made in the values' dtype."""
-    geometry, rows, dtype = convolution.geometry, pattern.shape[0], values.dtype
-    matrix, bias = _ungrouped(pattern, geometry.groups), None if bias is None else bias.to(dtype)
-    output = convolution.empty(convolution.output_shape(input.shape[0], rows), input)
-    for chunk in chunks(input.shape, geometry, input.device, rows):
-        chunk.put_rows(spmm(matrix, values, chunk.columns(input, dtype), bias, False), output)
-    return output
-
-
-@one_call()
-def convolve_t(
-    spmm_t: Callable[..., Tensor],
-    pattern: SparsityPattern,
-    values: Tensor,
-    output: Tensor,
-    convolution: Convolution,
-) -> Tensor:
-    geometry, (rows, cols) = convolution.geometry, pattern.shape
-    matrix, values = _ungrouped(pattern, geometry.groups), _widened(values)
-    sums = convolution.empty(convolution.input_shape(output.shape[0], cols), values).zero_()
-    for chunk in chunks(sums.shape, geometry, output.device, rows):
-        chunk.add_columns(spmm_t(matrix, values, chunk.rows(output), False), sums)
-    return sums.to(output.dtype)
-
-
-@one_call()
-def sample_convolution(
-    sddmm: Callable[..., Tensor],
-    pattern: SparsityPattern,
-    output: Tensor,
-    input: Tensor,
-    convolution: Convolution,
-) -> Tensor:
-    geometry = convolution.geometry
-    matrix, sums = _ungrouped(pattern, geometry.groups), _widened(input.new_zeros(pattern.nnz))
-    for chunk in chunks(input.shape, geometry, input.device, pattern.shape[0]):
-        sums += sddmm(matrix, chunk.rows(output), chunk.columns(input), False)
-    return sums.to(input.dtype)
-
-
-def _ungrouped(pattern: SparsityPattern, groups: int) -> SparsityPattern:
+def ungrouped(pattern: SparsityPattern, groups: int) -> SparsityPattern:
     """The matrix over all input channels, which has the groups along its diagonal."""
     if groups == 1:
         return pattern
@@ -147,7 +99,7 @@ def _ungrouped(pattern: SparsityPattern, groups: int) -> SparsityPattern:
     return block_diagonal(pattern, groups)
 
 
-def _widened(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Contiguous, and by default in float32 or better, since the chunks' results are added up."""
+def contiguous_as(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Contiguous, in `dtype` or by default in float32 or better, which sums need."""
     dtype = dtype or torch.promote_types(tensor.dtype, torch.float32)
     return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
