@@ -104,13 +104,15 @@ def adapted_checkpoint(
 
 def tie_as_saved(model: Any, checkpoint: Checkpoint) -> None:
     """Give the model empty parameters with the checkpoint's ties, whatever its config says."""
-    saved = {each.stock_key: each.values for each in checkpoint.weights.values()}
+    converted = converted_weights(checkpoint)
     parameters: dict[int, nn.Parameter] = {}
     for key, own in list(model.named_parameters(remove_duplicate=False)):
         path, _, name = key.rpartition(".")
         empty = nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad)
-        tensor = saved.get(key, checkpoint.state.get(key))
-        if key in saved or (tensor is not None and tensor is not own and tensor.shape == own.shape):
+        if saved := converted.get(key):
+            values = checkpoint.state[saved.keys[0]] if saved.keys else saved.values
+            empty = parameters.setdefault(id(values), empty)
+        elif (tensor := checkpoint.state.get(key, own)) is not own and tensor.shape == own.shape:
             empty = parameters.setdefault(id(tensor), empty)
         model.get_submodule(path)._parameters[name] = empty
     named, ties = dict(model.named_parameters(remove_duplicate=False)), model.all_tied_weights_keys

@@ -27,9 +27,8 @@ from sparselayers.integrations.peft.config import SAVED_TYPE, MaskedLoraConfig, 
 from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.change import has_stock_class
 from sparselayers.nn.conversion.convert import check_is_module
-from sparselayers.nn.conversion.kinds import KINDS
 from sparselayers.nn.conversion.stock_view import as_stock
-from sparselayers.nn.formats.weight import FORMATS, SparseWeight, sparse_weights
+from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, converted_slots, is_converted
 
 
@@ -65,12 +64,16 @@ def _inject(
         config.target_modules = resolved.target_modules
         for key in {"target_parameters", "rank_pattern", "alpha_pattern"} & vars(config).keys():
             setattr(config, key, getattr(resolved, key))
-    if isinstance(config, peft.LoraConfig):
-        for kind in (kind for kind in KINDS if kind.stock in layers.LORA_LAYERS):
-            formats = FORMATS.values() if kind.generic_layer else [SparseWeight]
-            classes = [kind.layer_for(kind.stock, each) for each in formats]
-            config._register_custom_module(dict.fromkeys(classes, layers.LORA_LAYERS[kind.stock]))
-    result = stock(self, model, adapter_name, *args, **kwargs)
+    if not isinstance(config, peft.LoraConfig):
+        return stock(self, model, adapter_name, *args, **kwargs)
+    stocks = {type(slot.module): slot.kind.stock for _, slot in converted_slots(model)}
+    ours = {cls: lora for cls, each in stocks.items() if (lora := layers.LORA_LAYERS.get(each))}
+    own = config._custom_modules
+    try:  # ours are taken out again, since a config that held them could not be pickled
+        config._custom_modules = (own or {}) | ours
+        result = stock(self, model, adapter_name, *args, **kwargs)
+    finally:
+        config._custom_modules = own
     for layer in model.modules():
         if isinstance(layer, LoraLayer) and "_checks_masks" not in vars(layer):
             layer.register_load_state_dict_pre_hook(layers.check_saved_mask)
