@@ -164,6 +164,7 @@ def distilled(teacher, x, **options):
 
 
 @pytest.mark.parametrize("scale", [1, 15, 1000])
+@pytest.mark.sweep("15")
 def test_a_model_that_regresses_several_values_learns_them(scale):
     teacher = nn.Sequential(nn.Linear(4, 96), nn.ReLU(), nn.Linear(96, 3))
     x, unseen = torch.randn(2, 256, 4)
@@ -173,6 +174,7 @@ def test_a_model_that_regresses_several_values_learns_them(scale):
     assert relative_error(distilled(teacher, x)(unseen), teacher(unseen)).sqrt() < 0.15
 
 
+@pytest.mark.slow
 def test_a_plain_classifier_does_as_well_as_if_its_outputs_were_stated():
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     x, teacher = x.float() / 16, nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
@@ -254,6 +256,7 @@ def test_with_gradient_checkpointing():
     assert_same_loss(distillation(batch), expected, model)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_gives_the_whole_loss_or_an_error():
     teacher, x = mlp(), torch.randn(5, 6)
     compiled = torch.compile(model := mlp(), backend="eager")

@@ -1,6 +1,7 @@
 """sl.compare and the report's fidelity, against each metric worked out on unpadded samples."""
 
 import copy
+import doctest
 import types
 
 import numpy as np
@@ -10,7 +11,7 @@ import transformers as hf
 from torch import nn
 
 import sparselayers as sl
-from sparselayers.pruning import timing
+from sparselayers.pruning import report, timing
 from sparselayers.pruning.calibration.batches import tensors_in
 from sparselayers.pruning.fidelity import scores as fidelity
 from sparselayers.pruning.fidelity.held_out import hold_out
@@ -192,6 +193,7 @@ def test_large_outputs_are_recorded_in_bounded_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("size", [109, 40, 8, 1])
+@pytest.mark.sweep("40")
 def test_sparsify_scores_on_a_tenth_that_it_does_not_calibrate_on(size):
     dense, x = mlp(), torch.randn(109, 6)
     recipe, model = {"sparsity": 0.6, "method": "sparsegpt"}, copy.deepcopy(dense)
@@ -252,3 +254,8 @@ def test_a_sentence_transformer_is_scored_by_its_embedding(sentence_transformer)
     assert (result.metric, result.held_out.samples) == ("mean cosine", 3)
     expected = cosine(*(side(dict(batch))["sentence_embedding"] for side in (other, dense)))
     assert sl.compare(dense, other, [batch]).fidelity == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_the_reports_examples():
+    result = doctest.testmod(report)
+    assert result.attempted > result.failed == 0

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import evaluating, temporarily
+from sparselayers.pruning.calibration.batches import evaluating, setting
 from sparselayers.pruning.calibration.gains import random_signs
 from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.fidelity.losses import class_divergence, relative_error
@@ -41,7 +41,7 @@ def probe(model: nn.Module, receivers: Mapping[Slot, Receiver], batches: Mapping
             receive(widened(gradient.to_dense()), 1 / (rows * repeats * len(batches)))
 
     # cuDNN has no backward pass for a recurrent layer in eval mode.
-    without_cudnn = temporarily(torch.backends.cudnn, "enabled", False)
+    without_cudnn = setting(torch.backends.cudnn, "enabled", False)
     with evaluating(model), Snapshot(model).swapped_in([model]), torch.enable_grad(), without_cudnn:
         leaves = [slot.parameter.requires_grad_() for slot in receivers]
         for receive, leaf in zip(receivers.values(), leaves, strict=True):

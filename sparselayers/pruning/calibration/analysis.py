@@ -18,7 +18,7 @@ from sparselayers.pruning.calibration.batches import (
     as_arguments,
     evaluating,
     random_subset,
-    temporarily,
+    setting,
     tensors_in,
     token_masks,
     try_batch,
@@ -125,7 +125,7 @@ def check_calibration(model: nn.Module, jobs: Sequence[Job], batches: Sequence[A
 
 def check_finite(jobs: Sequence[Job]) -> None:
     for job in jobs:
-        if not job.slot.parameter.isfinite().all():
+        if not job.slot.parameter.detach().isfinite().all():
             raise ValueError(f"expected finite weights, but {job.name!r} holds NaN or infinity.")
 
 
@@ -147,7 +147,7 @@ def _trace(analysis: Analysis, names: Mapping[Slot, str]) -> None:
         tracer.note_input(slot, input)
         if not tracer.is_in_step:
             analysis.loose.add(slot.module)
-        with temporarily(tracer, "is_paused", True):
+        with setting(tracer, "is_paused", True):
             use.samples += input.size(0) if input.dim() >= len(slot.layout.shape) else 1
             for rows in product.rows(masks):
                 use.rows += rows.shape[1]
@@ -164,7 +164,7 @@ def _trace(analysis: Analysis, names: Mapping[Slot, str]) -> None:
             tracer, masks = Tracer(number == 0, norms.note_use), analysis.masks(number)
             analysis.traces.append(tracer)
             capturing = capture_products(list(names), before, after)
-            with temporarily(analysis.router, "step", tracer.step), tracer, capturing:
+            with setting(analysis.router, "step", tracer.step), tracer, capturing:
                 try_batch(analysis.model, number, batch)
             if not_finite:
                 raise ValueError(

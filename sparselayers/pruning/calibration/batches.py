@@ -53,7 +53,8 @@ def random_subset(numbers: Iterable[int], count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def temporarily(owner: object, name: str, value: Any) -> Iterator[None]:
+def setting(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute, and afterwards restore it."""
     before = getattr(owner, name)
     try:
         setattr(owner, name, value)
@@ -68,7 +69,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         for module in model.modules():
             # The flags are set directly: an override of train() may do things that do not undo.
-            stack.enter_context(temporarily(module, "training", False))
+            stack.enter_context(setting(module, "training", False))
         if is_compiler_loaded():  # code that was compiled earlier would skip the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import CALL_OVERRIDE, call_with_hooks
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.pruning.calibration.batches import temporarily, tensors_in
+from sparselayers.pruning.calibration.batches import setting, tensors_in
 
 _CHAIN = nn.Sequential.forward
 
@@ -109,7 +109,7 @@ class BlockRouter:
 
     def _call(self, unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         step = self.step or call_with_hooks
-        with temporarily(self, "step", None):
+        with setting(self, "step", None):
             return step(unit, *args, **kwargs)
 
     def _run_chain(self, module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from sparselayers.nn.conversion.change import opened
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import temporarily
+from sparselayers.pruning.calibration.batches import setting
 from sparselayers.pruning.calibration.products import FACTORS, Factors, Product
 from sparselayers.pruning.calibration.weight_views import CASTS, MOVES, WeightViews
 
@@ -103,7 +103,7 @@ class InputCaptureMode(TorchFunctionMode):
         products = [product for each in read for product in self._views.products(each)]
         for product in products:
             self._before(product)
-        with temporarily(self, "_is_reading", bool(products)):
+        with setting(self, "_is_reading", bool(products)):
             output = compute()
         for product in products:
             self._after(product, output)

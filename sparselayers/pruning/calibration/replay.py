@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import call_with_hooks, tree_flatten, tree_unflatten
 from sparselayers.pruning.calibration.analysis import Analysis, Block, Span
-from sparselayers.pruning.calibration.batches import prepare_call, temporarily, tensors_in
+from sparselayers.pruning.calibration.batches import prepare_call, setting, tensors_in
 from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.calibration.tracing import Tracer, fingerprint, watch_arguments
@@ -64,9 +64,9 @@ class BlockRunner:
             if self._snapshot is not None:
                 stack.enter_context(self._snapshot.swapped_in(units))
             stack.enter_context(capture())
-            stack.enter_context(temporarily(analysis.router, "step", cache.step if cache else call))
+            stack.enter_context(setting(analysis.router, "step", cache.step if cache else call))
             if cache:
-                stack.enter_context(temporarily(analysis.router, "skip", cache.skip))
+                stack.enter_context(setting(analysis.router, "skip", cache.skip))
                 stack.callback(cache.filled.cache_clear)
             try:
                 with contextlib.suppress(StopForward), torch.no_grad():

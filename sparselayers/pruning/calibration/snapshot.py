@@ -8,13 +8,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from sparselayers.core.process import finish
-from sparselayers.nn.conversion.change import become
+from sparselayers.nn.conversion.change import temporarily
 
 
 class Snapshot:
@@ -28,16 +27,8 @@ class Snapshot:
         frozen = functools.cache(_frozen)  # what is tied stays tied
         self._states = {each: (type(each), _attributes_of(each, frozen)) for each in root.modules()}
 
-    @contextlib.contextmanager
-    def swapped_in(self, roots: Iterable[nn.Module]) -> Iterator[None]:
-        modules = dict.fromkeys(module for root in roots for module in root.modules())
-        present = [(module, type(module), vars(module)) for module in modules]
-        try:
-            for module in modules:
-                become(module, *self._states[module])
-            yield
-        finally:
-            finish(lambda: [become(*state) for state in present])  # type: ignore[func-returns-value]
+    def swapped_in(self, roots: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        return temporarily({each: self._states[each] for root in roots for each in root.modules()})
 
 
 def _attributes_of(module: nn.Module, frozen: Callable[..., Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -87,7 +88,7 @@ def collect_stats(
         is_plain = len(layout.shape) == 2 and layout.parts == 1 and not use.is_transposed
         first = firsts.setdefault(tuple(use.inputs) if is_plain else slot, slot)
         needs_hessian[first] = needs_hessian.get(first) or job.method.needs_hessian
-        moments = stats[first].moments if first in stats else [None] * layout.parts
+        moments: Any = stats[first].moments if first in stats else [None] * layout.parts
         stats[slot] = InputStats(slot, use, moments, [None] * layout.parts, gains.get(slot))
         if layout.positions > 1 and job.method.needs_hessian and use.rows:
             least = _ROWS_PER_COLUMN * layout.matrix_shape[1] * (len(block.spans) / len(numbers))

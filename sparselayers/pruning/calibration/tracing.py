@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparselayers.core.torch_compat import base_of, call_with_hooks, tree_leaves, version_of
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import temporarily, tensors_in
+from sparselayers.pruning.calibration.batches import setting, tensors_in
 from sparselayers.pruning.calibration.products import Product
 
 Source = tuple[int, int]  # a step, and a leaf of its output
@@ -71,7 +71,7 @@ class Tracer(TorchFunctionMode):
             self._tags[tensor] = self.tag_of(tensor)
         is_routed = any(self.tag_of(tensor).is_routed for tensor in given)
         index_of = watch_arguments(given)
-        with temporarily(self, "is_in_step", True):
+        with setting(self, "is_in_step", True):
             output = call_with_hooks(unit, *args, **kwargs)
             self._take_fingerprint(output)
         for index, leaf in enumerate(tree_leaves(output)):
@@ -89,7 +89,7 @@ class Tracer(TorchFunctionMode):
 
     def _take_fingerprint(self, tensors: Any) -> None:
         if self._takes_fingerprints and self.is_in_step:
-            with temporarily(self, "is_paused", True):
+            with setting(self, "is_paused", True):
                 self.fingerprints[len(self.steps)].append(fingerprint(tensors))
 
     def __torch_function__(

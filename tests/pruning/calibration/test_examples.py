@@ -74,6 +74,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("config_name", ["wanda", "sparsegpt", "reconstruct_50"])
+@pytest.mark.sweep
 def test_the_language_model_example_reports_the_saved_models_perplexity(config_name, run):
     sizes = {"n_embd": 16, "n_head": 2, "n_layer": 2, "bos_token_id": 0, "eos_token_id": 0}
     config = hf.GPT2Config(vocab_size=len(VOCABULARY), initializer_range=0.3, **sizes)

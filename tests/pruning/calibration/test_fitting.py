@@ -20,6 +20,7 @@ def pruned(dense, batches, **rule):
 
 
 @pytest.mark.parametrize("structure", [(), ("n:m", 1, 4), ("block", 2, 2)])
+@pytest.mark.sweep
 def test_admm_beats_sparsegpt(structure):
     layer, inputs = nn.Linear(160, 40, bias=False), correlated(500, 160)
     admm, sparsegpt = (
@@ -97,6 +98,7 @@ def resnet():
 
 @pytest.mark.parametrize("method", ["magnitude", "admm"])
 @pytest.mark.parametrize("build", [gpt2, resnet])
+@pytest.mark.sweep
 def test_reconstruction_lowers_the_error_on_other_data(build, method):
     dense, (test, *batches) = build()
     plain = pruned(dense, batches, method=method)
@@ -107,6 +109,7 @@ def test_reconstruction_lowers_the_error_on_other_data(build, method):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.sweep("linear", "experts")
 def test_every_kind_is_reconstructed(name):
     dense, batches = sample(name), [batch(seed).cumsum(2) for seed in range(3)]
     plain, trained = (pruned(dense, batches, **EVERYTHING, reconstruct=r) for r in (None, {}))

@@ -26,6 +26,7 @@ def prune(model, method, batches, **rule):
 
 @pytest.mark.parametrize("structure", ["unstructured", "2:4", "2x2"])
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.sweep("conv2d-2:4", "attention-unstructured", "experts-2x2")
 def test_every_kind_loses_less_than_by_magnitude(name, structure):
     batches = [batch(seed).cumsum(1).cumsum(2) / 4 + 1 for seed in range(3)]
     dense, errors = sample(name), {}
@@ -146,6 +147,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("family", READERS)
+@pytest.mark.sweep("wavlm")
 def test_real_parents_that_read_the_weight(family):
     auto, own, name = READERS[family]
     model = auto.from_config(hf.AutoConfig.for_model(family, **SIZES, **own))

@@ -93,6 +93,7 @@ def passes(model, method, batches):
 @pytest.mark.filterwarnings("ignore:no calibration data")
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep("flat-3", "resnet-1", "t5-1")
 def test_at_most_five_passes(name, count):
     build, batch = MODELS[name]
     assert passes(build(), "sparsegpt", [batch() for _ in range(count)]) <= 3 + 2 / count
@@ -130,6 +131,7 @@ def test_reconstruction_after_admm_passes_over_some_too(method, steps):
 
 @pytest.mark.filterwarnings("ignore:no calibration data")
 @pytest.mark.parametrize("name", ["looping", "resnet", "t5"])
+@pytest.mark.sweep
 def test_skipping_changes_no_result(name, monkeypatch):
     build, batch = MODELS[name]
     model, batches = build(), [batch(), batch()]

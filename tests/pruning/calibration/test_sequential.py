@@ -96,6 +96,7 @@ def test_layers_outside_blocks_go_one_by_one():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "distilbert", "t5"])
+@pytest.mark.sweep
 def test_transformers(family):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2, "vocab_size": 30}
@@ -112,6 +113,7 @@ def test_transformers(family):
     check_against_full_passes(model, lambda model: model.get_submodule(stack), batches, stack)
 
 
+@pytest.mark.slow
 def test_only_one_blocks_hessians_are_alive_and_a_shared_input_has_one():
     model, alive = Stack(2).double(), []
 
@@ -248,6 +250,7 @@ def test_experts_that_only_some_batches_reach():
     check_against_full_passes(Routed(3), lambda model: model.blocks, batches)
 
 
+@pytest.mark.slow
 def test_a_model_that_has_been_compiled_and_run():
     model, batches = Stack(2).double().eval(), random_batches()
     other = copy.deepcopy(model)

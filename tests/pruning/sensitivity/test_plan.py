@@ -88,6 +88,7 @@ def sparsities_of(recipe):
 
 
 @pytest.mark.parametrize("sparsity", [0.3, 0.7, "95%"])
+@pytest.mark.sweep
 def test_a_total_is_met_with_less_error_than_uniform(sparsity):
     dense = Net()
     recipe = sl.plan(dense, inputs(), sparsity=sparsity)
@@ -97,6 +98,7 @@ def test_a_total_is_met_with_less_error_than_uniform(sparsity):
 
 
 @pytest.mark.parametrize("speedup", [1.3, 2, 4])
+@pytest.mark.slow
 def test_a_speedup_is_met_with_less_error_than_uniform(trials, speedup):
     dense = Net()
     recipe = sl.plan(dense, inputs(), speedup=speedup)
@@ -122,6 +124,7 @@ def test_a_speedup_is_met_with_less_error_than_uniform(trials, speedup):
     ],
     ids=["convolution", "recurrent", "attention"],
 )
+@pytest.mark.sweep("recurrent-a layer!")
 def test_every_kind_is_timed_sparse_under_any_name(monkeypatch, make, batch, name):
     def size_of(model):
         return sum(each.numel() for each in model.parameters())
@@ -133,6 +136,7 @@ def test_every_kind_is_timed_sparse_under_any_name(monkeypatch, make, batch, nam
     assert 3 <= size_of(dense) / size_of(model) <= 3.2
 
 
+@pytest.mark.slow
 def test_a_speedup_out_of_reach_is_refused_with_the_best(trials):
     dense = Net()
     with pytest.raises(ValueError, match="speedup of 50 cannot be reached") as refusal:
@@ -142,6 +146,7 @@ def test_a_speedup_out_of_reach_is_refused_with_the_best(trials):
     assert speedup_of(pruned(dense, sl.plan(dense, inputs(), speedup=best)), dense) >= best
 
 
+@pytest.mark.slow
 def test_the_recipe_is_ordinary_and_the_model_stays_as_it_was(trials, tmp_path):
     model = Net()
     sl.sparsify(model, {"targets": "each.0", "sparsity": 0.5})
@@ -162,6 +167,7 @@ def test_the_recipe_is_ordinary_and_the_model_stays_as_it_was(trials, tmp_path):
 
 
 @pytest.mark.parametrize("name", kind_samples.SAMPLES)
+@pytest.mark.sweep("attention", "grouped")
 def test_every_kind_is_planned_and_timed(name):
     dense, batches = kind_samples.sample(name), [kind_samples.batch(seed) for seed in range(4)]
     if name == "grouped":

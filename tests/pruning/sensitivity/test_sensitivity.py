@@ -94,6 +94,7 @@ def pooled_convolutions():
         (lambda: Classifier(pooled_convolutions()), (4, 8, 8, 8), "magnitude"),
     ],
 )
+@pytest.mark.sweep
 def test_a_curve_predicts_the_output_error_of_pruning_that_layer_alone(make, shape, method):
     dense, batches = make(), inputs(16, shape)
     held_out = torch.cat(inputs(8, shape, seed=1))
@@ -131,6 +132,7 @@ def squares(weight):
 
 @pytest.mark.parametrize("structure", ["unstructured", "2x4"])
 @pytest.mark.parametrize("method", ["magnitude", "random", "wanda", "sparsegpt", "admm", squares])
+@pytest.mark.sweep("magnitude-unstructured", "admm-2x4")
 def test_it_meets_the_total_with_less_error_than_uniform(method, structure):
     dense, models = Branches(), {}
     for distribution in ("uniform", "sensitivity"):
@@ -177,6 +179,7 @@ def test_the_scale_of_a_weight_does_not_count_if_the_output_does_not_see_it():
 
 @pytest.mark.parametrize("method", ["magnitude", "admm"])
 @pytest.mark.parametrize("name", kind_samples.SAMPLES)
+@pytest.mark.sweep("linear-admm", "experts-magnitude")
 def test_every_kind_dense_and_then_sparse(name, method):
     model, batches = kind_samples.sample(name), [kind_samples.batch(seed) for seed in range(4)]
     for sparsity in (0.5, 0.75):
@@ -237,6 +240,7 @@ def train(model, optimizer, pruner, steps):
         {"regrow": {"every": 2, "end": 8}},
     ],
 )
+@pytest.mark.sweep("more2")
 def test_a_schedule_resumes_exactly(more):
     def start():
         model = chain()
@@ -264,6 +268,7 @@ def test_rigl_does_not_take_the_measuring_for_training():
 
 
 @pytest.mark.parametrize("method", ["magnitude", "sparsegpt"])
+@pytest.mark.sweep
 def test_the_cost_grows_with_the_layers_and_no_faster(method):
     def products(depth):
         model, calls = chain(depth, 8), []
