@@ -34,7 +34,7 @@ from sparselayers.nn.module import SparseModule
 from sparselayers.ops.backends import use_backend
 from sparselayers.pruning.allocation.planning import plan
 from sparselayers.pruning.one_shot import sparsify
-from sparselayers.pruning.report import summary
+from sparselayers.pruning.report import Report, summary
 from sparselayers.pruning.training.pruner import Pruner
 from sparselayers.recipe import Recipe
 from sparselayers.recipe.builder import build
@@ -47,6 +47,7 @@ __all__ = [
     "Pruner",
     "Recipe",
     "RecipeError",
+    "Report",
     "SparseBmm",
     "SparseConv1d",
     "SparseConv2d",

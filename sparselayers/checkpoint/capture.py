@@ -80,7 +80,7 @@ def _saved_weights(slots: Mapping[str, Slot], state: dict[str, Tensor]) -> dict[
         own = tensors[1:] if weight.is_quantized else tensors
         if (identity := (slot.kind, slot.layout, *map(id, own))) not in made:
             try:
-                saved = SavedWeight.of(slot, path, type(weight), tensors)
+                saved = SavedWeight.of(slot, path, slot.format, tensors)
             except (TypeError, ValueError) as error:
                 label = slot.label(path)
                 raise ValueError(f"cannot save the inconsistent layer {label!r}: {error}") from None

@@ -110,9 +110,8 @@ class _Reader:
             has_mask = self.version > 1 and entry.keys() & {"positions", "quantized"}
             mask = self._mask(saved, entry, values) if has_mask else None
             if mask and "quantized" in entry:
-                return self._quantized(
-                    replace(saved, positions=mask, dtype=placeholder.dtype), entry
-                )
+                saved = replace(saved, positions=mask, dtype=placeholder.dtype)
+                return self._quantized(saved, entry)
             pattern = self._masked(saved, mask, values) if mask else self._indexed(saved, values)
             check_value_dtype("values", values.dtype)
             return replace(saved, positions=pattern, tensors={"values": values})
@@ -177,9 +176,8 @@ class _Reader:
             if self.version < version or entry[part] is not True:
                 raise ValueError(f"expected {part} only in format {version}, and only as true.")
         sizes = (shape[0], rows, shape[2]) if kind.packs_each_part else (1, rows, shape[1])
-        tensors = {
-            each: self._take(saved.key(each)) for each in ("values", *format.extras, *optional)
-        }
+        parts = "values", *format.extras, *optional
+        tensors = {part: self._take(saved.key(part)) for part in parts}
         for part, tensor in tensors.items():
             if (case := (format, part, id(tensor), sizes)) not in self._checked:
                 format.check_saved(part, tensor, sizes)

@@ -43,19 +43,14 @@ def write(checkpoint: Checkpoint, path: str | os.PathLike[str], format: int | No
         kind = IsADirectoryError if target.is_dir() else OSError
         raise kind(f"expected the path of an ordinary file, got {os.fspath(path)}.")
     with staging_folder(target.parent) as stage:
-        write_new(checkpoint, stage / target.name, format)
+        write_tensors(*encode(checkpoint, format), stage / target.name)
         _make_ready(stage / target.name, target)
         os.replace(stage / target.name, target)
         _sync_folder(target.parent)
 
 
-def write_new(checkpoint: Checkpoint, path: Path, format: int | None) -> None:
-    """Write straight to `path`, which should be in a staging folder."""
-    write_tensors(*encode(checkpoint, format), path)
-
-
 def write_tensors(tensors: dict[str, Tensor], version: int, path: Path) -> None:
-    """Write what `encode` gave, or one shard of it."""
+    """Write what `encode` gave, or one shard of it, to a path in a staging folder."""
     path.touch()
     mode = path.stat().st_mode  # safetensors would ignore the umask
     try:
@@ -94,7 +89,11 @@ def _clean_up(stage: Path) -> None:
         # The weights are the largest file, and nothing loads without them.
         _move(sorted(names, key=lambda name: (source / name).lstat().st_size), source, folder)
     for suffix in (_OLD, _NEW, _STAGED):
-        _remove_folder(stage.with_suffix(suffix))
+        for file in stage.with_suffix(suffix).rglob("*") if sys.platform == "win32" else ():
+            with contextlib.suppress(OSError):  # Windows does not delete a read-only file
+                if not file.is_symlink():
+                    file.chmod(stat.S_IWRITE)
+        shutil.rmtree(stage.with_suffix(suffix), ignore_errors=True)
     with contextlib.suppress(OSError):  # on Windows, releasing the lock removes it
         stage.with_suffix(".lock").unlink()
 
@@ -106,15 +105,6 @@ def _files_in(folder: Path) -> list[Path]:
 def _move(names: Iterable[Path], source: Path, target: Path) -> None:
     for name in names:
         os.renames(source / name, target / name)
-
-
-def _remove_folder(folder: Path) -> None:
-    if sys.platform == "win32":  # it does not delete a read-only file
-        for file in folder.rglob("*"):
-            with contextlib.suppress(OSError):
-                if not file.is_symlink():
-                    file.chmod(stat.S_IWRITE)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish_folder(stage: Path, folder: Path, obsolete: Iterable[Path], key_name: str) -> None:

@@ -47,9 +47,7 @@ def _match(model: nn.Module, checkpoint: Checkpoint) -> Fit:
         is_dense = key_of(path, slot.name) in checkpoint.state
         is_float = is_dense or key_of(path, SparseWeight.keys_for(slot.name)[0]) in checkpoint.state
         if (slot.is_sparse and is_dense) or (slot.is_quantized and is_float):
-            there, here = (
-                ("dense", "sparse") if slot.is_sparse else ("float", slot.converted.format)
-            )
+            there, here = ("dense", "sparse") if slot.is_sparse else ("float", slot.format.format)
             raise CheckpointError(
                 f"layer {slot.label(path)!r} is {there} in the {medium} and {here} in the "
                 "model. Load into a freshly built dense model, or call sl.densify(model) first."
@@ -167,7 +165,7 @@ def _check_tensor(key: str, own: object, saved: object, *, resizable: bool) -> N
         raise CheckpointError(
             f"expected {key} of shape {tuple(own.shape)}, got {tuple(saved.shape)}. {_OTHER_MODEL}"
         )
-    if _family(own.dtype) != _family(saved.dtype):
+    if len({(each.is_floating_point(), each.is_complex()) for each in (own, saved)}) > 1:
         raise CheckpointError(f"expected {key} to be like {own.dtype}, got {saved.dtype}.")
     is_plain = all(
         type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided
@@ -198,10 +196,6 @@ def holds_already(own: Tensor, saved: Tensor) -> bool:
     return is_view and own.shape == saved.shape and torch.equal(own, saved.to(own))
 
 
-def _family(dtype: torch.dtype) -> tuple[bool, bool]:
-    return dtype.is_floating_point, dtype.is_complex
-
-
 def _check_ties(
     receivers: Mapping[str, Any], slots: Mapping[str, Slot], checkpoint: Checkpoint
 ) -> None:
@@ -217,10 +211,8 @@ def _check_ties(
     first_names: dict[int, str] = {}
     for name in (name for name in slots if not checkpoint.weights[name].format.is_quantized):
         first = first_names.setdefault(id(slots[name].parameter), name)
-        saved = [checkpoint.weights[each].pattern for each in (first, name)]
-        if saved[0] != saved[1] and saved != [
-            intact_pattern(slots[each]) for each in (first, name)
-        ]:
+        saved, both = [checkpoint.weights[each].pattern for each in (first, name)], (first, name)
+        if saved[0] != saved[1] and saved != [intact_pattern(slots[each]) for each in both]:
             raise CheckpointError(
                 f"layers {first!r} and {name!r} share their values in the model, so they cannot "
                 "take the saved patterns. Build the model without tying them."

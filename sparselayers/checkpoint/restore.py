@@ -58,11 +58,11 @@ def _rehearse(model: nn.Module, checkpoint: Checkpoint) -> None:
             if isinstance(held, Tensor) and not held.is_leaf:  # torch refuses to copy these
                 copies[id(held)] = held.detach().clone()
     try:
-        understudy = copy.deepcopy(model, copies)
+        copied = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError):
         return  # such a model has no way back, and refusing it would help nobody
     try:
-        for step in _steps(understudy, check_fit(understudy, checkpoint), checkpoint):
+        for step in _steps(copied, check_fit(copied, checkpoint), checkpoint):
             step()
     except Exception as error:
         raise CheckpointError(f"{checkpoint.source} does not fit the model: {error}") from error
@@ -81,11 +81,8 @@ def _conversion(model: nn.Module, fit: Fit, checkpoint: Checkpoint) -> list[Step
     holdings: dict[Slot, Holding] = {}
     for names in holders.values():
         slot, name = next(iter(names.items()))
-        saved, source, tied = (
-            checkpoint.weights[name],
-            fit.sources.get(name),
-            tied_to(slot, fit.ties),
-        )
+        saved, source = checkpoint.weights[name], fit.sources.get(name)
+        tied = tied_to(slot, fit.ties)
         holdings |= packed(list(names), saved.format, saved.quantized(), tied, source, saved.dtype)
     return [*steps_to_quantize(holdings), lambda: _make_sparse(model, fit, checkpoint)]
 

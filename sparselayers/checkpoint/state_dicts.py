@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,16 +27,11 @@ _WRAPPER_PREFIX = "module."  # of DDP and DataParallel
 _Form = type[Weight] | None  # None is dense
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     """A weight under one of its module's names."""
 
     path: str
     slot: Slot
-
-    @property
-    def form(self) -> _Form:
-        return type(self.slot.converted) if self.slot.converted else None
 
     @property
     def own_keys(self) -> list[str]:
@@ -125,7 +120,7 @@ class StateReader:
                 alike = [place.keys(form) for place in holders if self._forms[place] is form]
                 for keys in zip(*alike, strict=False):
                     self._share(keys, keys)
-        converted = (place for place, form in self._forms.items() if form is not place.form)
+        converted = (place for place, form in self._forms.items() if form is not place.slot.format)
         replaced = {key for place in converted for key in place.own_keys}
         names: dict[int, list[str]] = defaultdict(list)
         for key, each in self._live.items():
@@ -141,25 +136,12 @@ class StateReader:
     def _checkpoint(self, state: dict[str, Any], forms: Mapping[_Place, _Form]) -> Checkpoint:
         weights = {}
         for holders in self._holders.values():
-            first: SavedWeight | None = None  # holders with equal buffers go on sharing them
-            buffers: list[Tensor] = []
-            for place, form in ((each, forms.get(each)) for each in holders):
-                if form is None:
-                    continue
-                if form.is_quantized:
-                    own = self._tensors(
-                        place, place.keys(form)[1:], why_not_format(place.slot, form)
-                    )
-                    if first is None or not _are_equal(buffers, own):
-                        first, buffers = self._saved(place, form), own
-                    saved = replace(
-                        first, path=place.path, weight=place.slot.name, copy_of=self._source(place)
-                    )
-                    for key in place.keys(form):
-                        state.pop(key, None)
-                else:
-                    saved = self._saved(place, form)
+            alike: list[tuple[list[Tensor], SavedWeight]] = []
+            for place in (place for place in holders if forms.get(place)):
+                saved = self._saved(place, forms[place], alike)
                 weights[saved.label] = saved
+                for key in place.keys(saved.format) if saved.format.is_quantized else ():
+                    state.pop(key, None)
         return Checkpoint(state, weights, SOURCE, medium="state dict")
 
     def _tensors(self, place: _Place, keys: list[str], why_not: str | None) -> list[Tensor]:
@@ -177,16 +159,21 @@ class StateReader:
                 raise place.error(f"expected {key} to be an ordinary tensor.")
         return [self._state[key].detach() for key in keys]
 
-    def _saved(self, place: _Place, form: type[Weight]) -> SavedWeight:
+    def _saved(self, place: _Place, form: Any, alike: Any = None) -> SavedWeight:
+        """Quantised holders with equal buffers go on sharing them. `alike` has the earlier ones."""
         slot, keys = place.slot, place.keys(form)
         tensors = self._tensors(place, keys[form.is_quantized :], why_not_format(slot, form))
-        if form.is_quantized:  # accelerate takes all empty tensors for one, and keeps the first
-            placeholder = self._state.get(keys[0])
-            tensors.insert(0, placeholder if isinstance(placeholder, Tensor) else slot.parameter)
         try:
-            return SavedWeight.of(slot, place.path, form, tensors)
+            if not form.is_quantized:
+                return SavedWeight.of(slot, place.path, form, tensors)
+            if not (alike and _are_equal(alike[-1][0], tensors)):
+                # accelerate takes all empty tensors for one, and keeps only the first.
+                like = self._state.get(keys[0])
+                like = like if isinstance(like, Tensor) else slot.parameter
+                alike.append((tensors, SavedWeight.of(slot, place.path, form, [like, *tensors])))
         except (TypeError, ValueError) as error:
             raise place.error(error) from None
+        return replace(alike[-1][1], path=place.path, weight=slot.name, copy_of=self._source(place))
 
     def _source(self, place: _Place) -> str | None:
         """The stock key of the float weight that a quantised one was tied to."""
@@ -228,7 +215,8 @@ class StateReader:
 
 def _is_due(place: _Place, saved: _Form) -> bool:
     """Loading makes a dense weight sparse and any weight quantised, and never the reverse."""
-    return saved is not None and saved is not place.form and (saved.is_quantized or not place.form)
+    own = place.slot.format
+    return saved is not None and saved is not own and (saved.is_quantized or own is None)
 
 
 def may_convert(state: Mapping[str, Any]) -> bool:
@@ -255,15 +243,12 @@ def _without_wrappers(
                     f"expected a model's state dict, got a checkpoint with one under {key!r}. "
                     "Pass that entry."
                 )
-    if _all_start_wrapped(plain) and not _all_start_wrapped(live):
+    is_wrapped = [all(key.startswith(_WRAPPER_PREFIX) for key in each) for each in (plain, live)]
+    if is_wrapped == [True, False]:
         plain = {key.removeprefix(_WRAPPER_PREFIX): each for key, each in plain.items()}
         inner = {path: f"{path}.".removeprefix(_WRAPPER_PREFIX)[:-1] for path in metadata}
         metadata = {inner[path]: each for path, each in metadata.items()}
     return plain, metadata
-
-
-def _all_start_wrapped(state: Mapping[str, Any]) -> bool:
-    return all(key.startswith(_WRAPPER_PREFIX) for key in state)
 
 
 def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -13,7 +13,7 @@ from sparselayers.checkpoint.encoding import VERSIONS
 from sparselayers.checkpoint.files import staging_folder
 from sparselayers.cli.console import CommandError, say
 from sparselayers.inference.quantization import quantize
-from sparselayers.pruning.sizes import LargerThanDense
+from sparselayers.pruning.report import LargerThanDense
 from sparselayers.recipe import Recipe, as_recipe
 
 DTYPES = ("float32", "bfloat16", "float16")

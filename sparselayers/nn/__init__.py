@@ -1,7 +1,7 @@
 """Layers whose weights are sparse."""
 
 from sparselayers.nn.formats import int8  # noqa: F401  (it registers a format)
-from sparselayers.nn.layers import experts, transformers_conv1d  # noqa: F401  (they register kinds)
+from sparselayers.nn.layers import experts  # noqa: F401  (it registers a kind)
 from sparselayers.nn.layers.attention import SparseMultiheadAttention
 from sparselayers.nn.layers.bmm import SparseBmm
 from sparselayers.nn.layers.convolution import SparseConv1d, SparseConv2d, SparseConv3d

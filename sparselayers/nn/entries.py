@@ -41,10 +41,10 @@ class Entries:
         """The number of each row's first largest entry, for the rows that have any."""
         values, (rows, cols) = comparable(self.values), self.shape
         row_numbers = torch.arange(rows, device=values.device)
+        if self.pattern is None and not cols:
+            return row_numbers[:0]
         if self.pattern is None:
-            return (
-                values.view(rows, cols).argmax(1) + row_numbers * cols if cols else row_numbers[:0]
-            )
+            return values.view(rows, cols).argmax(1) + row_numbers * cols
         row_of = repeated(row_numbers, self.pattern.crow_indices.diff(), len(values))
         largest = values.new_full((rows,), -math.inf).scatter_reduce_(0, row_of, values, "amax")
         best = indices_of(values == largest[row_of])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from typing import Any, NoReturn
 
@@ -21,20 +22,16 @@ from sparselayers.functional.attention import multi_head_attention_forward
 from sparselayers.nn.formats.quantized import FROZEN
 from sparselayers.nn.slot import Slot
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_METADATA = _names(
+_METADATA_NAMES = (
     "shape dtype device layout ndim dim size numel nelement element_size itemsize __len__ __hash__ "
     "is_floating_point is_complex is_cpu is_cuda is_meta is_mps is_xpu is_sparse is_nested "
     "is_quantized is_contiguous get_device"
 )
-_FACTORIES = _names("new new_empty new_full new_ones new_tensor new_zeros")
-_CASTS = _names("to type_as float double half bfloat16 cpu cuda contiguous")
-_OPERATORS_IN_PLACE = frozenset(
-    f"__i{name}__" for name in _names("add sub mul div truediv floordiv mod pow and or xor")
+_METADATA = set(_METADATA_NAMES.split())
+_FACTORIES = {"new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
+_CASTS = {"to", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous"}
+_IN_PLACE = re.compile(
+    r"(.*[^_])?_|__(set|setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor))__"
 )
 _READ_ONLY = (
     "a sparse layer's .weight is read-only: it is not stored, so the change would be lost. "
@@ -121,7 +118,11 @@ class LazyWeight(Tensor):
 def _without_reading(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result if it does not depend on the weight's entries, or else None."""
     if name in _CASTS or (name in _FACTORIES and not _has_weight((args[1:], kwargs))):
-        empty_args, empty_kwargs = tree_map_only(LazyWeight, _empty_like, (args, kwargs))
+        empty_args, empty_kwargs = tree_map_only(
+            LazyWeight,
+            lambda each: torch.empty(0, dtype=each.dtype, device=each.device),
+            (args, kwargs),
+        )
         result = func(*empty_args, **empty_kwargs)
         if name in _FACTORIES or not isinstance(args[0], LazyWeight):
             return result
@@ -134,10 +135,6 @@ def _without_reading(name: str, func: Any, args: Any, kwargs: dict[str, Any]) ->
         is_trained = slot.is_sparse and slot.sparse.values_in(slot.module).requires_grad
         return is_trained and not weight._is_detached
     return LazyWeight(weight._slot, is_detached=True) if name in ("data", "detach") else None
-
-
-def _empty_like(weight: LazyWeight) -> Tensor:
-    return torch.empty(0, dtype=weight.dtype, device=weight.device)
 
 
 def _sparse_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -156,12 +153,7 @@ def _sparse_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
 
 
 def _written_weight(name: str, args: Any, kwargs: dict[str, Any]) -> LazyWeight | None:
-    in_place = (
-        name in ("__set__", "__setitem__", "register_hook")
-        or name in _OPERATORS_IN_PLACE
-        or (name.endswith("_") and not name.endswith("__"))
-        or kwargs.get("inplace") is True
-    )
+    in_place = _IN_PLACE.fullmatch(name) or name == "register_hook" or kwargs.get("inplace") is True
     # torch.nn.init passes its tensor by keyword.
     target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
     return next((leaf for leaf in tree_leaves(target) if isinstance(leaf, LazyWeight)), None)

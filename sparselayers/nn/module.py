@@ -12,15 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.interop.stacking import unstacked
-from sparselayers.core.matrix import SparseMatrix
-from sparselayers.core.pattern import (
-    SparsityPattern,
-    trusted_pattern,
-    verify,
-)
-from sparselayers.core.positions import random_pattern
-from sparselayers.core.validation import as_matrix_shape, check_value_dtype, nnz_for
-from sparselayers.nn.conversion import convert, events
+from sparselayers.core.pattern import SparsityPattern, verify
+from sparselayers.nn.conversion import convert
 from sparselayers.nn.conversion.change import install, register_quantized
 from sparselayers.nn.conversion.kinds import STOCK_CLASS
 from sparselayers.nn.formats.quantized import FROZEN
@@ -34,6 +27,7 @@ _Module = TypeVar("_Module", bound="SparseModule")
 # Called with the input, the output and the part of each product, or with None and the dense matrix
 # where a parent reads that instead. The part is None for the whole matrix. It returns the output.
 Observer = Callable[[Tensor | None, Tensor, int | None], Tensor]
+_TRANSIENT = ("_observers", "_from_pattern")  # the attributes that a copy leaves out
 
 
 class SparseModule(nn.Module):
@@ -46,9 +40,7 @@ class SparseModule(nn.Module):
     """
 
     _sparse_weights: Mapping[str, Any] = {}  # of one format; the others are dense
-    _draw = staticmethod(random_pattern)
     _observers: Mapping[str, tuple[Observer, ...]] = {}
-    _caches: Sequence[str] = ()  # the attributes that `_pattern_changed` sets
 
     @classmethod
     def from_dense(cls: type[_Module], source: nn.Module, sparsity: float | None = None) -> _Module:
@@ -99,11 +91,9 @@ class SparseModule(nn.Module):
         observer = functools.partial(self._observed, name, input, part=part)
         return weight.linear(self, input, bias, part, observer)
 
-    def _parts_of(
-        self, weight: SparseWeight, pattern: SparsityPattern
-    ) -> Sequence[SparsityPattern]:
+    def _parts_of(self, pattern: SparsityPattern, parts: int) -> Sequence[SparsityPattern]:
         """The equal runs of rows of a real pattern."""
-        return unstacked(pattern, weight.layout.parts)
+        return unstacked(pattern, parts)
 
     def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
         """What computes `function(input, weight, ...)` in its format, given all but the weight."""
@@ -119,10 +109,6 @@ class SparseModule(nn.Module):
             output = observer(input, output, part)
         return output
 
-    def _matrix(self, name: str = "weight") -> SparseMatrix:
-        weight = self._sparse_weights[name]
-        return SparseMatrix(weight.pattern_in(self), weight.values_in(self))
-
     def _dense(self, name: str) -> Tensor:
         weight = self._sparse_weights[name]
         return self._observed(name, None, weight.matrix_in(self)).view(weight.layout.shape)
@@ -130,40 +116,8 @@ class SparseModule(nn.Module):
     def _stock_weight(self, name: str) -> Tensor:
         return self._sparse_weights[name].layout.as_stock(self._dense(name))
 
-    @staticmethod
-    def _empty_like(pattern: Any, device: Any, dtype: torch.dtype | None) -> Tensor:
-        """A tensor of the device and dtype that a constructor's arguments ask for."""
-        if device is None and isinstance(pattern, SparsityPattern) and pattern.device.type != "cpu":
-            device = pattern.device
-        like = torch.empty(0, device=device, dtype=dtype)
-        check_value_dtype("dtype", like.dtype)
-        return like
-
-    def _first_pattern(
-        self, shape: tuple[int, int], sparsity: float, pattern: Any, like: Tensor
-    ) -> SparsityPattern:
-        shape = as_matrix_shape(shape)
-        if pattern is None:
-            return self._draw(shape, nnz_for(math.prod(shape), sparsity), like.device)
-        if not isinstance(pattern, SparsityPattern):
-            raise TypeError(f"expected a SparsityPattern, got {type(pattern).__name__}.")
-        if pattern.shape != shape:
-            raise ValueError(f"expected a pattern of shape {shape}, got {pattern.shape}.")
-        # Buffers get written to, by DDP for one, so each weight has its own.
-        verify(pattern := pattern.to(like.device))
-        return trusted_pattern(pattern.crow_indices, pattern.col_indices, shape)
-
-    def _reset_pattern(self, name: str) -> float:
-        """Draw a pattern if the weight has none. Gives 1 / √(a row's mean number of inputs)."""
-        slot = Slot(self, name)
-        col, shape = getattr(self, slot.sparse.keys[2]), slot.layout.matrix_shape
-        if slot.sparse.is_unset_in(self):
-            install(slot, self._draw(shape, len(col), col.device))
-        events.announce(events.before_reset, slot)
-        return 1 / math.sqrt(max(len(col) / max(shape[0], 1), 1))
-
     def _pattern_changed(self, name: str) -> None:
-        """For a layer that keeps something made from a pattern."""
+        """For a layer that keeps something made from a pattern, as `_from_pattern`."""
 
     def __getattr__(self, name: str) -> Any:
         """Each weight can be read under its stock name."""
@@ -230,9 +184,7 @@ class SparseModule(nn.Module):
         self._verify()
         weights = {name: weight.to_plain() for name, weight in self._sparse_weights.items()}
         state = {**super().__getstate__(), "_sparse_weights": weights}
-        return {
-            key: each for key, each in state.items() if key not in ("_observers", *self._caches)
-        }
+        return {key: each for key, each in state.items() if key not in _TRANSIENT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)

@@ -29,6 +29,10 @@ class Slot(NamedTuple):
         return weights_of(self.module).get(self.name)
 
     @property
+    def format(self) -> Any:
+        return type(self.converted) if self.converted else None
+
+    @property
     def is_sparse(self) -> bool:
         """Whether it has a pattern and float values. A quantised weight has neither."""
         return isinstance(self.converted, SparseWeight)
@@ -84,7 +88,8 @@ class Slot(NamedTuple):
     @property
     def is_sharded(self) -> bool:
         # After a forward, FSDP2 may leave whole values in place of the shard.
-        return hasattr(self.parameter, "device_mesh") or is_fsdp_managed(self.module)
+        is_managed = hasattr(self.module, "_is_fsdp_managed_module")
+        return is_managed or hasattr(self.parameter, "device_mesh")
 
     def stock_tensor(self) -> Any:
         """The dense tensor that the next forward would use. It requires grad if it is trained."""
@@ -104,10 +109,6 @@ class Slot(NamedTuple):
         modules = (self.converted.holders or ()) if self.converted else ()
         slots = [Slot(module, name) for module in modules for name in weights_of(module)]
         return [self, *(s for s in slots if s != self and s.parameter is self.parameter)]
-
-
-def is_fsdp_managed(module: nn.Module) -> bool:
-    return hasattr(module, "_is_fsdp_managed_module")
 
 
 def slots_of(module: nn.Module) -> list[Slot]:

@@ -22,11 +22,10 @@ from sparselayers.nn.entries import largest_in
 from sparselayers.pruning.calibration import as_batches
 from sparselayers.pruning.fidelity.held_out import Split, hold_out
 from sparselayers.pruning.methods import GROWTHS, METHODS
-from sparselayers.pruning.report import Report, summary
+from sparselayers.pruning.report import Report, summary, warn_if_larger
 from sparselayers.pruning.selection import targets
 from sparselayers.pruning.selection.masks import Masks, read_masks
 from sparselayers.pruning.selection.targets import Selection
-from sparselayers.pruning.sizes import warn_if_larger
 from sparselayers.pruning.updates import Goal, Update
 from sparselayers.recipe import RecipeLike, as_recipe
 

@@ -1,21 +1,24 @@
-"""What in a model is sparse, and what pruning had to leave alone."""
+"""What in a model is sparse, what pruning had to leave alone, and how large it is."""
 
 from __future__ import annotations
 
 import io
 import math
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparselayers.nn.conversion.convert import SKIP_NOTE, check_is_module
-from sparselayers.nn.slot import Slot, converted_slots, is_converted, quantized_slots
+from sparselayers.nn.slot import Slot, converted_slots, is_converted, quantized_slots, sparse_slots
 from sparselayers.pruning.fidelity.scores import Fidelity
 from sparselayers.pruning.selection.targets import unwrapped
 
 _UNASKED = "no rule took it"
+_INDEX_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Report:
     Attributes:
         layers: The `type`, `shape`, `nnz` and `sparsity` of each sparse weight, by module name.
         skipped: Why other modules were left dense, by name.
+        dense: The `name`, `numel` and `reason` of each weight that is not sparse.
         nnz, numel, sparsity: Totals over the sparse layers.
         parameters, dense_parameters: What the whole model stores, and what its dense form would.
         removed: The share of the whole model's parameters that is gone.
@@ -58,6 +62,7 @@ class Report:
         fidelity: How well the outputs for held-out calibration data match those before pruning,
             at most 1. It is None without such data.
         metric: What the fidelity is, such as "equal top answers".
+        held_out: Both of those, or a text that says why they were not measured.
 
     Example:
         >>> import torch, sparselayers as sl
@@ -72,7 +77,7 @@ class Report:
     dense: Sequence[DenseWeight] = ()
     bytes: int = 0
     dense_bytes: int = 0
-    held_out: Fidelity | str | None = None  # a text says why there is no fidelity
+    held_out: Fidelity | str | None = None
 
     @property
     def fidelity(self) -> float | None:
@@ -102,6 +107,18 @@ class Report:
     def removed(self) -> float:
         return 1 - self.parameters / self.dense_parameters if self.dense_parameters else 0.0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        def made(cls: type, each: Any) -> Any:
+            return cls(**each) if isinstance(each, dict) else each
+
+        layers = {name: made(LayerReport, each) for name, each in state["layers"].items()}
+        dense = tuple(made(DenseWeight, each) for each in state.get("dense", ()))
+        held_out = made(Fidelity, state.get("held_out"))
+        vars(self).update(state, layers=layers, dense=dense, held_out=held_out)
+
     def __repr__(self) -> str:
         from rich import filesize
 
@@ -130,12 +147,8 @@ class Report:
         for reason in sorted(groups, key=lambda each: -sizes[each]):
             first, *rest = (weight.name for weight in groups[reason])
             names = f"{first} and {len(rest)} more" if rest else first
-            share = (
-                f" ({sizes[reason] / self.dense_parameters:.1%} of the model)"
-                if sizes[reason]
-                else ""
-            )
-            lines.append(f"Left dense: {names}{share}: {reason}.")
+            share = sizes[reason] and f" ({sizes[reason] / self.dense_parameters:.1%} of the model)"
+            lines.append(f"Left dense: {names}{share or ''}: {reason}.")
         return lines
 
     def _table(self) -> str:
@@ -204,10 +217,10 @@ def summary(model: nn.Module) -> Report:
             cls = type(slot.module).__name__
             layers[name] = LayerReport(cls, shape, nnz, math.prod(shape), tied, slot.is_quantized)
     dense = (*_dense_weights(model, skipped, copies), *unpruned)
-    return Report(layers, skipped, stored, dense, *memory_of(model))
+    return Report(layers, skipped, stored, dense, *_memory_of(model))
 
 
-def memory_of(model: nn.Module) -> tuple[int, int]:
+def _memory_of(model: nn.Module) -> tuple[int, int]:
     """The bytes of the model's parameters and buffers, and those of its dense float form."""
     tensors = {id(t): t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)}
     sizes = {key: each.numel() * each.element_size() for key, each in tensors.items()}
@@ -259,3 +272,40 @@ def _dense_weights(
 
 def _shown(name: str) -> str:
     return name or "(the model)"
+
+
+class LargerThanDense(UserWarning):
+    """A class of its own, so that a command that goes on to quantise can leave it out."""
+
+
+def warn_if_larger(model: nn.Module, final: Mapping[Slot, float] | None = None) -> None:
+    """`final` has the sparsity that weights are yet to reach, so that a run is warned early."""
+    slots = {id(slot.parameter): slot for _, slot in sparse_slots(model)}
+    sparsities = {id(slot.parameter): sparsity for slot, sparsity in (final or {}).items()}
+    size, dense_size = _memory_of(model)
+    file_growth, slack = 0.0, 0
+    for key, slot in slots.items():
+        (rows, cols), values = slot.layout.matrix_shape, slot.parameter
+        left = min(values.numel(), round(rows * cols * (1 - sparsities.get(key, 0))))
+        size -= (values.numel() - left) * (values.itemsize + _INDEX_BYTES)
+        # float32 at 50% breaks even, but for the row offsets and a rounded count.
+        slack += (rows + 1) * _INDEX_BYTES + values.itemsize + _INDEX_BYTES
+        # A file has a bit for each position, unless all are kept.
+        gone = rows * cols - left
+        file_growth += (math.ceil(rows * cols / 8) if gone else 0) - gone * values.itemsize
+    if size <= dense_size + slack:
+        return
+    from rich import filesize  # imported late, as in the report
+
+    width = min(slot.parameter.itemsize for slot in slots.values())
+    quantizing = ", or drop the indices for inference with sl.quantize(model) or --quantize"
+    warnings.warn(
+        f"pruning leaves the model {size / dense_size - 1:.1%} larger than the dense one in memory "
+        f"({filesize.decimal(size)} against {filesize.decimal(dense_size)})"
+        f"{', and larger on file too' if file_growth > 0 else ''}. A sparse layer holds a "
+        f"{_INDEX_BYTES}-byte index for each weight, so in this dtype it is smaller only above "
+        f"{_INDEX_BYTES / (width + _INDEX_BYTES):.0%} sparsity. Prune further"
+        f"{quantizing if any(slot.kind.generic_layer for slot in slots.values()) else ''}.",
+        LargerThanDense,
+        stacklevel=3,
+    )

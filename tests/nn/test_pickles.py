@@ -44,5 +44,7 @@ def test_a_head_that_is_a_copy_of_its_table():
 def test_other_objects():
     layer = sl.SparseLinear(16, 16, sparsity=0.5)
     pruner = sl.Pruner(layer, {"sparsity": 0.9, "schedule": {"end": 4, "every": 1}}, None)
-    for each in (layer.pattern, sl.as_sparse(torch.eye(3).to_sparse()), pruner):
+    report = sl.sparsify(torch.nn.Linear(16, 16), 0.9, calibration=torch.randn(200, 16))
+    assert pickle.loads(pickle.dumps(report)) == report
+    for each in (layer.pattern, sl.as_sparse(torch.eye(3).to_sparse()), pruner, report):
         assert_public(each)

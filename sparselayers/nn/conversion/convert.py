@@ -44,7 +44,7 @@ def densify(model: _Model, *, optimizer: Optimizer | None = None) -> _Model:
     optimizers, slots, quantized, left = as_optimizers(optimizer), [], [], []
     for path, slot in converted_slots(model):
         if slot.is_quantized:
-            if reason := why_not_format(slot, type(slot.converted)):
+            if reason := why_not_format(slot, slot.format):
                 raise RuntimeError(f"cannot densify {slot.label(path)!r}: {reason}.")
             quantized.append(slot)
         elif all(has_stock_class(holder) for holder in slot.holders()):

@@ -167,7 +167,7 @@ class SparseWeight(Weight):
     ) -> Tensor:
         pattern, values = self.pattern_in(module), self.values_in(module)
         if part is not None:
-            patterns = module._parts_of(self, pattern)
+            patterns = module._parts_of(pattern, self.layout.parts)
             pattern, start = patterns[part], sum([each.nnz for each in patterns[:part]])
             values = values[start : start + pattern.nnz]
         return linear_of(input, pattern, values, bias, None, self.backend, observer)

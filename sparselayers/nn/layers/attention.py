@@ -14,8 +14,8 @@ from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
 from sparselayers.core.torch_compat import is_exporting
 from sparselayers.functional.attention import Attention
 from sparselayers.nn.conversion.kinds import Kind, register_kind
-from sparselayers.nn.formats.weight import Layout, SparseWeight
-from sparselayers.nn.layers.composite import CompositeLayer, Patterns
+from sparselayers.nn.formats.weight import Layout
+from sparselayers.nn.layers.layer import CompositeLayer, Patterns
 
 _PACKED, _SEPARATE = "in_proj_weight", ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -31,16 +31,7 @@ class SparseMultiheadAttention(CompositeLayer):
     torch.Size([5, 2, 32])
     """
 
-    embed_dim: int
-    kdim: int
-    vdim: int
-    num_heads: int
-    dropout: float
-    batch_first: bool
-    add_zero_attn: bool
-    out_proj: Any
-    _parts: Sequence[SparsityPattern] = ()  # those of the packed weight, for compiled code
-    _caches = ("_parts",)
+    _from_pattern: Sequence[SparsityPattern] = ()  # the packed weight's parts, for compiled code
 
     def __init__(
         self,
@@ -60,9 +51,8 @@ class SparseMultiheadAttention(CompositeLayer):
         pattern: Patterns = None,
     ) -> None:
         options = (dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first)
-        self._start_as(nn.MultiheadAttention(embed_dim, num_heads, *options, device="meta"))
-        self._start_sparse(sparsity, pattern, device, dtype)
-        self.reset_parameters()
+        stock = nn.MultiheadAttention(embed_dim, num_heads, *options, device="meta")
+        self._start_as(stock, sparsity, pattern, device, dtype)
 
     def forward(
         self,
@@ -77,7 +67,7 @@ class SparseMultiheadAttention(CompositeLayer):
     ) -> tuple[Tensor, Tensor | None]:
         attention = Attention(
             (self.embed_dim, self.kdim, self.vdim),
-            self._stored(_weight_names(self)[0]).dtype,
+            self._stored(AttentionKind.weight_names(self)[0]).dtype,
             self.num_heads,
             self.batch_first,
             self.bias_k,
@@ -94,7 +84,7 @@ class SparseMultiheadAttention(CompositeLayer):
 
     def reset_parameters(self) -> None:
         """Draw values as torch does, but larger by as much as a row has fewer inputs."""
-        for name in _weight_names(self):
+        for name in AttentionKind.weight_names(self):
             if name in self._sparse_weights:
                 rows, cols = self._sparse_weights[name].layout.shape
                 bound = self._reset_pattern(name) * math.sqrt(6 * cols / (rows + cols))
@@ -116,7 +106,7 @@ class SparseMultiheadAttention(CompositeLayer):
         return f"{sizes}, {super().extra_repr()}"
 
     def _project(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        bias, names = self.in_proj_bias, _weight_names(self)
+        bias, names = self.in_proj_bias, AttentionKind.weight_names(self)
         if len(names) == 1 and inputs[0] is inputs[1] and inputs[1] is inputs[2]:
             return self._product(_PACKED, inputs[0], bias).chunk(3, -1)
         biases = (None,) * 3 if bias is None else bias.chunk(3)
@@ -135,24 +125,18 @@ class SparseMultiheadAttention(CompositeLayer):
         if not torch.compiler.is_dynamo_compiling() or is_exporting():
             return not is_stand_in(pattern)
         own = self._sparse_weights[_PACKED].pattern
-        return len(self._parts) > 0 and own is not None and own.col_indices is pattern.col_indices
+        is_own = own is not None and own.col_indices is pattern.col_indices
+        return is_own and len(self._from_pattern) > 0
 
-    def _parts_of(
-        self, weight: SparseWeight, pattern: SparsityPattern
-    ) -> Sequence[SparsityPattern]:
+    def _parts_of(self, pattern: SparsityPattern, parts: int) -> Sequence[SparsityPattern]:
         if not torch.compiler.is_dynamo_compiling():
-            return super()._parts_of(weight, pattern)
-        return [stand_in(part.crow_indices, part.col_indices, part.shape) for part in self._parts]
+            return super()._parts_of(pattern, parts)
+        return [stand_in(p.crow_indices, p.col_indices, p.shape) for p in self._from_pattern]
 
     def _pattern_changed(self, name: str) -> None:
         if name == _PACKED:
             pattern = self._sparse_weights[name].pattern_in(self)
-            self._parts = () if is_stand_in(pattern) else unstacked(pattern, 3)
-
-
-def _weight_names(module: Any) -> Sequence[str]:
-    is_packed = module.kdim == module.embed_dim and module.vdim == module.embed_dim
-    return (_PACKED,) if is_packed else _SEPARATE
+            self._from_pattern = () if is_stand_in(pattern) else unstacked(pattern, 3)
 
 
 @register_kind
@@ -160,13 +144,14 @@ class AttentionKind(Kind):
     name, rule_type = "attention", "Attention"
     layer, stock = SparseMultiheadAttention, nn.MultiheadAttention
 
-    def weight_names(self, module: Any) -> Sequence[str]:
-        return _weight_names(module)
+    @staticmethod
+    def weight_names(module: Any) -> Sequence[str]:
+        is_packed = module.kdim == module.embed_dim and module.vdim == module.embed_dim
+        return (_PACKED,) if is_packed else _SEPARATE
 
     def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
-        return Layout(
-            stock_shape, self.matrix_shape(stock_shape), parts=3 if name == _PACKED else 1
-        )
+        parts = 3 if name == _PACKED else 1
+        return Layout(stock_shape, self.matrix_shape(stock_shape), parts=parts)
 
     def settings(self, module: Any) -> dict[str, Any]:
         same = ("embed_dim", "num_heads", "dropout", "add_zero_attn", "kdim", "vdim", "batch_first")
@@ -180,4 +165,4 @@ class AttentionKind(Kind):
     def to_stock(self, attributes: dict[str, Any]) -> None:
         sizes = {attributes[name] for name in ("embed_dim", "kdim", "vdim")}
         attributes["_qkv_same_embed_dim"] = len(sizes) == 1
-        attributes.pop("_parts", None)
+        attributes.pop("_from_pattern", None)

@@ -34,8 +34,7 @@ class SparseBmm(SparseLayer):
     """
 
     _sizes = ("batch", "rows", "cols")
-    _blocks: SparsityPattern | None = None  # `pattern` along a diagonal, for compiled CPU code
-    _caches = ("_blocks",)
+    _from_pattern: SparsityPattern | None = None  # its blocks on a diagonal, for compiled CPU code
 
     def __init__(
         self,
@@ -101,7 +100,7 @@ class SparseBmm(SparseLayer):
         return self._observed(name, input, output)
 
     def _diagonal(self) -> SparsityPattern:
-        own, blocks = self._sparse_weights["weight"].pattern, self._blocks
+        own, blocks = self._sparse_weights["weight"].pattern, self._from_pattern
         is_compiled = torch.compiler.is_dynamo_compiling()
         if is_compiled and own and blocks and own.col_indices is self.col_indices:
             # Indices computed inside the graph would be checked and planned anew at each call.
@@ -111,7 +110,7 @@ class SparseBmm(SparseLayer):
     def _pattern_changed(self, name: str) -> None:
         pattern = self.pattern
         keeps = pattern.col_indices.is_cpu and not is_stand_in(pattern)
-        self._blocks = block_diagonal(pattern, self.batch) if keeps else None
+        self._from_pattern = block_diagonal(pattern, self.batch) if keeps else None
 
 
 class _DenseBmm(nn.Module):

@@ -204,10 +204,8 @@ class ConvKind(Kind):
 
     def spared(self, model: nn.Module) -> dict[nn.Module, str]:
         own: list[Any] = [module for module in model.modules() if kind_of(module) is self]
-        narrow = (module for module in own if module.in_channels <= 4 * module.groups)
-        return dict.fromkeys(
-            narrow, "`all` spares convolutions with at most four inputs to a group"
-        )
+        reason = "`all` spares convolutions with at most four inputs to a group"
+        return {module: reason for module in own if module.in_channels <= 4 * module.groups}
 
     def input_rows(self, module: Any, input: Tensor) -> Iterable[Tensor]:
         return patches(*_padded(module, input if input.dim() == self.weight_rank else input[None]))
@@ -216,9 +214,8 @@ class ConvKind(Kind):
         return output.movedim(1, -1).reshape(-1, output.shape[1])
 
     def settings(self, module: Any) -> dict[str, Any]:
-        return {name: getattr(module, name) for name in _SETTINGS} | {
-            "bias": module.bias is not None
-        }
+        settings = {name: getattr(module, name) for name in _SETTINGS}
+        return settings | {"bias": module.bias is not None}
 
 
 @register_kind

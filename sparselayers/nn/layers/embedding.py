@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
@@ -18,24 +20,14 @@ from sparselayers.nn.layers.layer import SparseLayer
 from sparselayers.nn.slot import Slot
 
 _Table = TypeVar("_Table", bound="SparseTable")
+_LOOKUPS: dict[Any, Any] = {F.embedding: embedding, F.embedding_bag: embedding_bag}
 
 
-def _why_unsupported(
-    max_norm: float | None = None, scale_grad_by_freq: bool = False, mode: str = "sum"
-) -> str | None:
+def _why_unsupported(max_norm: float | None, scale_grad_by_freq: bool) -> str | None:
     """Which of these options of a stock embedding a sparse table does not offer."""
     if max_norm is not None:
         return f"a sparse table does not support max_norm, which is {max_norm}"
-    if scale_grad_by_freq:
-        return "a sparse table does not support scale_grad_by_freq"
-    if mode not in ("sum", "mean"):
-        return f"a sparse table supports the modes 'sum' and 'mean', not {mode!r}"
-    return None
-
-
-def _require_supported(*options: Any) -> None:
-    if reason := _why_unsupported(*options):
-        raise ValueError(f"{reason}.")
+    return "a sparse table does not support scale_grad_by_freq" if scale_grad_by_freq else None
 
 
 class SparseTable(SparseLayer):
@@ -91,37 +83,21 @@ class SparseTable(SparseLayer):
         return ", ".join([sizes, *shown, super().extra_repr()])
 
     def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
-        products: dict[Any, Callable[..., Tensor]] = {
-            nn.functional.embedding: self._as_stock_embedding,
-            nn.functional.embedding_bag: self._as_stock_bag,
-        }
-        return products.get(function) or super()._sparse_form(name, function)
+        if function not in _LOOKUPS:
+            return super()._sparse_form(name, function)
 
-    def _as_stock_embedding(
-        self,
-        input: Tensor,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> Tensor:
-        _require_supported(max_norm, scale_grad_by_freq)
-        return embedding(input, self._matrix(), padding_idx, sparse_grad=sparse or self.sparse_grad)
+        def look_up(input: Tensor, *arguments: Any, **options: Any) -> Tensor:
+            options = inspect.signature(function).bind(input, None, *arguments, **options).arguments
+            rescaling = options.pop("max_norm", None), options.pop("scale_grad_by_freq", False)
+            if reason := _why_unsupported(*rescaling):
+                raise ValueError(f"{reason}.")
+            sparse_grad = options.pop("sparse", False) or self.sparse_grad
+            options = {
+                key: options[key] for key in options.keys() - {"input", "weight", "norm_type"}
+            }
+            return _LOOKUPS[function](input, self._matrix(), sparse_grad=sparse_grad, **options)
 
-    def _as_stock_bag(
-        self,
-        input: Tensor,
-        offsets: Tensor | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        _require_supported(max_norm, scale_grad_by_freq)
-        sparse_grad = sparse or self.sparse_grad
-        return embedding_bag(input, self._matrix(), offsets, sparse_grad=sparse_grad, **options)
+        return look_up
 
 
 class SparseEmbedding(SparseTable):
@@ -169,24 +145,13 @@ class SparseEmbeddingBag(SparseTable):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_mode(mode)
-        super().__init__(
-            num_embeddings,
-            embedding_dim,
-            padding_idx,
-            sparsity=sparsity,
-            sparse_grad=sparse_grad,
-            pattern=pattern,
-            device=device,
-            dtype=dtype,
-        )
-        self.mode = mode
-        self.include_last_offset = include_last_offset
+        options: Any = {"sparse_grad": sparse_grad, "device": device, "dtype": dtype}
+        sizes = num_embeddings, embedding_dim
+        super().__init__(*sizes, padding_idx, sparsity=sparsity, pattern=pattern, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(
-        self,
-        input: Tensor,
-        offsets: Tensor | None = None,
-        per_sample_weights: Tensor | None = None,
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         return embedding_bag(
             input,
@@ -207,8 +172,9 @@ class EmbeddingKind(Kind):
     stock: ClassVar[type[nn.Module]] = nn.Embedding
 
     def why_not(self, module: Any) -> str | None:
-        mode = module.mode if "mode" in self.layer._options else "sum"
-        return _why_unsupported(module.max_norm, module.scale_grad_by_freq, mode)
+        if "mode" in self.layer._options and module.mode not in ("sum", "mean"):
+            return f"a sparse table supports the modes 'sum' and 'mean', not {module.mode!r}"
+        return _why_unsupported(module.max_norm, module.scale_grad_by_freq)
 
     def settings(self, module: Any) -> dict[str, Any]:
         sizes = dict(zip(self.layer._sizes, Slot(module).layout.shape, strict=True))

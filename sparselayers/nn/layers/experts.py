@@ -18,7 +18,7 @@ from sparselayers.functional.operands import autocast
 from sparselayers.nn.conversion.convert import densify
 from sparselayers.nn.conversion.kinds import Kind, generated_class, kind_of, register_kind
 from sparselayers.nn.formats.weight import Layout, SparseWeight, Weight
-from sparselayers.nn.layers.composite import CompositeLayer
+from sparselayers.nn.layers.layer import CompositeLayer
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import slots_of
 from sparselayers.ops.grouped import Span, grouped_spmm, parts_of, runs_of
@@ -40,7 +40,6 @@ class _Experts(SparseModule):
         The experts and their weights are (tokens, k). An index past the last expert chooses none.
         """
         experts, shares = _routing(hidden_states, [*routing, *named.values()])
-        own: Any = self
         up, down = _weight_names(self)
         count = self._shape_of(up)[0]
         ids, order = experts.reshape(-1).sort(stable=True)
@@ -50,13 +49,12 @@ class _Experts(SparseModule):
         is_idle, ids = ids >= count, ids.clamp(max=count - 1)
         rows = hidden_states.index_select(0, order // experts.shape[1])
         rows = self._projected(up, rows, ids, bounds)
-        rows = own.act_fn(rows) if up == "up_proj" else own._apply_gate(rows)
+        rows = self.act_fn(rows) if up == "up_proj" else self._apply_gate(rows)
         rows = self._projected(down, rows, ids, bounds)
         if getattr(self, "has_post_expert_norm", False):
-            rows = own._apply_post_expert_norm(rows, ids)
-        places = torch.empty_like(order).scatter_(
-            0, order, torch.arange(order.shape[0], device=order.device)
-        )
+            rows = self._apply_post_expert_norm(rows, ids)
+        numbers = torch.arange(order.shape[0], device=order.device)
+        places = torch.empty_like(order).scatter_(0, order, numbers)
         rows = rows.index_select(0, places).view(*experts.shape, rows.shape[1])
         shares = shares.masked_fill(is_idle.index_select(0, places).view(experts.shape), 0)
         return (rows * shares.unsqueeze(2)).sum(1).to(hidden_states.dtype)
@@ -69,7 +67,8 @@ class _Experts(SparseModule):
         return output + getattr(self, f"{name}_bias").index_select(0, ids).to(output.dtype)
 
     def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
-        weight, is_traced = self._sparse_weights.get(name), _is_traced()
+        weight = self._sparse_weights.get(name)
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
         if isinstance(weight, SparseWeight) and (is_traced or is_stand_in(weight.pattern_in(self))):
             return self._traced_product(name, rows, bounds)
         if torch.jit.is_tracing():
@@ -154,10 +153,6 @@ class AllExperts(nn.Module):
         return output + getattr(self, f"{name}_bias").unsqueeze(1) if has_bias else output
 
 
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
-
-
 def _routing(hidden_states: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The experts and their weights, whose names differ from class to class."""
     experts = [tensor for tensor in given if not tensor.is_floating_point()]
@@ -168,9 +163,7 @@ def _routing(hidden_states: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, Te
             f"got the tokens and {[tensor.dtype for tensor in given]}."
         )
     shapes = [tuple(tensor.shape) for tensor in (hidden_states, *experts, *shares)]
-    if any(len(shape) != 2 or shape[0] != shapes[0][0] for shape in shapes) or (
-        shapes[1] != shapes[2]
-    ):
+    if any(len(s) != 2 or s[0] != shapes[0][0] for s in shapes) or shapes[1] != shapes[2]:
         raise ValueError(
             f"expected shapes (tokens, features), (tokens, k) and (tokens, k), got {shapes}."
         )
@@ -262,7 +255,7 @@ def routers(model: nn.Module) -> set[nn.Module]:
             continue
         for name, child in children.items():
             is_named = any(map(_ROUTER_NAME.search, (name, type(child).__name__)))
-            outputs = _output_count(child)
+            outputs = getattr(child, "out_features", None)
             # Any stack of blocks is a list, and any classifier may have as many outputs.
             if child not in banks and (
                 (is_named and (banks or any(outputs == len(each) for each in lists)))
@@ -281,7 +274,3 @@ def _expert_count(bank: nn.Module) -> int | None:
     if isinstance(kind_of(bank), ExpertsKind):
         return slots_of(bank)[0].layout.parts
     return len(bank) if isinstance(bank, nn.ModuleList | nn.ModuleDict) else None
-
-
-def _output_count(module: nn.Module) -> int | None:
-    return getattr(module, "out_features", None)

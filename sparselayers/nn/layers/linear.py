@@ -11,8 +11,9 @@ from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
-from sparselayers.nn.conversion.kinds import Kind, register_kind
+from sparselayers.nn.conversion.kinds import STOCK_CLASS, Kind, register_kind
 from sparselayers.nn.conversion.plain_forward import has_plain_forward
+from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import SparseLayer
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import Slot
@@ -116,3 +117,29 @@ class LinearKind(Kind):
     def to_sparse(self, attributes: dict[str, Any]) -> None:
         rows, cols = attributes["_sparse_weights"]["weight"].layout.shape
         attributes.update(out_features=rows, in_features=cols)
+
+
+@register_kind
+class Conv1DKind(LinearKind):
+    """transformers' Conv1D, as in GPT-2: a linear layer whose weight is (in, out)."""
+
+    def stock_base(self, cls: type) -> type[nn.Module] | None:
+        # By name, since importing transformers takes seconds.
+        own = (base for base in cls.__mro__ if base.__module__.startswith("transformers."))
+        return next((base for base in own if base.__name__ == "Conv1D"), None)
+
+    def takes(self, cls: type) -> bool:
+        return self.stock_base(cls) is not None
+
+    def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
+        inputs, outputs = stock_shape
+        return Layout((outputs, inputs), (outputs, inputs), is_transposed=True)
+
+    def blank(self, module: Any) -> nn.Module:
+        cls: Any = self.stock_base(vars(module).get(STOCK_CLASS, type(module)))
+        settings = self.settings(module)
+        blank: nn.Module = cls(settings["out_features"], settings["in_features"])
+        return blank
+
+    def to_stock(self, attributes: dict[str, Any]) -> None:
+        attributes.update(nf=attributes.pop("out_features"), nx=attributes.pop("in_features"))

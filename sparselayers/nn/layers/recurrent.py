@@ -20,7 +20,7 @@ from sparselayers.core.torch_compat import (
 )
 from sparselayers.functional.operands import check_dense
 from sparselayers.nn.conversion.kinds import Kind, register_kind
-from sparselayers.nn.layers.composite import CompositeLayer, Patterns
+from sparselayers.nn.layers.layer import CompositeLayer, Patterns
 from sparselayers.ops.cells import CELLS
 from sparselayers.ops.recurrence import Results, Weight, recur, unrolled
 
@@ -30,15 +30,6 @@ _SETTINGS = "input_size hidden_size num_layers bias batch_first dropout bidirect
 class RecurrentLayer(CompositeLayer):
     """What SparseLSTM and SparseGRU share. A state is a list here, whatever its length."""
 
-    mode: str
-    input_size: int
-    hidden_size: int
-    num_layers: int
-    bias: bool
-    batch_first: bool
-    dropout: float
-    bidirectional: bool
-    proj_size: int
     _all_weights: list[list[str]]  # the parameters' names, for each layer and direction
     _state_count: ClassVar[int]
 
@@ -196,9 +187,9 @@ def _reordered(state: Sequence[Tensor], order: Tensor | None) -> Sequence[Tensor
 
 
 class SparseLSTM(RecurrentLayer):
-    """nn.LSTM, with its arguments, whose weights are each sparse.
+    """nn.LSTM whose weights are each sparse. It takes the same arguments, `device` and `dtype` too.
 
-    `pattern` may give some of them a pattern, in a dict by name. Others are random at `sparsity`.
+    `pattern` may give some weights a pattern, in a dict by name. Others are random at `sparsity`.
 
     >>> sl.SparseLSTM(16, 32, sparsity=0.75)(torch.randn(5, 2, 16))[0].shape
     torch.Size([5, 2, 32])
@@ -223,9 +214,8 @@ class SparseLSTM(RecurrentLayer):
         pattern: Patterns = None,
     ) -> None:
         options = (num_layers, bias, batch_first, dropout, bidirectional, proj_size)
-        self._start_as(nn.LSTM(input_size, hidden_size, *options, device="meta"))
-        self._start_sparse(sparsity, pattern, device, dtype)
-        self.reset_parameters()
+        stock = nn.LSTM(input_size, hidden_size, *options, device="meta")
+        self._start_as(stock, sparsity, pattern, device, dtype)
 
     def forward(
         self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None
@@ -235,9 +225,9 @@ class SparseLSTM(RecurrentLayer):
 
 
 class SparseGRU(RecurrentLayer):
-    """nn.GRU, with its arguments, whose weights are each sparse.
+    """nn.GRU whose weights are each sparse. It takes the same arguments, `device` and `dtype` too.
 
-    `pattern` may give some of them a pattern, in a dict by name. Others are random at `sparsity`.
+    `pattern` may give some weights a pattern, in a dict by name. Others are random at `sparsity`.
 
     >>> sl.SparseGRU(16, 32, sparsity=0.75)(torch.randn(5, 2, 16))[0].shape
     torch.Size([5, 2, 32])
@@ -261,9 +251,8 @@ class SparseGRU(RecurrentLayer):
         pattern: Patterns = None,
     ) -> None:
         options = (num_layers, bias, batch_first, dropout, bidirectional)
-        self._start_as(nn.GRU(input_size, hidden_size, *options, device="meta"))
-        self._start_sparse(sparsity, pattern, device, dtype)
-        self.reset_parameters()
+        stock = nn.GRU(input_size, hidden_size, *options, device="meta")
+        self._start_as(stock, sparsity, pattern, device, dtype)
 
     def forward(
         self, input: Tensor | PackedSequence, hx: Tensor | None = None

@@ -24,9 +24,9 @@ from sparselayers.pruning.allocation.probing import check_batches
 from sparselayers.pruning.calibration import check_calibration
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.one_shot import batches_for, check_trains, convert, seed_for
+from sparselayers.pruning.report import warn_if_larger
 from sparselayers.pruning.selection.masks import read_masks
 from sparselayers.pruning.selection.targets import Selection, Target, select_by_rules, unwrapped
-from sparselayers.pruning.sizes import warn_if_larger
 from sparselayers.pruning.training.gradients import GradientProbe, ScoreUpdater
 from sparselayers.pruning.training.resuming import ResumeGuard
 from sparselayers.pruning.training.schedules import regrowth_at, sparsity_at
