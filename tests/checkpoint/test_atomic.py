@@ -43,6 +43,7 @@ def failing_save(path, handler):
     return result
 
 
+@pytest.mark.slow
 def test_a_full_disk(path):
     result = failing_save(path, "SIG_IGN")
     assert result.returncode == 28, result.stderr
@@ -50,6 +51,7 @@ def test_a_full_disk(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_kill(path):
     result = failing_save(path, "SIG_DFL")
     assert result.returncode == -signal.SIGXFSZ, result.stderr
@@ -85,6 +87,7 @@ def clean_up(folder):
 
 
 @pytest.mark.parametrize("is_killed_twice", [False, True])
+@pytest.mark.slow
 def test_the_next_save_finishes_or_undoes_a_swap_that_was_killed(tmp_path, is_killed_twice):
     wholes, outcomes = [OLD, NEW | {"notes": "own"}], set()
     for calls in itertools.count():

@@ -51,6 +51,7 @@ def test_a_tensor_subclass_is_refused_with_the_way_out(saver, tmp_path):
 @pytest.mark.skipif(
     not (TORCHAO.exists() or importlib.util.find_spec("torchao")), reason="`make test` installs it"
 )
+@pytest.mark.slow
 def test_a_model_that_torchao_has_quantised_is_refused(tmp_path):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([*sys.path, str(TORCHAO)])}
     options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}

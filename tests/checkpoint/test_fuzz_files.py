@@ -124,6 +124,7 @@ def check_products(model):
 
 @pytest.mark.filterwarnings("ignore:sl.quantize leaves", "ignore:in format 1")
 @pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.slow
 def test_only_checkpoint_errors_come_out(path, format):
     saved = build()
     if format == 2:  # gaps, blocks and a dense copy in int8, beside bitmasks in float

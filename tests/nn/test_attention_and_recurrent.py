@@ -179,6 +179,7 @@ def test_autocast(case, dtype):
     ("case", "part"),
     [("lstm", "weight"), ("cross", "weight"), ("gru", "_ih_"), ("separate", "k_proj")],
 )
+@pytest.mark.slow
 def test_compile(case, part):
     torch.compiler.reset()
     twins = Twins(stock(case), lambda name: part in name)
@@ -187,6 +188,7 @@ def test_compile(case, part):
 
 
 @pytest.mark.parametrize("case", ["gru", "cross"])
+@pytest.mark.slow
 def test_compiled_code_follows_a_new_pattern_and_length(case):
     torch.compiler.reset()
     model = sparse(case, sparsity=0.5)
@@ -200,6 +202,7 @@ def test_compiled_code_follows_a_new_pattern_and_length(case):
 @pytest.mark.parametrize(
     ("case", "strict"), [("lstm", False), ("gru", True), ("cross", False), ("cross", True)]
 )
+@pytest.mark.slow
 def test_export_takes_any_length_and_batch(case, strict):
     model, buffer = sparse(case, sparsity=0.5), io.BytesIO()
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)

@@ -31,6 +31,7 @@ def check_step(compiled, model, input):
     assert_same_gradients(model, twin)
 
 
+@pytest.mark.slow
 def test_inductor_trains_in_one_graph():
     model = small_model()
     compiled = torch.compile(model, fullgraph=True)
@@ -98,6 +99,7 @@ def test_autocast_and_checkpointing_in_one_graph():
 
 
 @pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.slow
 def test_chosen_outputs(fullgraph):
     layer, input = sl.SparseLinear(7, 9, sparsity=0.5), torch.randn(3, 7)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=fullgraph)

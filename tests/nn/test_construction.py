@@ -117,6 +117,7 @@ print(status["VmHWM"].split()[0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.slow
 def test_a_huge_layer_takes_a_step_in_little_memory():
     peak_bytes = 1024 * int(subprocess.check_output([sys.executable, "-c", HUGE_LAYER]))
     print(f"peak memory: {peak_bytes / 1e9:.2f} GB")

@@ -135,6 +135,7 @@ def test_copies_casts_and_tuning_keep_the_function(name):
 
 
 @every_kind
+@pytest.mark.slow
 def test_compiled_and_exported_models_stay_right(name):
     torch.compiler.reset()
     (model, twin), input = pruned(name), batch(0).requires_grad_()

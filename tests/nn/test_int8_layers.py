@@ -160,7 +160,9 @@ def test_a_stock_transformer_in_inference():
     assert_near(result, twin(X.double(), **padding))
 
 
-@pytest.mark.parametrize("name", ["Conv1D", "conv2d", "experts", "parent"])
+@pytest.mark.parametrize(
+    "name", ["Conv1D", "conv2d", pytest.param("experts", marks=pytest.mark.slow), "parent"]
+)
 def test_compile_and_export(name):
     torch._dynamo.reset()
     model = reading(ReadingValues)[0] if name == "parent" else quantized(name)

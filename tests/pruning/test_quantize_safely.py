@@ -145,6 +145,7 @@ def test_factors_go_wherever_the_layer_goes(name, has_data, tmp_path):
         assert torch.equal(each(x), result)
 
 
+@pytest.mark.slow
 def test_factors_are_exported(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x = uneven("linear")

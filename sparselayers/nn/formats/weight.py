@@ -74,13 +74,13 @@ class Weight:
     is_quantized: ClassVar[bool] = False
     unset: ClassVar[int] = 0  # fills the buffers of a layer that has left the meta device
     pickled: ClassVar[Sequence[str]] = ()  # the attributes of its own that a copy keeps
-    backend = AUTO  # sl.tune's choice
     pattern: SparsityPattern | None = None  # None unless the buffers hold checked indices
     source: Any = None  # the Slot of a weight that this one is a copy of, and was tied to
     holders: weakref.WeakSet[nn.Module] | None = None
 
     def __init__(self, name: str, layout: Layout, pieces: int = 1) -> None:
         self.keys, self.layout = self.keys_for(name, pieces), layout
+        self.backend = AUTO  # sl.tune's choice
 
     @classmethod
     def tensor_names(cls, pieces: int) -> Sequence[str]:
@@ -134,7 +134,7 @@ class Weight:
     @staticmethod
     def from_plain(plain: Mapping[str, Any]) -> Weight:
         weight = object.__new__(FORMATS[plain["format"]])
-        vars(weight).update(plain, layout=Layout(*plain["layout"]))
+        vars(weight).update(plain, layout=Layout(*plain["layout"]), backend=AUTO)
         return weight
 
 
