@@ -413,7 +413,7 @@ def form_with(module: nn.Module, given: Mapping[str, Holding]) -> tuple[type, di
         order = [key, *order] if name == "weight" else order
         parameters = {each: parameter if each == key else parameters[each] for each in order}
     attributes.update(_sparse_weights=weights, _parameters=parameters, _buffers=buffers)
-    format = next(map(type, weights.values()), SparseWeight)
+    format: Any = next(map(type, weights.values()), SparseWeight)
     if not (isinstance(module, kind.layer) or weights_of(module)):
         attributes[STOCK_CLASS], cls = cls, kind.layer_for(cls, format)
         kind.to_sparse(attributes)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sparselayers.nn.formats.weight import Layout, SparseWeight, Weight
+from sparselayers.nn.formats.weight import Layout, SparseWeight
 
 # Where a converted module remembers the class that it had.
 STOCK_CLASS = "_stock_class"
@@ -40,7 +40,7 @@ class Kind:
     def takes(self, cls: type) -> bool:
         return self.stock_base(cls) is not None or issubclass(cls, self.layer)
 
-    def layer_for(self, stock: Any, format: type[Weight] = SparseWeight) -> Any:
+    def layer_for(self, stock: Any, format: Any = SparseWeight) -> Any:
         """The class that a module of class `stock` takes with weights of that format."""
         return _quantized_layer(self, format) if format.is_quantized else self.layer
 

@@ -17,7 +17,7 @@ from sparselayers.functional.linear import linear_of
 from sparselayers.functional.operands import autocast
 from sparselayers.nn.conversion.convert import densify
 from sparselayers.nn.conversion.kinds import Kind, generated_class, kind_of, register_kind
-from sparselayers.nn.formats.weight import Layout, SparseWeight, Weight
+from sparselayers.nn.formats.weight import Layout, SparseWeight
 from sparselayers.nn.layers.layer import CompositeLayer
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import slots_of
@@ -219,7 +219,7 @@ class ExpertsKind(Kind):
                 return base
         return None
 
-    def layer_for(self, stock: Any, format: type[Weight] = SparseWeight) -> Any:
+    def layer_for(self, stock: Any, format: Any = SparseWeight) -> Any:
         layer = super().layer_for(stock, format)
         return layer if stock is None else _layer_for(stock, layer)
 
