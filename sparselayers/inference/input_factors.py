@@ -51,30 +51,26 @@ def sample_inputs(
     model: nn.Module, groups: Sequence[Sequence[Slot]], batches: list[Any]
 ) -> dict[Slot, dict[int, InputSample]]:
     """By the first slot of each group that shares a matrix, and by piece. Padding is left out."""
-    sampler = _Sampler({slot: group[0] for group in groups for slot in group})
-    with evaluating(model), capture_products(list(sampler.firsts), sampler.before):
-        for number, batch in enumerate(batches):
-            sampler.masks = token_masks(model, batch)
-            try_batch(model, number, batch)
-            own = (each for pieces in sampler.samples.values() for each in pieces.values())
-            if not all(each.squares.isfinite().all() for each in own):
-                raise ValueError(f"calibration batch {number} gives a layer NaN or infinity.")
-    return dict(sampler.samples)
+    firsts, masks = {slot: group[0] for group in groups for slot in group}, list[Tensor]()
+    samples: dict[Slot, dict[int, InputSample]] = defaultdict(dict)
 
-
-class _Sampler:
-    def __init__(self, firsts: Mapping[Slot, Slot]) -> None:
-        self.firsts, self.masks = firsts, list[Tensor]()
-        self.samples: dict[Slot, dict[int, InputSample]] = defaultdict(dict)
-
-    def before(self, product: Product) -> None:
-        slot = self.firsts[product.slot]
+    def record(product: Product) -> None:
+        slot = firsts[product.slot]
         parts = range(slot.pieces) if product.part is None else [product.part]
         size = max(_SAMPLE_ROWS // slot.pieces, _FEWEST_SAMPLE_ROWS)
-        for chunk in () if product.is_transposed else product.rows(self.masks):
+        for chunk in () if product.is_transposed else product.rows(masks):
             for part, rows in zip(parts, chunk.expand(len(parts), -1, -1), strict=True):
                 if len(rows):
-                    self.samples[slot].setdefault(part, InputSample(size, rows.shape[1])).add(rows)
+                    samples[slot].setdefault(part, InputSample(size, rows.shape[1])).add(rows)
+
+    with evaluating(model), capture_products(list(firsts), record):
+        for number, batch in enumerate(batches):
+            masks = token_masks(model, batch)
+            try_batch(model, number, batch)
+            own = (each for pieces in samples.values() for each in pieces.values())
+            if not all(each.squares.isfinite().all() for each in own):
+                raise ValueError(f"calibration batch {number} gives a layer NaN or infinity.")
+    return dict(samples)
 
 
 def input_factors(slot: Slot, matrix: Tensor, samples: Mapping[int, InputSample]) -> Tensor | None:

@@ -244,9 +244,7 @@ def register_quantized(slot: Slot) -> None:
 def opened(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Let a stock module run as its kind's layer, whose products can be observed, for a while."""
     is_stock = not isinstance(module, Slot(module).kind.layer)
-    return temporarily(
-        {module: form_with(module, {}) if is_stock else (type(module), vars(module))}
-    )
+    return temporarily({module: form_with(module, {})} if is_stock else {})
 
 
 def trying(holdings: Holdings) -> contextlib.AbstractContextManager[None]:
