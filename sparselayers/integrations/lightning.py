@@ -198,11 +198,10 @@ def _forget_scores(trainer: Any) -> None:
         stopper.best_score, stopper.wait_count = _worst_score(stopper), 0
 
 
-def _load_state_dict(stock: Stock, self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(state_dict, Mapping):
-        convert_as_saved(self, state_dict)
-    return stock(self, state_dict, *args, **kwargs)
-
-
 for _package in _PACKAGES:
-    wrap(_package.LightningModule, "load_state_dict")(_load_state_dict)
+
+    @wrap(_package.LightningModule, "load_state_dict")
+    def _load(stock: Stock, self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(state_dict, Mapping):
+            convert_as_saved(self, state_dict)
+        return stock(self, state_dict, *args, **kwargs)

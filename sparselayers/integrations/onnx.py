@@ -126,9 +126,10 @@ def _store_sparsely(graph: Any, weight: Any, prefix: str) -> bool:
     weight.const_value = None
     wide_gaps = node("Cast", stored("gaps", gaps), to=ir.DataType.INT64)
     positions = node("CumSum", wide_gaps, stored("axis", np.array(0)))
-    zero, size = stored("zero", np.zeros(1, dense.dtype)), stored("size", np.int64([dense.size]))
-    flat = node("ScatterElements", node("Expand", zero, size), positions, stored("values", values))
-    node("Reshape", flat, stored("shape", np.int64(dense.shape)), output=weight)
+    zero = stored("zero", np.zeros(1, dense.dtype))
+    zeros = node("Expand", zero, stored("size", np.array([dense.size], np.int64)))
+    flat = node("ScatterElements", zeros, positions, stored("values", values))
+    node("Reshape", flat, stored("shape", np.array(dense.shape, np.int64)), output=weight)
     return True
 
 

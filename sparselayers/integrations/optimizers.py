@@ -87,7 +87,7 @@ def _at_pattern(slot: Slot, stock: Tensor) -> Tensor:
 def _check_state(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
     for parameter, state in optimizer.state.items():
-        if optimizer_state.was_replaced(parameter) and state:
+        if hasattr(parameter, optimizer_state.REPLACEMENT) and state:
             raise RuntimeError(
                 f"{name} has state for parameters that were on the meta device. Make the optimizer "
                 "after the model is loaded."

@@ -20,7 +20,7 @@ def wrap(owner: Any, name: str) -> Callable[[Stock], Stock]:
         return getattr(super(owner, self), name)(*args, **kwargs)
 
     def install(wrapper: Stock) -> Stock:
-        own = vars(owner).get(name) or functools.wraps(getattr(owner, name))(inherited)
+        own: Any = vars(owner).get(name) or functools.wraps(getattr(owner, name))(inherited)
         stock = getattr(own, "__func__", own)  # of a class method or a static one
 
         @functools.wraps(stock)

@@ -85,6 +85,7 @@ def wrapped_methods():
     }
 
 
+@pytest.mark.slow
 def test_the_manual_lists_what_is_wrapped():
     for name in ("sentence_transformers", "sparselayers.lightning"):
         importlib.import_module(name)

@@ -68,7 +68,7 @@ def _inject(
         return stock(self, model, adapter_name, *args, **kwargs)
     stocks = {type(slot.module): slot.kind.stock for _, slot in converted_slots(model)}
     ours = {cls: lora for cls, each in stocks.items() if (lora := layers.LORA_LAYERS.get(each))}
-    own = config._custom_modules
+    own: Any = config._custom_modules
     try:  # ours are taken out again, since a config that held them could not be pickled
         config._custom_modules = (own or {}) | ours
         result = stock(self, model, adapter_name, *args, **kwargs)
@@ -76,7 +76,7 @@ def _inject(
         config._custom_modules = own
     for layer in model.modules():
         if isinstance(layer, LoraLayer) and "_checks_masks" not in vars(layer):
-            layer.register_load_state_dict_pre_hook(layers.check_saved_mask)
+            layer.register_load_state_dict_pre_hook(layers.check_saved_mask)  # type: ignore[attr-defined]
             vars(layer)["_checks_masks"] = True
     return result
 

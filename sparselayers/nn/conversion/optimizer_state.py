@@ -37,7 +37,7 @@ step_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Each has a method `_before_update`, which is called with every optimizer once it has gradients.
 gradient_watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Attributes of a parameter: torch cannot swap a tensor that has a weak reference.
-_MOVED, _REPLACEMENT = "_sparselayers_moved", "_sparselayers_replacement"
+_MOVED, REPLACEMENT = "_sparselayers_moved", "_sparselayers_replacement"
 # Adafactor keeps these for a matrix and something else for a vector.
 _FACTORED_KEYS = {"row_var", "col_var", "exp_avg_sq_row", "exp_avg_sq_col"}
 
@@ -140,14 +140,14 @@ def forget(parameter: Tensor) -> None:
 def replace_parameters(replacements: Mapping[Tensor, Tensor]) -> None:
     """Give every optimizer the Parameters that take the place of those on the meta device."""
     for old, new in replacements.items():
-        setattr(old, _REPLACEMENT, new)
+        setattr(old, REPLACEMENT, new)
     for optimizer in list(_known):
         _use_replacements(optimizer)
 
 
 def _use_replacements(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
-        group["params"][:] = [getattr(each, _REPLACEMENT, each) for each in group["params"]]
+        group["params"][:] = [getattr(each, REPLACEMENT, each) for each in group["params"]]
 
 
 def note_dense(parameter: Tensor) -> None:
@@ -162,10 +162,6 @@ def note_moved(parameter: Tensor) -> None:
 
 def was_moved(tensor: Tensor) -> bool:
     return hasattr(tensor, _MOVED)
-
-
-def was_replaced(tensor: Tensor) -> bool:
-    return hasattr(tensor, _REPLACEMENT)
 
 
 def _followers(parameter: Tensor, given: Sequence[Optimizer]) -> list[Optimizer]:
