@@ -10,7 +10,8 @@ import torch
 
 from sparselayers import __version__
 from sparselayers.nn import SparseLinear
-from sparselayers.ops.backends import BACKENDS, default_backend, use_backend
+from sparselayers.ops.backends import BACKENDS, use_backend
+from sparselayers.ops.backends.choice import default_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

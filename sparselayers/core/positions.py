@@ -22,7 +22,7 @@ from sparselayers.core.pattern import (
     verify_for_kernel,
 )
 from sparselayers.core.torch_compat import holds_data
-from sparselayers.core.validation import as_matrix_shape, check_range, read_with_range
+from sparselayers.core.validation import as_matrix_shape, check_range
 
 
 def row_indices(pattern: SparsityPattern) -> Tensor:
@@ -108,12 +108,12 @@ def entries_of_rows(pattern: SparsityPattern, rows: Tensor, name: str) -> tuple[
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     count = None
     if not (rows.is_cpu or torch.compiler.is_compiling()):
-        (count,) = read_with_range(name, rows, pattern.shape[0], offsets[-1])
+        (count,) = check_range(name, rows, pattern.shape[0], offsets[-1])
     return offsets, spread(starts, lengths, offsets[:-1], count)
 
 
 def spans_of_rows(pattern: SparsityPattern, rows: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """Each row's first entry and length. On a device, `read_with_range` must check the rows."""
+    """Each row's first entry and length. On a device, the caller must check the rows."""
     verify(pattern, thorough=False)
     if not torch.compiler.is_compiling():
         if rows.is_cpu or pattern.shape[0] == 0:

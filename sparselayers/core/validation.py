@@ -93,28 +93,17 @@ def _tensor_of(name: str, indices: Any) -> Tensor:
     return tensor.long() if tensor.numel() == 0 else tensor
 
 
-def check_range(name: str, indices: Tensor, limit: int) -> None:
-    """Raise IndexError unless every index is at least 0 and below `limit`."""
-    if indices.numel():
-        lowest, highest = torch.aminmax(indices)
-        _check_bounds(name, int(lowest), int(highest), limit)
+def check_range(name: str, indices: Tensor, limit: int, *scalars: Tensor) -> list[int]:
+    """Raise IndexError unless every index is at least 0 and below `limit`.
 
-
-def read_with_range(name: str, indices: Tensor, limit: int, *numbers: Tensor) -> list[int]:
-    """`check_range`, and the integer scalars `numbers`, for one wait on their device."""
-    bounds = torch.aminmax(indices) if indices.numel() else ()
-    read: list[int] = without_grad_wrappers(torch.stack([*numbers, *bounds])).tolist()
-    if bounds:
-        _check_bounds(name, read[-2], read[-1], limit)
-    return read[: len(numbers)]
-
-
-def _check_bounds(name: str, lowest: int, highest: int, limit: int) -> None:
-    if lowest < 0 or highest >= limit:
-        raise IndexError(
-            f"expected {name} of at least 0 and below {limit}, "
-            f"got {lowest if lowest < 0 else highest}."
-        )
+    It returns the integer `scalars`, which are read in the same wait on their device.
+    """
+    wanted = [*scalars, *(torch.aminmax(indices) if indices.numel() else ())]
+    read: list[int] = without_grad_wrappers(torch.stack(wanted)).tolist() if wanted else []
+    if indices.numel() and (read[-2] < 0 or read[-1] >= limit):
+        found = read[-2] if read[-2] < 0 else read[-1]
+        raise IndexError(f"expected {name} of at least 0 and below {limit}, got {found}.")
+    return read[: len(scalars)]
 
 
 def check_csr(crow_indices: Tensor, col_indices: Tensor, shape: tuple[int, int]) -> None:

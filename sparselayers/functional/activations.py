@@ -12,7 +12,8 @@ from torch import Tensor
 from sparselayers.core.pattern import SparsityPattern, short_lived, trusted_pattern
 from sparselayers.core.torch_compat import holds_data, is_observed, is_plain_call, is_view
 from sparselayers.functional.operands import check_dense, check_inner, check_rank, matched
-from sparselayers.ops.backends import AUTO, forced_backend, preferred
+from sparselayers.ops.backends import AUTO, forced_backend
+from sparselayers.ops.backends.choice import preferred
 from sparselayers.ops.primitives import FEATURE_FIRST
 from sparselayers.ops.products import SPMM, SPMM_T
 from sparselayers.ops.registration import define_op

@@ -19,8 +19,9 @@ from sparselayers.core.torch_compat import (
 )
 from sparselayers.core.validation import check_range
 from sparselayers.functional.lookup_terms import checked_columns, sum_terms, widened
-from sparselayers.ops.backends import AUTO, forced_backend, preferred
+from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.base import Lookup, LookupKernels
+from sparselayers.ops.backends.choice import preferred
 from sparselayers.ops.registration import define_op, map_in_turn
 
 

@@ -12,7 +12,7 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, raise_changed
 from sparselayers.core.positions import spans_of_rows, spread
 from sparselayers.core.torch_compat import assert_async
-from sparselayers.core.validation import check_offsets, check_range, read_with_range
+from sparselayers.core.validation import check_offsets, check_range
 from sparselayers.ops.backends.base import Lookup
 
 
@@ -31,7 +31,7 @@ def sum_terms(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
     is_sound = ((lengths >= 0) & (lengths <= width)).all()
     if lookup.offsets is not None:
         is_sound = is_sound & fit(lookup.offsets, len(ids))
-    term_count, read_count, trained, is_valid = read_with_range("ids", ids, rows, *sizes, is_sound)
+    term_count, read_count, trained, is_valid = check_range("ids", ids, rows, *sizes, is_sound)
     if not is_valid:
         if lookup.offsets is not None:
             check_fit(lookup.offsets, len(ids))

@@ -18,7 +18,8 @@ from sparselayers.nn.conversion.change import install
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot, sparse_slots
-from sparselayers.ops.backends import forced_backend, use_backend, worth_timing
+from sparselayers.ops.backends import forced_backend, use_backend
+from sparselayers.ops.backends.choice import worth_timing
 from sparselayers.pruning.calibration.batches import check_batch, evaluating, prepare_call
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.pruning.timing import time_call, time_in_turns

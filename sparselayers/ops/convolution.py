@@ -6,17 +6,13 @@ unless the backend chooses to.
 
 from __future__ import annotations
 
-import functools
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from sparselayers.core.torch_compat import holds_data
-from sparselayers.ops.backends.geometry import Convolution, Geometry, Shape
+from sparselayers.ops.backends.geometry import Convolution, Geometry, Shape, checked_shapes
 from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, register_products
-
-# Working them out takes as long as a small convolution.
-_cached_shapes = functools.lru_cache(maxsize=1024)(Convolution.shapes)
 
 
 class Images(Arrangement):
@@ -47,7 +43,7 @@ class Images(Arrangement):
         return *lists, padding, geometry.groups, list(size), self.convolution.channels_last
 
     def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
-        find = _cached_shapes if holds_data(dense) else Convolution.shapes  # a symbol has no hash
+        find = checked_shapes if holds_data(dense) else Convolution.shapes
         return find(self.convolution, matrix_shape, dense.shape[0] if dense.dim() else 0)
 
     def empty(self, shape: Shape, like: Tensor) -> Tensor:

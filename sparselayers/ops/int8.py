@@ -68,16 +68,14 @@ def _multiply(
 def _run(
     input: Tensor, packed: Tensor, scales: Tensor, bias: Any, conv: Convolution | None, backend: str
 ) -> Tensor:
-    _check(input, packed, scales, bias, conv)
+    _check(input, packed, scales, bias)
     chosen = serving("int8", backend, input)
     if not (input.numel() and scales.numel()):
         chosen = BACKENDS["dense"]
     return chosen.multiply_int8(input, packed, scales, bias, conv)
 
 
-def _check(
-    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, conv: Convolution | None
-) -> None:
+def _check(input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None) -> None:
     """All that can be checked without reading `packed`, which is left to the backend."""
     if input.dtype not in VALUE_DTYPES:
         check_value_dtype("the input", input.dtype)
@@ -93,12 +91,7 @@ def _check(
     for other in (input, scales) if bias is None else (input, scales, bias):
         if other.device != device:
             raise ValueError(f"expected operands on {device} like the weight, got {other.device}.")
-    if conv is not None:
-        Images(conv).shapes((scales.shape[0], 0), input)
-        if input.shape[2:] != conv.size:
-            found = f"shape {tuple(input.shape)}"
-            raise RuntimeError(f"expected images of size {conv.size}, got {found}.")
-    elif not input.ndim:
+    if not input.ndim:
         raise ValueError("expected an input with features in its last dimension, got shape ().")
 
 
@@ -120,10 +113,11 @@ class _Call(Call):
 
     def empty_result(self, *tensors: Any) -> Any:
         (packed, scales, _, input, bias), conv = tensors, self.convolution
-        _check(input, packed, scales, bias, conv)
+        _check(input, packed, scales, bias)
         if conv is None:
             return input.new_empty(*input.shape[:-1], scales.shape[0])
-        return conv.empty(conv.output_shape(input.shape[0], scales.shape[0]), input)
+        _, shape, _ = conv.shapes((scales.shape[0], 0), input.shape[0])
+        return conv.empty(shape, input)
 
     def dispatch(self, *tensors: Any) -> Any:
         packed, scales, _, input, bias = tensors

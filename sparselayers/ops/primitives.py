@@ -15,7 +15,8 @@ from sparselayers.core.pattern import SparsityPattern, guard_values
 from sparselayers.core.positions import block_diagonal
 from sparselayers.core.torch_compat import autocast_off
 from sparselayers.core.validation import check_features
-from sparselayers.ops.backends import AUTO, choose, forced_backend
+from sparselayers.ops.backends import AUTO, forced_backend
+from sparselayers.ops.backends.choice import choose
 from sparselayers.ops.backends.geometry import Shape
 from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, Operands, register_products
 
@@ -72,9 +73,9 @@ class Matrices(Arrangement):
         self, pattern: SparsityPattern, values: Tensor, input: Tensor, grad: Tensor, backend: str
     ) -> tuple[Tensor, Tensor] | None:
         guard_values(pattern, values)
-        self.check(SDDMM, pattern, (grad, input, None))
-        _, width = self.check(SPMM_T, pattern, (values, grad, None))
-        if not (width and pattern.nnz):
+        shape, width = self.check(SPMM, pattern, (values, input, None))
+        fits = grad.shape == shape and grad.dtype == values.dtype and grad.device == values.device
+        if not (fits and width and pattern.nnz):
             return None
         with autocast_off():
             chosen = choose(backend, pattern, values.dtype, width)

@@ -10,7 +10,8 @@ from torch import nn
 
 import sparselayers as sl
 from sparselayers.nn.slot import sparse_slots
-from sparselayers.ops.backends import choice, default_backend
+from sparselayers.ops.backends import choice
+from sparselayers.ops.backends.choice import default_backend
 from sparselayers.ops.backends.geometry import Convolution, Geometry
 
 pytestmark = pytest.mark.usefixtures("gpu")

@@ -6,7 +6,8 @@ from oracle import assert_same_gradients, masked_twin, small_model
 from torch.profiler import ProfilerActivity, profile
 
 import sparselayers as sl
-from sparselayers.ops.backends import choose, torch_sparse
+from sparselayers.ops.backends import torch_sparse
+from sparselayers.ops.backends.choice import choose
 
 
 @pytest.fixture(autouse=True)

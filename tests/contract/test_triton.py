@@ -16,7 +16,8 @@ from triton_interpreter import module_of_kernels as module
 
 import sparselayers as sl
 from sparselayers import ops
-from sparselayers.ops.backends import BACKENDS, choose, worth_timing
+from sparselayers.ops.backends import BACKENDS
+from sparselayers.ops.backends.choice import choose, worth_timing
 from sparselayers.ops.backends.triton import backend as triton_backend
 
 pytestmark = pytest.mark.only_on("triton")

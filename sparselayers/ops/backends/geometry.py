@@ -1,10 +1,14 @@
-"""The shape of a convolution, and the checks of its operands against it."""
+"""The shape of a convolution, and the checks of its operands against it.
+
+They are tuples, which a cache hashes and compares several times faster than dataclasses.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +17,7 @@ _LARGEST = 2**31 - 1
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     """`padding` counts the zeros before and after the input, for each spatial dimension."""
 
     kernel: tuple[int, ...]
@@ -48,12 +51,9 @@ class Geometry:
                 f"expected a kernel, stride, dilation and padding for each of 1 to 3 spatial "
                 f"dimensions, got {self} for images of size {tuple(size)}."
             )
-        positive = {"kernel size": self.kernel, "stride": self.stride, "dilation": self.dilation}
-        for name, numbers in (
-            *positive.items(),
-            ("groups", (self.groups,)),
-            *(("padding", pair) for pair in self.padding),
-        ):
+        settings = {"kernel size": self.kernel, "stride": self.stride, "dilation": self.dilation}
+        settings |= {"groups": (self.groups,), "padding": sum(self.padding, ())}
+        for name, numbers in settings.items():
             least = 0 if name == "padding" else 1
             if not all(least <= number <= _LARGEST for number in numbers):
                 raise RuntimeError(
@@ -67,8 +67,7 @@ class Geometry:
             )
 
 
-@dataclass(frozen=True)
-class Convolution:
+class Convolution(NamedTuple):
     """What a convolution shares with its gradients, beside the matrix.
 
     `size` is that of the input's images, and `channels_last` the memory format of every result.
@@ -108,3 +107,7 @@ class Convolution:
         return torch.empty(
             shape, dtype=like.dtype, device=like.device, memory_format=self.memory_format
         )
+
+
+# Working them out takes as long as a small convolution. The sizes must not be symbols.
+checked_shapes = functools.lru_cache(maxsize=1024)(Convolution.shapes)

@@ -17,7 +17,6 @@ little-endian. The sections follow each other, and csrc/int8/ reads all but the 
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +24,7 @@ from torch import Tensor
 
 from sparselayers.core.torch_compat import assert_async, lasting_tensors
 from sparselayers.core.validation import check_features
-from sparselayers.ops.backends.geometry import Convolution
+from sparselayers.ops.backends.geometry import Convolution, checked_shapes
 from sparselayers.ops.backends.packed_header import header_numbers
 
 # The last byte is the version.
@@ -205,13 +204,10 @@ def check_fit(packed: Tensor, input: Tensor, outputs: int, conv: Convolution | N
         raise ValueError(f"expected a scale for each of {rows} outputs, got {outputs}.")
     if conv is None:
         check_features(input, cols)
-    elif cols % math.prod(conv.geometry.kernel):
+    elif input.shape != (shape := checked_shapes(conv, (rows, cols), len(input))[0]):
         raise RuntimeError(
-            f"expected columns for whole kernels of size {conv.geometry.kernel}, got {cols}."
-        )
-    elif input.shape[1] != (channels := conv.geometry.in_channels(cols)):
-        raise RuntimeError(
-            f"expected the input to have {channels} channels, got shape {tuple(input.shape)}."
+            f"expected the input to have {shape[1]} channels and images of size {conv.size}, "
+            f"got shape {tuple(input.shape)}."
         )
     return cols
 
