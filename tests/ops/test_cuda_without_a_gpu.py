@@ -14,7 +14,7 @@ import sparselayers as sl
 from sparselayers import ops
 from sparselayers.core.pattern import SparsityPattern, stand_in
 from sparselayers.core.torch_compat import assert_async
-from sparselayers.ops.backends import choice, feature_major, torch_csr, torch_sparse
+from sparselayers.ops.backends import choice, torch_csr, torch_sparse
 
 CUDA = torch.device("cuda", 0)
 
@@ -55,7 +55,7 @@ def test_torch_sparse_gets_int64_and_float32_on_the_device():
     pattern, half = fake_pattern(), torch.empty(3, 7, device=CUDA, dtype=torch.float16)
     for indices in (*torch_sparse._csr_indices(pattern), *torch_sparse._coordinates(pattern)):
         assert (indices.device, indices.dtype) == (CUDA, torch.int64)
-    operand = feature_major._widened(half, transpose=True)
+    operand = torch_sparse.TorchSparseBackend()._operand(half, batch_first=True)
     assert (operand.device, operand.dtype, operand.stride()) == (CUDA, torch.float32, (3, 1))
 
 
