@@ -20,7 +20,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -ffp-contract=fast)
+add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno)
 
 # The compiler is asked, since the machine's name misleads under Rosetta and in a 32-bit system.
 include(CheckCXXCompilerFlag)
@@ -32,7 +32,9 @@ add_library(drivers OBJECT
   csrc/api.cpp csrc/convolution.cpp csrc/lookup.cpp csrc/machine.cpp csrc/pattern.cpp csrc/plan.cpp
   csrc/bfloat16.cpp csrc/pairing.cpp csrc/rowwise.cpp csrc/stencil.cpp csrc/tiled.cpp
   csrc/caches.cpp csrc/features.cpp
-  csrc/int8/api.cpp csrc/int8/product.cpp csrc/int8/quantize.cpp)
+  csrc/int8/api.cpp csrc/int8/product.cpp csrc/int8/quantize.cpp
+  csrc/fused/api.cpp csrc/fused/matrix.cpp csrc/fused/program.cpp csrc/fused/schedule.cpp
+  csrc/fused/steps.cpp)
 target_compile_definitions(drivers PRIVATE SL_EXPORTS)
 set(parts drivers)
 
@@ -40,6 +42,7 @@ set(parts drivers)
 # remaining arguments are compiler flags. csrc/machine.cpp picks among the tables at run time.
 set(floats_source csrc/simd/table.cpp)
 set(int8_source csrc/int8/simd/table.cpp)
+set(fused_source csrc/fused/simd/table.cpp)
 function(add_kernel_table family instruction_set)
   set(table ${family}_${instruction_set})
   add_library(${table} OBJECT ${${family}_source})
@@ -69,16 +72,21 @@ if(FOR_X86_64)
   add_kernel_table(int8 avx512vbmi2 ${with_vnni} -mavx512vbmi2)
   add_kernel_table(int8 avx512vnni ${with_vnni})
   add_kernel_table(int8 avx2 ${with_avx2})
+  add_kernel_table(fused avx512vnni ${with_avx512} -mfma -mavx512vnni)
+  add_kernel_table(fused avx512 ${with_avx512} -mfma)
+  add_kernel_table(fused avx2 -mavx2 -mfma)
 elseif(FOR_ARM64)
   if(NOT APPLE)  # every Mac has the dot product, and its compiler knows
     set(with_dot_product -march=armv8.2-a+dotprod)
   endif()
   add_kernel_table(floats neon)
   add_kernel_table(int8 neondot ${with_dot_product})
+  add_kernel_table(fused neondot ${with_dot_product})
 else()
   add_kernel_table(floats baseline)
 endif()
 add_kernel_table(int8 baseline)
+add_kernel_table(fused baseline)
 
 add_library(sparselayers_kernels SHARED)
 target_link_libraries(sparselayers_kernels PRIVATE ${parts})
@@ -94,7 +102,7 @@ if(SL_SELF_TEST)
       target_compile_options(${part} PRIVATE -fno-sanitize=all)
     endif()
   endforeach()
-  set(programs self_test int8_test)
+  set(programs self_test int8_test fused_test)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     list(APPEND programs limit_test)
   endif()

@@ -79,6 +79,7 @@ test-sanitizers: $(VENV)/dev.stamp
 		-DSL_UNSANITIZED=$(UNSANITIZED))
 	build/sanitizers/self_test
 	build/sanitizers/int8_test
+	build/sanitizers/fused_test
 	build/sanitizers/limit_test
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
@@ -86,6 +87,7 @@ test-neon: $(VENV)/dev.stamp
 	$(call build_self_test,build/neon,$(FOR_ARM))
 	$(QEMU) build/neon/self_test
 	$(QEMU) build/neon/int8_test
+	$(QEMU) build/neon/fused_test
 
 $(VENV)/zig.stamp: $(VENV)/dev.stamp requirements/zig.txt
 	$(BIN)/python $(PIP) install --quiet --no-compile -r requirements/zig.txt
@@ -94,7 +96,7 @@ $(VENV)/zig.stamp: $(VENV)/dev.stamp requirements/zig.txt
 # Needs Debian's wine and wine64.
 test-windows: $(VENV)/zig.stamp
 	$(call build_self_test,build/windows,$(WITH_ZIG)=x86_64-windows-gnu)
-	scripts/run_in_wine.sh build/windows/self_test.exe build/windows/int8_test.exe
+	scripts/run_in_wine.sh $(addprefix build/windows/,self_test.exe int8_test.exe fused_test.exe)
 
 # The library and the self-tests link, but only a Mac can run them.
 build-macos: $(VENV)/zig.stamp

@@ -11,7 +11,7 @@
 #define SL_API extern "C" __declspec(dllimport)
 #endif
 
-enum { SL_ABI_VERSION = 4 };
+enum { SL_ABI_VERSION = 5 };
 enum sl_status { SL_OK, SL_BAD_ARGUMENT, SL_BAD_INDICES, SL_OUT_OF_MEMORY, SL_THREADS_FAILED };
 enum sl_dtype { SL_FLOAT32, SL_FLOAT64, SL_BFLOAT16, SL_FLOAT16, SL_DTYPE_COUNT };
 

@@ -15,6 +15,9 @@ extern const Kernels avx512, avx2, neon, baseline;
 namespace int8::tables {
 extern const Kernels avx512vbmi2, avx512vnni, avx2, neondot, baseline;
 }
+namespace fused::tables {
+extern const Kernels avx512vnni, avx512, avx2, neondot, baseline;
+}
 
 namespace {
 
@@ -26,19 +29,21 @@ std::vector<InstructionSet> detect_instruction_sets() {
     if (runs) found.push_back(set);
   };
   [[maybe_unused]] const Features& has = features();
+  namespace i8 = int8::tables;
+  namespace fu = fused::tables;
 #if defined(__x86_64__)
-  const bool has_vnni = has.bmi && has.avx512_vnni;
-  const int8::Kernels* int8_avx2 = has.bmi ? &int8::tables::avx2 : &int8::tables::baseline;
-  add(has_vnni && has.avx512_vbmi2, {"avx512vbmi2", &tables::avx512, &int8::tables::avx512vbmi2});
-  add(has_vnni, {"avx512vnni", &tables::avx512, &int8::tables::avx512vnni});
-  add(has.avx512, {"avx512", &tables::avx512, int8_avx2});
-  add(has.avx2, {"avx2", &tables::avx2, int8_avx2});
-  add(true, {"baseline", &tables::baseline, &int8::tables::baseline});
+  const bool has_vnni = has.bmi && has.avx512_vnni, has_vbmi2 = has_vnni && has.avx512_vbmi2;
+  const int8::Kernels* int8_avx2 = has.bmi ? &i8::avx2 : &i8::baseline;
+  add(has_vbmi2, {"avx512vbmi2", &tables::avx512, &i8::avx512vbmi2, &fu::avx512vnni});
+  add(has_vnni, {"avx512vnni", &tables::avx512, &i8::avx512vnni, &fu::avx512vnni});
+  add(has.avx512, {"avx512", &tables::avx512, int8_avx2, &fu::avx512});
+  add(has.avx2, {"avx2", &tables::avx2, int8_avx2, &fu::avx2});
+  add(true, {"baseline", &tables::baseline, &i8::baseline, &fu::baseline});
 #elif defined(__aarch64__)
-  add(has.neon_dot_product, {"neondot", &tables::neon, &int8::tables::neondot});
-  add(true, {"neon", &tables::neon, &int8::tables::baseline});
+  add(has.neon_dot_product, {"neondot", &tables::neon, &i8::neondot, &fu::neondot});
+  add(true, {"neon", &tables::neon, &i8::baseline, &fu::baseline});
 #else
-  add(true, {"baseline", &tables::baseline, &int8::tables::baseline});
+  add(true, {"baseline", &tables::baseline, &i8::baseline, &fu::baseline});
 #endif
   return found;
 }

@@ -11,12 +11,16 @@ namespace sl {
 namespace int8 {
 struct Kernels;
 }
+namespace fused {
+struct Kernels;
+}
 
 // For each family of kernels, the best table that a processor with these instructions runs.
 struct InstructionSet {
   const char* name;
   const Kernels* floats;
   const int8::Kernels* int8;
+  const fused::Kernels* fused;
 };
 
 // Those that this processor runs, best first.

@@ -5,7 +5,6 @@
 #include "machine.h"
 
 namespace sl {
-namespace {
 
 void require_valid(const Csr& csr) {
   bool valid = csr.crow[0] == 0 && csr.crow[csr.rows] == csr.nnz;
@@ -19,8 +18,6 @@ void require_valid(const Csr& csr) {
   }
   require(valid, SL_BAD_INDICES);
 }
-
-}  // namespace
 
 uint32_t fingerprint_rows(const Csr& csr, int64_t begin, int64_t end) {
   if (begin == end) return 0;

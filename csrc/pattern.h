@@ -32,6 +32,8 @@ struct sl_pattern {
 
 namespace sl {
 
+void require_valid(const Csr& csr);
+
 // The part of the fingerprint that belongs to the rows [begin, end) and their entries.
 uint32_t fingerprint_rows(const Csr& csr, int64_t begin, int64_t end);
 

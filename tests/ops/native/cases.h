@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <random>
+#include <thread>
 
 #include "stored.h"
 
@@ -22,6 +23,14 @@ inline void expect(bool holds, const char* what) {
   if (holds) return;
   std::fprintf(stderr, "case %d: %s\n", case_number, what);
   std::exit(1);
+}
+
+inline int32_t thread_for_each(int64_t begin, int64_t end, int64_t,
+                               void (*body)(int64_t, int64_t, void*), void* context) {
+  std::vector<std::thread> threads;
+  for (int64_t at = begin; at < end; ++at) threads.emplace_back(body, at, at + 1, context);
+  for (std::thread& thread : threads) thread.join();
+  return 0;
 }
 
 // The sizes of the caches decide the plans, so the cases run with those of many processors.

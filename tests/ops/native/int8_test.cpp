@@ -1,18 +1,8 @@
 // Runs the integer kernels against plain integer loops, without Python.
-#include <thread>
-
 #include "cases.h"
 #include "int8_packing.h"
 
 namespace {
-
-int32_t thread_for_each(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
-                        void* context) {
-  std::vector<std::thread> threads;
-  for (int64_t at = begin; at < end; ++at) threads.emplace_back(body, at, at + 1, context);
-  for (std::thread& thread : threads) thread.join();
-  return 0;
-}
 
 // Inputs are integers, and each group of them holds a ±127 or only zeros. Its scale is then 1, and
 // quantising is exact.

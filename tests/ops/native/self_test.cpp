@@ -1,18 +1,9 @@
 // Runs the C ABI against plain loops, without Python: for sanitizers, emulators and many threads.
 #include <string>
-#include <thread>
 
 #include "convolution_case.h"
 
 namespace {
-
-int32_t thread_for_each(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
-                        void* context) {
-  std::vector<std::thread> threads;
-  for (int64_t at = begin; at < end; ++at) threads.emplace_back(body, at, at + 1, context);
-  for (std::thread& thread : threads) thread.join();
-  return 0;
-}
 
 template <class Kind>
 void run(Kind&& product) {

@@ -39,7 +39,7 @@ class CConvolution(ctypes.Structure):
 
 _SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
 FILE_NAME = f"libsparselayers_kernels.{_SUFFIX}"
-_ABI_VERSION = 4
+_ABI_VERSION = 5
 _REINSTALL = {
     "win32": "Install sparselayers again with `pip install -v`, which shows its compiler's errors.",
     "darwin": "Get a compiler with `xcode-select --install`, then install sparselayers again.",
@@ -67,6 +67,11 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_sum_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p]),
     "sl_sample_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),
     "sl_int8_multiply": (c_int32, [_STRUCT]),
+    "sl_matrix_create": (c_int32, [_STRUCT, POINTER(c_void_p)]),
+    "sl_matrix_destroy": (None, [c_void_p]),
+    "sl_program_create": (c_int32, [c_void_p, c_int64, POINTER(c_void_p)]),
+    "sl_program_destroy": (None, [c_void_p]),
+    "sl_program_run": (c_int32, [c_void_p, _STRUCT]),
 }
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 BAD_INDICES, _OUT_OF_MEMORY = 2, 3
