@@ -12,6 +12,7 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.distillation import Distillation
 from sparselayers.inference.comparison import compare
+from sparselayers.inference.compiling import compile
 from sparselayers.inference.quantization import quantize
 from sparselayers.inference.tuning import tune
 from sparselayers.integrations import hooks as _hooks
@@ -64,6 +65,7 @@ __all__ = [
     "as_sparse",
     "build",
     "compare",
+    "compile",
     "densify",
     "ema_multi_avg_fn",
     "export_onnx",

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS = [f"w{number}" for number in range(32)]
 
 
-def _save_with_tokenizer(model, folder):
+def save_with_tokenizer(model, folder):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = hf.PreTrainedTokenizerFast(
@@ -30,14 +30,14 @@ def _llama(folder):
     config = hf.LlamaConfig(
         **sizes, num_hidden_layers=1, vocab_size=len(WORDS), tie_word_embeddings=True
     )
-    _save_with_tokenizer(hf.LlamaForCausalLM(config).bfloat16(), folder)
+    save_with_tokenizer(hf.LlamaForCausalLM(config).bfloat16(), folder)
 
 
 def _distilbert(folder):
     config = hf.DistilBertConfig(
         dim=32, hidden_dim=64, n_heads=2, n_layers=1, vocab_size=len(WORDS)
     )
-    _save_with_tokenizer(hf.DistilBertForMaskedLM(config), folder)
+    save_with_tokenizer(hf.DistilBertForMaskedLM(config), folder)
 
 
 def _resnet(folder):

@@ -141,6 +141,31 @@ def are_graph_trees_loaded() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
+def expression_of(size: int | torch.SymInt) -> Any:
+    """A traced size as a SymPy expression, or the int that it is."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def hint_of(size: int | torch.SymInt) -> int:
+    """What a traced size was in the example. Unlike int(), this adds no guard."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def is_mutating_op(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
+
+
+@contextlib.contextmanager
+def compiler_settings() -> Iterator[None]:
+    """Floats are constants, sizes that happen to be equal may differ, and new hooks are noticed."""
+    dynamo = {"specialize_float": True, "skip_nnmodule_hook_guards": False, "recompile_limit": 64}
+    with (
+        torch._dynamo.config.patch(dynamo),
+        torch.fx.experimental._config.patch(use_duck_shape=False),
+    ):
+        yield
+
+
 def constant_when_compiled(
     function: Callable[_Arguments, _Result],
 ) -> Callable[_Arguments, _Result]:

@@ -1,0 +1,145 @@
+"""Run a model's layers, and what lies between them, as a few native calls."""
+
+from __future__ import annotations
+
+import functools
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from sparselayers.core.torch_compat import (
+    compiler_settings,
+    is_any_autocast_enabled,
+    is_observed,
+)
+from sparselayers.nn.conversion.convert import check_is_module
+from sparselayers.nn.slot import converted_slots
+from sparselayers.ops.backends.native.library import why_missing
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def compile(model: _Model, *, verbose: bool = False) -> _Model:
+    """Fuse a model's sparse and int8 layers with their norms, activations and attention, in place.
+
+    It speeds up float32 inference on the CPU, in eval mode and under `torch.no_grad()` or
+    `torch.inference_mode()`. Any other call, and any decoder, runs as before. The first call takes
+    some seconds, and then every batch size and length is served.
+
+    Args:
+        model: A module, such as a transformers model, a `SentenceTransformer` or a `CrossEncoder`.
+        verbose: Print what is fused and what is left, whenever a graph is compiled.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: The model has no sparse or int8 layer.
+
+    >>> import sparselayers as sl
+    >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)).eval()
+    >>> _ = sl.sparsify(model, 0.8)
+    >>> with torch.inference_mode():
+    ...     output = sl.compile(model, verbose=True)(torch.randn(32, 64))
+    Native calls: 1
+    Fused: 2 spmm, 1 activate
+    Left as it was: nothing
+    """
+    check_is_module(model)
+    if not _has_layers(model):
+        raise ValueError(
+            "the model has no sparse or int8 layer. Call sl.sparsify or sl.quantize first."
+        )
+    parts = list(_compilable_parts(model))
+    if reason := _why_idle(parts):
+        warnings.warn(f"sl.compile will not speed this model up: {reason}", stacklevel=2)
+    for part in parts:
+        if not isinstance(part.forward, CompiledForward):
+            part.forward = CompiledForward(part, part.forward, verbose)
+    return model
+
+
+def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="sparselayers")` runs."""
+    _fuse(graph)
+    return graph.forward
+
+
+class CompiledForward:
+    """Stands in for a module's `forward`, because libraries also call that directly."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], verbose: bool) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self.module, self.forward, self.verbose = module, forward, verbose
+        self.fusions = fusions = list[Any]()
+
+        def fuse(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+            fusions.append(_fuse(graph))
+            if verbose:
+                print(fusions[-1])
+            return graph.forward
+
+        # Dynamo keeps, and limits, graphs by code object, so each module gets its own.
+        entry = types.FunctionType(_enter.__code__.replace(), _enter.__globals__)
+        self._compiled = torch.compile(entry, backend=fuse, dynamic=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or torch.is_grad_enabled()
+            or self.module.training
+            or is_any_autocast_enabled()
+            or is_observed()
+        ):
+            return self.forward(*args, **kwargs)
+        with compiler_settings():
+            return self._compiled(self.forward, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle of the module is not compiled."""
+        return self.forward.__reduce_ex__(protocol)
+
+
+def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _fuse(graph: torch.fx.GraphModule) -> Any:
+    from sparselayers.inference.fusion.rewriting import fuse  # sympy takes a second to import
+
+    return fuse(graph)
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return any(True for _ in converted_slots(module))
+
+
+def _compilable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, or the transformers base models in it: what wraps those handles text."""
+    bases = {each for each in module.modules() if getattr(each, "base_model", None) is each}
+    has_decoder = any(map(_is_decoder, module.modules()))
+    if has_decoder or (module not in bases and any(map(_has_layers, bases))):
+        for child in module.children():
+            if not bases.isdisjoint(child.modules()):
+                yield from _compilable_parts(child)
+    elif _has_layers(module):
+        yield module
+
+
+def _is_decoder(module: nn.Module) -> bool:
+    return any(getattr(module, name, None) is True for name in ("is_causal", "is_decoder"))
+
+
+def _why_idle(parts: list[nn.Module]) -> str | None:
+    tensors = [t for part in parts for t in part.parameters() if t.is_floating_point()]
+    if reason := why_missing():
+        return f"the native backend is missing: {reason}"
+    if not parts:
+        return "its sparse layers are in a decoder, which runs as before."
+    if tensors and not any(t.is_cpu and t.dtype is torch.float32 for t in tensors):
+        return "it fuses float32 on the CPU, which `model.cpu().float()` gives."
+    return None

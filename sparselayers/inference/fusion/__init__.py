@@ -1,0 +1,1 @@
+"""A pass over a torch.compile graph that turns chains of our products into native calls."""
