@@ -1,6 +1,6 @@
 """Install torch-scatter and torch-sparse, built for this interpreter's torch.
 
-PyPI has only their source and a build takes a quarter of an hour on one core, so their libraries
+PyPI has only their source and a build takes ten minutes or more on one core, so their libraries
 are built side by side. A build for the CPU optimises only the sparse product, which is all that the
 tests and benchmarks multiply with. The wheels are kept in a cache outside the checkout, one folder
 for each combination of Python, torch and device.
