@@ -166,7 +166,7 @@ def trusted_pattern(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> Sparsi
     if torch.compiler.is_compiling():
         return stand_in(crow, col, shape)
     crow, col = without_grad_wrappers(crow), without_grad_wrappers(col)
-    if not (holds_data(crow) and holds_data(col)):
+    if not holds_data(crow, col):
         return stand_in(crow, col, shape)
     pattern = object.__new__(SparsityPattern)
     with lasting_tensors():
@@ -181,7 +181,7 @@ def borrowed_pattern(
 
     A private one is never handed to a user, so it is never checked.
     """
-    if col.is_cpu or torch.compiler.is_compiling() or not (holds_data(crow) and holds_data(col)):
+    if col.is_cpu or torch.compiler.is_compiling() or not holds_data(crow, col):
         return trusted_pattern(crow, col, shape)
     pattern = object.__new__(SparsityPattern)
     pattern._is_private = is_private
@@ -205,7 +205,7 @@ def is_stand_in(pattern: SparsityPattern) -> bool:
 def pattern_of(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPattern:
     """The pattern that these tensors belong to, or else a checked copy that is made once."""
     crow, col = without_grad_wrappers(crow), without_grad_wrappers(col)
-    if not (holds_data(crow) and holds_data(col)):
+    if not holds_data(crow, col):
         return stand_in(crow, col, shape)
     storage, known = col.untyped_storage(), _owners.get(crow.untyped_storage())
     owner: SparsityPattern | None = known and known()

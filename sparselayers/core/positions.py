@@ -84,9 +84,10 @@ def transposed(pattern: SparsityPattern) -> tuple[SparsityPattern, Tensor]:
 def block_diagonal(pattern: SparsityPattern, count: int) -> SparsityPattern:
     """Its `count` equal runs of rows, each with columns of its own. Entries keep their order."""
     rows, cols = pattern.shape
-    shape, key = as_matrix_shape((rows, count * cols)), ("block diagonal", count)
+    key = "block diagonal", count
 
     def build() -> SparsityPattern:
+        shape = as_matrix_shape((rows, count * cols))
         col = row_indices(pattern) // max(rows // max(count, 1), 1) * cols + pattern.col_indices
         blocks = borrowed_pattern(pattern.crow_indices, col, shape, is_private=True)
         if blocks._is_private and not is_stand_in(pattern):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import Variable, forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils import _python_dispatch, _pytree
@@ -76,15 +77,19 @@ def function_of(tensor: Tensor) -> type | None:
     return getattr(tensor.grad_fn, "_forward_cls", None)
 
 
-def holds_data(tensor: Tensor) -> bool:
-    """Whether the tensor's memory exists and means what it says."""
-    kind = type(tensor)
-    if kind is Tensor:  # unlike a Parameter, it may be one of torch's own wrappers
-        if tensor.is_nested or tensor._is_zerotensor() or _is_functional(tensor):
+def holds_data(*tensors: Any) -> bool:
+    """Whether the memory of each that is not None exists and means what it says."""
+    for tensor in tensors:
+        if (kind := type(tensor)) is Tensor:  # unlike a Parameter, it may be a wrapper of torch's
+            if tensor.is_nested or tensor._is_zerotensor() or _is_functional(tensor):
+                return False
+        elif tensor is None:
+            continue
+        elif kind is not Parameter:
             return False
-    elif kind is not Parameter:
-        return False
-    return _has_storage(tensor) and not (tensor.is_meta or tensor.is_neg())
+        if not _has_storage(tensor) or tensor.is_meta or tensor.is_neg():
+            return False
+    return True
 
 
 def is_observed() -> bool:
@@ -92,9 +97,14 @@ def is_observed() -> bool:
     return _dispatch_mode_count() > 0 or are_transforms_active() or is_jit_tracing()
 
 
-def is_plain_call(*tensors: Tensor | None) -> bool:
-    """Whether code may read these operands' memory: it is real, and no tracer or mode is active."""
-    return not is_observed() and all(t is None or holds_data(t) for t in tensors)
+def is_direct(*tensors: Any) -> bool:
+    """Whether a backend may have these operands without torch's knowledge."""
+    if is_dynamo_compiling() or is_observed() or forward_ad._current_level >= 0:
+        return False
+    for tensor in tensors if torch.is_grad_enabled() else ():
+        if getattr(tensor, "requires_grad", False):
+            return False
+    return holds_data(*tensors)
 
 
 def without_grad_wrappers(indices: Tensor) -> Tensor:

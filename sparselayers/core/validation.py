@@ -56,15 +56,12 @@ def check_value_dtype(name: str, dtype: torch.dtype) -> None:
         )
 
 
-def check_features(input: Tensor, features: int) -> torch.Size:
-    """The input's shape, which must end in `features`."""
-    shape = input.shape
+def check_features(shape: Sequence[int], features: int) -> None:
     if not shape or shape[-1] != features:
         raise ValueError(
             f"expected an input with {features} features in its last dimension, "
             f"got shape {tuple(shape)}."
         )
-    return shape
 
 
 def as_index_vector(name: str, indices: Any) -> Tensor:
@@ -99,7 +96,10 @@ def check_range(name: str, indices: Tensor, limit: int, *scalars: Tensor) -> lis
     It returns the integer `scalars`, which are read in the same wait on their device.
     """
     wanted = [*scalars, *(torch.aminmax(indices) if indices.numel() else ())]
-    read: list[int] = without_grad_wrappers(torch.stack(wanted)).tolist() if wanted else []
+    if indices.is_cpu or not wanted:
+        read = [int(each) for each in wanted]
+    else:
+        read = without_grad_wrappers(torch.stack(wanted)).tolist()
     if indices.numel() and (read[-2] < 0 or read[-1] >= limit):
         found = read[-2] if read[-2] < 0 else read[-1]
         raise IndexError(f"expected {name} of at least 0 and below {limit}, got {found}.")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, short_lived, trusted_pattern
-from sparselayers.core.torch_compat import holds_data, is_observed, is_plain_call, is_view
+from sparselayers.core.torch_compat import holds_data, is_observed, is_view
 from sparselayers.functional.operands import check_dense, check_inner, check_rank, matched
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.choice import preferred
@@ -44,7 +44,7 @@ def sparse_mm_dense(a: Tensor, b: Tensor) -> Tensor:
     backend = forced_backend() or AUTO
     if torch.compiler.is_compiling():
         product = torch.ops.sparselayers.sparse_mm_dense.default(flat, b, False, backend)
-    elif is_plain_call(flat, b):
+    elif not is_observed() and holds_data(flat, b):
         entries = _non_zeros(flat, b.shape[1], backend)
         product = flat @ b if entries is None else _Product.apply(flat, b, False, entries)
     else:  # a transform or tracer, which cannot follow sizes that depend on the data

@@ -135,7 +135,7 @@ class Attention:
         return bool(self.is_causal) and self.key_padding_mask is None and not self.need_weights
 
     def _heads(self, projected: Tensor) -> Tensor:
-        return projected.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+        return torch.unflatten(projected, 2, (self.num_heads, -1)).transpose(1, 2)
 
     def _extended(self, heads: Tensor, static: Tensor | None, bias: Tensor | None) -> Tensor:
         """The keys or the values, with those that stem from no input."""

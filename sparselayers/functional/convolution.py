@@ -16,8 +16,6 @@ from sparselayers.ops.backends.unfolded import chunks
 from sparselayers.ops.convolution import Images
 from sparselayers.ops.products import SPMM
 
-__all__ = ["Geometry", "convolution", "convolution_of", "patches"]
-
 
 def convolution(
     input: Tensor,
@@ -32,8 +30,7 @@ def convolution(
     if bias is not None:
         check_dense("the bias", bias)
     if is_any_autocast_enabled():
-        input, values = autocast(input), autocast(values)
-        bias = None if bias is None else autocast(bias)
+        input, values, bias = autocast(input), autocast(values), autocast(bias)
     return Images(whole).multiply(SPMM, pattern, (values, input, bias), forced_backend() or backend)
 
 
@@ -61,7 +58,7 @@ def patches(input: Tensor, geometry: Geometry) -> Iterator[Tensor]:
 
 def _is_channels_last(input: Tensor) -> bool:
     """By torch's rule, since callers `view` results: the strides rise in that order."""
-    if input.dim() < 4 or input.stride(1) != 1 or input.stride(-2) <= 1:
+    if input.stride(1) != 1 or input.dim() < 4 or input.stride(-2) <= 1:
         return False
     order = (1, *range(input.dim() - 1, 1, -1), 0)
     pairs = zip(order, order[1:], strict=False)  # noqa: RUF007

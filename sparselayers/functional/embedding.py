@@ -15,7 +15,7 @@ from sparselayers.core.validation import check_value_dtype
 from sparselayers.functional.lookup import is_traced, sum_rows
 from sparselayers.functional.lookup_terms import check_fit, fit
 from sparselayers.functional.operands import check_dense
-from sparselayers.ops.backends.base import Lookup
+from sparselayers.ops.backends.native.rows import Lookup
 from sparselayers.ops.registration import define_op
 
 
@@ -30,7 +30,7 @@ def embedding(
     tensor([[0., 1.]])
     """
     table = as_sparse(weight)
-    ids = _as_ids("ids", input, table).reshape(-1)
+    ids = _as_ids("ids", input, table).flatten()
     targets = torch.arange(ids.shape[0], device=ids.device)
     lookup = Lookup(ids, targets, ids.shape[0], None, as_padding_idx(padding_idx, table.shape[0]))
     return sum_rows(table, lookup, sparse_grad).to(table.dtype).view(*input.shape, table.shape[1])
@@ -58,7 +58,7 @@ def embedding_bag(
     """
     check_mode(mode)
     table = as_sparse(weight)
-    ids = _as_ids("ids", input, table).reshape(-1)
+    ids = _as_ids("ids", input, table).flatten()
     padding_idx = as_padding_idx(padding_idx, table.shape[0])
     bags, count, unchecked = _bags(input, offsets, include_last_offset, table)
     weights = _sample_weights(per_sample_weights, input, mode, table)

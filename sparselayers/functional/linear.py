@@ -19,13 +19,12 @@ from sparselayers.core.pattern import (
     verify_for_kernel,
 )
 from sparselayers.core.positions import entries_of_rows
-from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled
+from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled, is_direct
 from sparselayers.core.validation import as_index_vector, check_features
 from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.primitives import FEATURES_LAST, spmm
 from sparselayers.ops.products import SPMM
-from sparselayers.ops.registration import is_direct
 
 
 def linear(
@@ -67,9 +66,8 @@ def linear_of(
             return whole.index_select(-1, _rows_of(outputs, pattern))
         pattern, values, bias = _select_rows(pattern, values, bias, outputs)
     if is_any_autocast_enabled():
-        input, values = autocast(input), autocast(values)
-        bias = None if bias is None else autocast(bias)
-    shape = check_features(input, pattern.shape[1])  # the op takes only matrices
+        input, values, bias = autocast(input), autocast(values), autocast(bias)
+    check_features(shape := input.shape, pattern.shape[1])  # the op takes only matrices
     is_flat = len(shape) == 2
     if not is_flat:
         input = input.flatten(0, -2) if len(shape) > 2 else input.unsqueeze(0)

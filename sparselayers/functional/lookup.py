@@ -10,18 +10,14 @@ from torch import Tensor
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, verify
 from sparselayers.core.positions import entries_of_rows
-from sparselayers.core.torch_compat import (
-    holds_data,
-    is_forward_mode,
-    is_fx_tracing,
-    is_plain_call,
-    uncompiled,
-)
+from sparselayers.core.torch_compat import holds_data, is_direct, is_fx_tracing, uncompiled
 from sparselayers.core.validation import check_range
 from sparselayers.functional.lookup_terms import checked_columns, sum_terms, widened
 from sparselayers.ops.backends import AUTO, forced_backend
-from sparselayers.ops.backends.base import Lookup, LookupKernels
 from sparselayers.ops.backends.choice import preferred
+from sparselayers.ops.backends.native import conversion
+from sparselayers.ops.backends.native import rows as kernels
+from sparselayers.ops.backends.native.rows import Lookup
 from sparselayers.ops.registration import define_op, map_in_turn
 
 
@@ -44,33 +40,31 @@ def _sum_with_sparse_grad(table: SparseMatrix, lookup: Lookup) -> Tensor:
 def _sum_entries(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
     if is_traced(table.pattern, lookup.ids):
         return _sum_full_rows(table, lookup)
-    if kernels := _kernels_for(table, lookup):
+    if _suits_kernels(table, lookup):
         check_range("ids", lookup.ids, table.shape[0])
         verify(table.pattern, thorough=False)
         if not (table.values.requires_grad and torch.is_grad_enabled()):
             lookup.ids, lookup.targets = lookup.ids.contiguous(), lookup.targets.contiguous()
             lookup.weights = None if lookup.weights is None else lookup.weights.contiguous()
             return kernels.sum_rows(table.pattern, table.values, lookup)
-        return _KernelSum.apply(table.values, table.pattern, lookup, kernels, sparse_grad)
+        return _KernelSum.apply(table.values, table.pattern, lookup, sparse_grad)
     return sum_terms(table, lookup, sparse_grad)
 
 
-def _kernels_for(table: SparseMatrix, lookup: Lookup) -> LookupKernels | None:
-    weights = lookup.weights
-    if (
-        not is_plain_call(table.values, lookup.targets, weights)
-        or is_forward_mode()
-        or lookup.ids.shape[0] == 0
-        or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
-    ):
-        return None
-    return preferred(forced_backend() or AUTO, table.device).lookup_kernels(table.pattern)
+def _suits_kernels(table: SparseMatrix, lookup: Lookup) -> bool:
+    return (
+        is_direct(lookup.targets, lookup.weights)
+        and holds_data(table.values)
+        and lookup.ids.shape[0] > 0
+        and preferred(forced_backend() or AUTO, table.device).name == "native"
+        and conversion.can_copy(table.pattern)
+    )
 
 
 class _KernelSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        values, ctx.pattern, lookup, ctx.kernels, ctx.sparse_grad = inputs
+        values, ctx.pattern, lookup, ctx.sparse_grad = inputs
         ctx.set_materialize_grads(False)
         ctx.count, ctx.padding_id = lookup.count, lookup.padding_id
         # Copies of the caller's tensors, which it may reuse before the backward pass.
@@ -79,25 +73,24 @@ class _KernelSum(torch.autograd.Function):
         # The values' version tells backward if the pattern has changed meanwhile.
         ctx.save_for_backward(values, ids, targets, weights)
         copied = Lookup(ids, targets, ctx.count, weights, ctx.padding_id, lookup.skips_padding)
-        sums: Tensor = ctx.kernels.sum_rows(ctx.pattern, values, copied)
-        return sums
+        return kernels.sum_rows(ctx.pattern, values, copied)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if grads[0] is None:
-            return (None,) * 5
+            return (None,) * 4
         (upstream,), (values, ids, targets, weights) = grads, ctx.saved_tensors
         lookup = Lookup(ids, targets, ctx.count, weights, ctx.padding_id)
         create_graph = torch.is_grad_enabled()
-        if not create_graph and is_plain_call(upstream, ids, weights):
-            gradient = ctx.kernels.gradient(ctx.pattern, upstream, lookup, ctx.sparse_grad)
-            return gradient.to(values.dtype), None, None, None, None
+        if not create_graph and is_direct(upstream, ids, weights):
+            gradient = kernels.gradient(ctx.pattern, upstream, lookup, ctx.sparse_grad)
+            return gradient.to(values.dtype), None, None, None
         # torch's own operations can be differentiated again, and mapped over a batch.
         with torch.enable_grad():
             table = SparseMatrix(ctx.pattern, values.detach().requires_grad_())
             sums = sum_terms(table, lookup, ctx.sparse_grad)
         (gradient,) = torch.autograd.grad(sums, table.values, upstream, create_graph=create_graph)
-        return gradient, None, None, None, None
+        return gradient, None, None, None
 
 
 def is_traced(pattern: SparsityPattern, ids: Tensor) -> bool:

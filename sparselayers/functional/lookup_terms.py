@@ -13,7 +13,7 @@ from sparselayers.core.pattern import SparsityPattern, raise_changed
 from sparselayers.core.positions import spans_of_rows, spread
 from sparselayers.core.torch_compat import assert_async
 from sparselayers.core.validation import check_offsets, check_range
-from sparselayers.ops.backends.base import Lookup
+from sparselayers.ops.backends.native.rows import Lookup
 
 
 def sum_terms(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:

@@ -21,9 +21,9 @@ def check_dense(name: str, tensor: Any) -> None:
         raise TypeError(f"expected {name} to be a dense tensor, got layout {tensor.layout}.")
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """Cast an operand as autocast would for a dense product."""
-    if not is_any_autocast_enabled():
+def autocast(tensor: Any) -> Any:
+    """Cast an operand, which may be None, as autocast would for a dense product."""
+    if tensor is None or not is_any_autocast_enabled():
         return tensor
     device_type = tensor.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):

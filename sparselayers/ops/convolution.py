@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from sparselayers.core.torch_compat import holds_data
 from sparselayers.ops.backends.geometry import Convolution, Geometry, Shape, checked_shapes
 from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, register_products
 
@@ -27,7 +26,7 @@ class Images(Arrangement):
     convolution: Convolution
 
     def __init__(self, convolution: Convolution) -> None:
-        self.convolution, self.method_arguments = convolution, (convolution,)
+        self.convolution = self.argument = convolution
 
     @classmethod
     def of(cls, *settings: Any) -> Images:
@@ -42,9 +41,12 @@ class Images(Arrangement):
         lists = [list(each) for each in (geometry.kernel, geometry.stride, geometry.dilation)]
         return *lists, padding, geometry.groups, list(size), self.convolution.channels_last
 
-    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
-        find = checked_shapes if holds_data(dense) else Convolution.shapes
-        return find(self.convolution, matrix_shape, dense.shape[0] if dense.dim() else 0)
+    def shapes(self, matrix_shape: tuple[int, int], given: Shape) -> tuple[Shape, Shape, int]:
+        arguments = self.convolution, matrix_shape, given[0] if given else 0
+        try:
+            return checked_shapes(*arguments)
+        except TypeError:  # a traced size has no hash
+            return Convolution.shapes(*arguments)
 
     def empty(self, shape: Shape, like: Tensor) -> Tensor:
         return like.new_empty(shape) if len(shape) == 1 else self.convolution.empty(shape, like)

@@ -15,40 +15,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparselayers.core.torch_compat import is_direct
 from sparselayers.core.validation import VALUE_DTYPES, check_value_dtype
 from sparselayers.ops.backends import AUTO, BACKENDS, dense_convolution, forced_backend
+from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.choice import serving
 from sparselayers.ops.backends.geometry import Convolution, Shape
-from sparselayers.ops.backends.packed import factors_of, layout_of, pack, shape_of, to_dense, unpack
-from sparselayers.ops.backends.packed_header import remember_header
+from sparselayers.ops.backends.packed import shape_of, to_dense
 from sparselayers.ops.convolution import Images
-from sparselayers.ops.registration import Call, Five, bias_gradient, define_op, is_direct, register
-
-__all__ = [
-    "convolve",
-    "dequantize",
-    "factors_of",
-    "layout_of",
-    "linear",
-    "pack",
-    "remember_header",
-    "shape_of",
-    "unpack",
-]
+from sparselayers.ops.registration import Call, Five, bias_gradient, define_op, register
 
 
-def linear(
-    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None = None, backend: str = AUTO
+def multiply(
+    input: Tensor, packed: Tensor, scales: Tensor, bias: Any = None, conv: Convolution | None = None
 ) -> Tensor:
-    """`input @ weight.T + bias` for any leading dimensions, in the input's dtype."""
-    return _multiply(input, packed, scales, bias, None, forced_backend() or backend)
+    """`input @ weight.T + bias` for any leading dimensions, in the input's dtype.
 
-
-def convolve(
-    input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, convolution: Convolution
-) -> Tensor:
-    """The convolution of a batch with the weight whose `movedim(1, -1).flatten(1)` is packed."""
-    return _multiply(input, packed, scales, bias, convolution, forced_backend() or AUTO)
+    With `conv` it convolves a batch with the weight whose `movedim(1, -1).flatten(1)` is packed.
+    """
+    backend = forced_backend() or AUTO
+    if is_direct(input, bias) and type(packed) is type(scales) is Tensor:
+        return run(packed, (scales, input, bias), conv, backend)
+    return _Call(conv, backend, input.shape).apply(packed, scales, None, input, bias)
 
 
 def dequantize(packed: Tensor, scales: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
@@ -57,42 +45,35 @@ def dequantize(packed: Tensor, scales: Tensor, cols: int, dtype: torch.dtype) ->
     return matrix
 
 
-def _multiply(
-    input: Tensor, packed: Tensor, scales: Tensor, bias: Any, conv: Convolution | None, backend: str
-) -> Tensor:
-    if is_direct(input, bias) and type(packed) is type(scales) is Tensor:
-        return _run(input, packed, scales, bias, conv, backend)
-    return _Call(conv, backend, input.shape).apply(packed, scales, None, input, bias)
-
-
-def _run(
-    input: Tensor, packed: Tensor, scales: Tensor, bias: Any, conv: Convolution | None, backend: str
-) -> Tensor:
-    _check(input, packed, scales, bias)
-    chosen = serving("int8", backend, input)
-    if not (input.numel() and scales.numel()):
+def run(packed: Tensor, operands: Operands, conv: Convolution | None, backend: str) -> Tensor:
+    """Check real (scales, input, bias), which need no gradient, and hand them to a backend."""
+    dtype, device, outputs = _check(packed, operands)
+    chosen = serving("int8", backend, dtype, device)
+    if not (outputs and operands[1].nbytes):
         chosen = BACKENDS["dense"]
-    return chosen.multiply_int8(input, packed, scales, bias, conv)
+    return chosen.multiply_int8(packed, operands, conv)
 
 
-def _check(input: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None) -> None:
-    """All that can be checked without reading `packed`, which is left to the backend."""
-    if input.dtype not in VALUE_DTYPES:
-        check_value_dtype("the input", input.dtype)
-    if packed.dtype != torch.uint8 or packed.ndim != 1:
+def _check(packed: Tensor, operands: Operands) -> tuple[torch.dtype, torch.device, int]:
+    """Check all but what `packed` holds. Give the dtype, the device and the number of outputs."""
+    scales, input, bias = operands
+    dtype, device, shape = input.dtype, packed.device, scales.shape
+    if dtype not in VALUE_DTYPES:
+        check_value_dtype("the input", dtype)
+    if packed.dtype is not torch.uint8 or packed.ndim != 1:
         found = f"{packed.dtype} of shape {tuple(packed.shape)}"
         raise TypeError(f"expected a packed weight of bytes, got {found}.")
-    if scales.ndim != 1 or not scales.is_floating_point():
-        found = f"{scales.dtype} of shape {tuple(scales.shape)}"
+    if len(shape) != 1 or not scales.dtype.is_floating_point:
+        found = f"{scales.dtype} of shape {tuple(shape)}"
         raise TypeError(f"expected a float scale for each output, got {found}.")
-    if bias is not None and bias.shape != scales.shape:
+    if bias is not None and bias.shape != shape:
         raise ValueError(f"expected a bias of shape ({len(scales)},), got {tuple(bias.shape)}.")
-    device = packed.device
-    for other in (input, scales) if bias is None else (input, scales, bias):
-        if other.device != device:
+    for other in operands:
+        if other is not None and other.device != device:
             raise ValueError(f"expected operands on {device} like the weight, got {other.device}.")
     if not input.ndim:
         raise ValueError("expected an input with features in its last dimension, got shape ().")
+    return dtype, device, shape[0]
 
 
 @dataclass
@@ -103,17 +84,13 @@ class _Call(Call):
     backend: str
     input_shape: Shape  # for the gradients, which cannot read the sizes in a fake `packed`
 
-    def __call__(self, *tensors: Any) -> Tensor:
-        packed, scales, _, input, bias = tensors
-        return _multiply(input, packed, scales, bias, self.convolution, self.backend)
-
     def run(self, *tensors: Any) -> Tensor:
         packed, scales, _, input, bias = tensors
-        return _run(input, packed, scales, bias, self.convolution, self.backend)
+        return run(packed, (scales, input, bias), self.convolution, self.backend)
 
     def empty_result(self, *tensors: Any) -> Any:
         (packed, scales, _, input, bias), conv = tensors, self.convolution
-        _check(input, packed, scales, bias)
+        _check(packed, (scales, input, bias))
         if conv is None:
             return input.new_empty(*input.shape[:-1], scales.shape[0])
         _, shape, _ = conv.shapes((scales.shape[0], 0), input.shape[0])

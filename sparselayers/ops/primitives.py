@@ -13,12 +13,13 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, guard_values
 from sparselayers.core.positions import block_diagonal
-from sparselayers.core.torch_compat import autocast_off
+from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.core.validation import check_features
 from sparselayers.ops.backends import AUTO, forced_backend
+from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.choice import choose
 from sparselayers.ops.backends.geometry import Shape
-from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, Operands, register_products
+from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, register_products
 
 
 def spmm(
@@ -55,31 +56,28 @@ class Matrices(Arrangement):
     schema = "bool batch_first"
 
     def __init__(self, batch_first: bool) -> None:
-        self.method_arguments = (batch_first,)
+        self.argument = batch_first
         self.width_dim, self.feature_dim = (0, 1) if batch_first else (1, 0)
 
-    def settings(self) -> tuple[Any, ...]:
-        return self.method_arguments
-
-    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
-        if dense.dim() != 2:
-            raise ValueError(f"expected a 2-D dense operand, got shape {tuple(dense.shape)}.")
-        (rows, cols), width = matrix_shape, dense.shape[self.width_dim]
+    def shapes(self, matrix_shape: tuple[int, int], given: Shape) -> tuple[Shape, Shape, int]:
+        if len(given) != 2:
+            raise ValueError(f"expected a 2-D dense operand, got shape {tuple(given)}.")
+        (rows, cols), width = matrix_shape, given[self.width_dim]
         if self.width_dim == 0:
             return (width, cols), (width, rows), width
         return (cols, width), (rows, width), width
 
     def run_gradients(
-        self, pattern: SparsityPattern, values: Tensor, input: Tensor, grad: Tensor, backend: str
+        self, pattern: SparsityPattern, operands: Operands, grad: Tensor, backend: str
     ) -> tuple[Tensor, Tensor] | None:
-        guard_values(pattern, values)
-        shape, width = self.check(SPMM, pattern, (values, input, None))
-        fits = grad.shape == shape and grad.dtype == values.dtype and grad.device == values.device
+        (shape, width), dtype = self.check(SPMM, pattern, operands), operands[0].dtype
+        fits = grad.shape == shape and grad.dtype == dtype and grad.device == pattern.device
         if not (fits and width and pattern.nnz):
             return None
-        with autocast_off():
-            chosen = choose(backend, pattern, values.dtype, width)
-            return chosen.spmm_gradients(pattern, values, input, grad, *self.method_arguments)
+        chosen = choose(backend, pattern, dtype, width)
+        if not chosen.ignores_autocast and is_any_autocast_enabled():
+            return None
+        return chosen.spmm_gradients(pattern, operands, grad, self.argument)
 
 
 class Features(Arrangement):
@@ -88,13 +86,10 @@ class Features(Arrangement):
     methods: ClassVar = {SPMM: "linear"}
     feature_dim = -1
 
-    def settings(self) -> tuple[Any, ...]:
-        return ()
-
-    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
-        shape = check_features(dense, matrix_shape[1])
-        leading = tuple(shape)[:-1]
-        return shape, (*leading, matrix_shape[0]), math.prod(leading)
+    def shapes(self, matrix_shape: tuple[int, int], given: Shape) -> tuple[Shape, Shape, int]:
+        check_features(given, matrix_shape[1])
+        *leading, _ = given
+        return given, (*leading, matrix_shape[0]), math.prod(leading)
 
 
 class Diagonal(Matrices):
@@ -113,8 +108,8 @@ class Diagonal(Matrices):
     def settings(self) -> tuple[Any, ...]:
         return (self.count,)
 
-    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
-        return super().shapes((matrix_shape[0], self.count * matrix_shape[1]), dense)
+    def shapes(self, matrix_shape: tuple[int, int], given: Shape) -> tuple[Shape, Shape, int]:
+        return super().shapes((matrix_shape[0], self.count * matrix_shape[1]), given)
 
     def run(
         self, product: str, pattern: SparsityPattern, operands: Operands, backend: str
@@ -123,11 +118,11 @@ class Diagonal(Matrices):
         return FEATURE_FIRST.run(product, block_diagonal(pattern, self.count), operands, backend)
 
     def run_gradients(
-        self, pattern: SparsityPattern, values: Tensor, input: Tensor, grad: Tensor, backend: str
+        self, pattern: SparsityPattern, operands: Operands, grad: Tensor, backend: str
     ) -> tuple[Tensor, Tensor] | None:
-        guard_values(pattern, values)
+        guard_values(pattern, operands[0])
         blocks = block_diagonal(pattern, self.count)
-        return FEATURE_FIRST.run_gradients(blocks, values, input, grad, backend)
+        return FEATURE_FIRST.run_gradients(blocks, operands, grad, backend)
 
 
 FEATURE_FIRST, BATCH_FIRST, FEATURES_LAST = Matrices(False), Matrices(True), Features()

@@ -1,8 +1,4 @@
-"""Three products with a CSR matrix that are each other's gradients, on matrices or on images.
-
-Their two factors are (values, input) for SPMM, (values, output) for SPMM_T, and (output, input) for
-SDDMM. Only SPMM has a bias.
-"""
+"""Three products with a CSR matrix that are each other's gradients, on matrices or on images."""
 
 from __future__ import annotations
 
@@ -21,15 +17,15 @@ from sparselayers.core.pattern import (
     pattern_of,
     stand_in,
 )
-from sparselayers.core.torch_compat import autocast_off, is_any_autocast_enabled
+from sparselayers.core.torch_compat import autocast_off, is_any_autocast_enabled, is_direct
 from sparselayers.core.validation import VALUE_DTYPES, check_value_dtype
+from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.choice import choose
 from sparselayers.ops.backends.geometry import Convolution, Shape
-from sparselayers.ops.registration import Call, Five, bias_gradient, is_direct, register
+from sparselayers.ops.registration import Call, Five, bias_gradient, register
 
 PRODUCTS = SPMM, SPMM_T, SDDMM = "spmm", "spmm_t", "sddmm"
 CSR_ARGUMENTS = "Tensor crow_indices, Tensor col_indices, SymInt cols"
-Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
 def gradient_rules(product: str, first: Tensor, second: Tensor, grad: Tensor) -> Any:
@@ -49,16 +45,16 @@ class Arrangement(ABC):
     op_prefix: ClassVar[str] = ""  # ahead of the method's name
     error: ClassVar[type[Exception] | None] = None  # in place of ValueError and TypeError
     convolution: Convolution | None = None
-    method_arguments: tuple[Any, ...] = ()  # after the operands
+    argument: Any = None  # that the methods take after the operands; None for the result's shape
     feature_dim: int
     width_dim: int  # along which a dense operand holds independent inputs
 
-    @abstractmethod
-    def settings(self) -> tuple[Any, ...]: ...
+    def settings(self) -> tuple[Any, ...]:
+        return (self.argument,)
 
     @abstractmethod
-    def shapes(self, matrix_shape: tuple[int, int], dense: Tensor) -> tuple[Shape, Shape, int]:
-        """The input's and the output's shape, and the width, given either as `dense`."""
+    def shapes(self, matrix_shape: tuple[int, int], given: Shape) -> tuple[Shape, Shape, int]:
+        """The input's and the output's shape, and the width, if either shape is `given`."""
 
     def empty(self, shape: Shape, like: Tensor) -> Tensor:
         return like.new_empty(shape)
@@ -66,33 +62,35 @@ class Arrangement(ABC):
     def multiply(
         self, product: str, pattern: SparsityPattern, operands: Operands, backend: str
     ) -> Tensor:
-        if is_direct(*operands) and not is_stand_in(pattern):
+        if is_stand_in(pattern):
+            indices: Five = pattern.crow_indices, pattern.col_indices
+        elif is_direct(*operands):
             return self.run(product, pattern, operands, backend)
-        call = _Call(product, pattern, self, backend)
-        return call.apply(pattern.crow_indices, pattern.col_indices, *operands)
+        else:  # a real pattern guards its own, and saving them would let hooks offload them
+            indices = None, None
+        return _Call(product, pattern, self, backend).apply(*indices, *operands)
 
     def run(
         self, product: str, pattern: SparsityPattern, operands: Operands, backend: str
     ) -> Tensor:
         """Compute a product of real tensors, none of which may need a gradient from here."""
-        if is_any_autocast_enabled():
-            with autocast_off():
-                return self.run(product, pattern, operands, backend)
         first, second, bias = operands
-        guard_values(pattern, first)
         shape, width = self.check(product, pattern, operands)
         chosen = choose(backend, pattern, first.dtype, width, self.convolution)
         if width and pattern._col.numel():
-            given = (pattern, first, second, bias) if product == SPMM else (pattern, first, second)
-            result: Tensor = getattr(chosen, self.methods[product])(*given + self.method_arguments)
-            return result
+            method = getattr(chosen, self.methods[product])
+            argument = shape if self.argument is None else self.argument
+            if chosen.ignores_autocast or not is_any_autocast_enabled():
+                return method(pattern, operands, argument)
+            with autocast_off():
+                return method(pattern, operands, argument)
         result = self.empty(shape, second).zero_()
         if bias is not None:
             result.movedim(self.feature_dim, -1).add_(bias)
         return result
 
     def run_gradients(
-        self, pattern: SparsityPattern, values: Tensor, input: Tensor, grad: Tensor, backend: str
+        self, pattern: SparsityPattern, operands: Operands, grad: Tensor, backend: str
     ) -> tuple[Tensor, Tensor] | None:
         """Both gradients of SPMM from real tensors, if they can be computed in one pass."""
         return None
@@ -102,8 +100,9 @@ class Arrangement(ABC):
     ) -> tuple[Shape, int]:
         """Check the operands, and give the result's shape and the width."""
         first, second, bias = operands
+        guard_values(pattern, first)
         matrix_shape, dtype, device = pattern._shape, first.dtype, pattern._col.device
-        input, output, width = self.shapes(matrix_shape, second)
+        input, output, width = self.shapes(matrix_shape, shape := second.shape)
         entries: Shape = pattern._col.shape
         if product == SPMM:
             of_first, of_second, result = entries, input, output
@@ -116,7 +115,7 @@ class Arrangement(ABC):
         if first.shape != of_first or first.device != device:
             name = "the left operand" if product == SDDMM else "the values"
             self._refuse(name, first, of_first, dtype, device)
-        if second.shape != of_second or second.dtype != dtype or second.device != device:
+        if shape != of_second or second.dtype != dtype or second.device != device:
             self._refuse("the input", second, of_second, dtype, device)
         if bias is not None and (
             bias.shape != matrix_shape[:1] or bias.dtype != dtype or bias.device != device
@@ -149,19 +148,9 @@ class _Call(Call):
     arrangement: Arrangement
     backend: str
 
-    def _pattern_on(self, crow: Tensor, col: Tensor) -> SparsityPattern:
-        """A transform may have put other index tensors in place of a stand-in's."""
-        if not is_stand_in(self.pattern):
-            return self.pattern
-        return stand_in(crow, col, (crow.shape[0] - 1, self.pattern.shape[1]))
-
-    def __call__(self, *tensors: Any) -> Tensor:
-        pattern = self._pattern_on(*tensors[:2])
-        return self.arrangement.multiply(self.product, pattern, tensors[2:], self.backend)
-
     def run(self, *tensors: Any) -> Tensor:
         if is_stand_in(pattern := self.pattern):
-            pattern = pattern_of(tensors[0], tensors[1], pattern.shape)
+            pattern = pattern_of(*tensors[:2], (tensors[0].shape[0] - 1, pattern.shape[1]))
         return self.arrangement.run(self.product, pattern, tensors[2:], self.backend)
 
     def empty_result(self, *tensors: Any) -> Tensor:
@@ -169,27 +158,29 @@ class _Call(Call):
         return self.arrangement.empty(shape, tensors[3])
 
     def dispatch(self, *tensors: Any) -> Any:
-        arrangement, cols = self.arrangement, self.pattern.shape[1]
+        arrangement, pattern = self.arrangement, self.pattern
         name = arrangement.op_prefix + arrangement.methods[self.product]
+        indices = tensors[:2] if is_stand_in(pattern) else (pattern._crow, pattern._col)
         operands = tensors[2:] if self.product == SPMM else tensors[2:4]
         op = getattr(torch.ops.sparselayers, name).default
-        return op(*tensors[:2], cols, *arrangement.settings(), self.backend, *operands)
+        return op(*indices, pattern.shape[1], *arrangement.settings(), self.backend, *operands)
 
     def saved(self, tensors: Five, needed: Five) -> Five:
-        # A real pattern guards its own indices, and saving them would let hooks offload them.
-        indices = tensors[:2] if is_stand_in(self.pattern) else (None, None)
-        return *indices, tensors[2] if needed[3] else None, tensors[3] if needed[2] else None, None
+        first, second = tensors[2] if needed[3] else None, tensors[3] if needed[2] else None
+        return *tensors[:2], first, second, None
 
     def gradients(self, saved: Five, grad: Tensor, needed: Five) -> Five:
-        pattern, (first, second) = self._pattern_on(*saved[:2]), saved[2:4]
-        arrangement, backend, both = self.arrangement, self.backend, None
-        needs_both = self.product == SPMM and needed[2] and needed[3]
-        if needs_both and is_direct(first, second, grad) and not is_stand_in(pattern):
-            both = arrangement.run_gradients(pattern, first, second, grad, backend)
-        rules = zip(gradient_rules(self.product, first, second, grad), needed[2:4], strict=True)
+        (crow, col, first, second, _), pattern, arrangement = saved, self.pattern, self.arrangement
         of_bias = bias_gradient(grad, arrangement.feature_dim) if needed[4] else None
-        of_factors = both or [
-            arrangement.multiply(product, pattern, (a, b, None), backend) if wanted else None
+        if is_stand_in(pattern):  # a transform may have put other indices in place of its own
+            pattern = stand_in(crow, col, (crow.shape[0] - 1, pattern.shape[1]))
+        elif self.product == SPMM and needed[2] and needed[3] and is_direct(first, second, grad):
+            both = arrangement.run_gradients(pattern, (first, second, None), grad, self.backend)
+            if both:
+                return None, None, *both, of_bias
+        rules = zip(gradient_rules(self.product, first, second, grad), needed[2:4], strict=True)
+        of_factors = [
+            arrangement.multiply(product, pattern, (a, b, None), self.backend) if wanted else None
             for (product, a, b), wanted in rules
         ]
         return None, None, *of_factors, of_bias

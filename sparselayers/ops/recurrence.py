@@ -158,6 +158,10 @@ def _sizes(batch_sizes: Tensor | None, driven: Tensor, hidden: Tensor) -> list[i
     return [batch] * (driven.shape[0] // batch if batch else 1)
 
 
+def _running(state: Tensor, count: int) -> Tensor:
+    return state if count == state.shape[0] else state[:count]  # a slice takes microseconds
+
+
 def _carried(latest: Tensor, state: Tensor) -> Tensor:
     """A sequence that has ended, or has yet to begin, keeps its state."""
     count = latest.shape[0]
@@ -177,7 +181,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     outputs = hidden.new_empty(len(call.driven), hidden.shape[1])
     for rows in call.steps():
         count, output = rows.stop - rows.start, outputs[rows]
-        last_hidden, last_memory = hidden[:count], memory[:count]
+        last_hidden, last_memory = _running(hidden, count), _running(memory, count)
         whole = output if projection is None else torch.empty_like(last_memory)
         products = call.driven[rows], recurrent.times(last_hidden, call.bias)
         latest, activations = cell.forward(products, last_memory, whole)
@@ -212,11 +216,11 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     projected_grad = driven_grad.new_empty(record.hiddens.shape if projection else 0)
     for rows in reversed(call.steps()):
         count, products = rows.stop - rows.start, (driven_grad[rows], recurrent_grad[rows])
-        grad = outputs_grad[rows] + hidden_grad[:count]
+        grad = outputs_grad[rows] + _running(hidden_grad, count)
         if unproject:
             grad = unproject.times(projected_grad[rows].copy_(grad))
         step = record.activations[rows], record.memories[rows]
-        earlier = cell.backward(*step, (grad, memory_grad[:count]), products)
+        earlier = cell.backward(*step, (grad, _running(memory_grad, count)), products)
         hidden_grad = _carried(back.times(products[1]), hidden_grad)
         memory_grad = _carried(earlier, memory_grad)
     grads: tuple[Callable[[], Any], ...] = (

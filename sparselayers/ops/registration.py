@@ -17,10 +17,10 @@ from torch import Tensor
 from sparselayers.core.torch_compat import (
     are_transforms_active,
     holds_data,
+    is_direct,
     is_forward_mode,
     is_jit_tracing,
     is_observed,
-    is_plain_call,
     is_view,
 )
 
@@ -58,32 +58,21 @@ def define_op(
     return qualified
 
 
-def is_direct(*tensors: Any) -> bool:
-    """Whether a backend may have these operands without torch's knowledge."""
-    if torch.compiler.is_compiling() or is_observed() or is_forward_mode():
-        return False
-    has_grad = torch.is_grad_enabled()
-    for tensor in tensors:
-        if tensor is not None and (not holds_data(tensor) or (has_grad and tensor.requires_grad)):
-            return False
-    return True
-
-
 def bias_gradient(grad: Tensor, feature_dim: int) -> Tensor:
-    others = [dim for dim in range(grad.dim()) if dim != feature_dim % grad.dim()]
-    return grad.sum(others) if others else grad
+    others = list(range(grad.dim()))
+    del others[feature_dim]
+    return grad.sum(dim=others) if others else grad
 
 
 class Call(ABC):
     """A product with a matrix of some format, apart from its five tensors.
 
-    The first two have no gradient: CSR's indices, or a packed int8 matrix and its scales. Two
-    factors and a bias follow. Only the second factor is always present.
+    The first two have no gradient: a stand-in's indices, or a packed int8 matrix and its scales.
+    Two factors and a bias follow. Only the second factor is always present.
     """
 
-    @abstractmethod
     def __call__(self, *tensors: Any) -> Tensor:
-        """`run` if the tensors are `is_direct`, and otherwise `apply`."""
+        return self.run(*tensors) if is_direct(*tensors) else self.apply(*tensors)
 
     @abstractmethod
     def run(self, *tensors: Any) -> Tensor:
@@ -119,7 +108,7 @@ class Call(ABC):
         if not (is_compiling or is_jit_tracing()):
             if are_transforms_active():
                 return _Function.apply(self, *tensors)
-            trains = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+            trains = True in [each.requires_grad for each in tensors if each is not None]
             if is_forward_mode() or (trains and torch.is_grad_enabled()):
                 return _PlainFunction.apply(self, *tensors)
         result: Tensor = self.dispatch(*tensors)
@@ -146,7 +135,8 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
         call, *tensors = inputs
-        result: Tensor = (call.run if is_plain_call(*tensors) else call.dispatch)(*tensors)
+        is_real = not is_observed() and holds_data(*tensors)
+        result: Tensor = (call.run if is_real else call.dispatch)(*tensors)
         # Autograd would forbid an in-place activation on a view of a backend's temporary.
         return result.detach() if is_view(result) else result
 
@@ -156,7 +146,8 @@ class _Function(torch.autograd.Function):
         # No gradient must stay none: as zeros it would reach a sparse tensor as stored entries.
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*ctx.call.saved(tensors, ctx.needs_input_grad[1:]))
-        ctx.save_for_forward(*tensors)
+        if is_forward_mode() or are_transforms_active():
+            ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -201,7 +201,7 @@ def test_spoilt_indices_lead_nowhere_outside(device, batch_first, spoilt):
     for width in (1, 17):
         left, right = (torch.randn((width, n) if batch_first else (n, width)) for n in (12, 40))
         left, right = left.to(device), right.to(device)
-        gathering.multiply(*indices, checks, values, right, None, batch_first)
+        gathering.multiply(*indices, checks, (values, right, None), batch_first)
         gathering.sample(*indices, left, right, batch_first)
         tiles.multiply(bitmap, values, right, None, 12, batch_first, False)
         tiles.multiply(bitmap, values, left, None, 40, batch_first, True)
@@ -215,20 +215,20 @@ def test_a_product_notices_two_columns_that_are_swapped(device, shape):
     crow, col = pattern.crow_indices, pattern.col_indices.clone()
     operands = torch.ones(pattern.nnz, device=device), torch.ones(1, shape[1], device=device)
     checks = gathering.checks_of(crow, col)
-    gathering.multiply(crow, col, checks, *operands, None, True)
+    gathering.multiply(crow, col, checks, (*operands, None), True)
     assert checks[1]
     col[-2:] = col[-2:].flip(0)
-    gathering.multiply(crow, col, checks, *operands, None, True)
+    gathering.multiply(crow, col, checks, (*operands, None), True)
     assert not checks[1]
 
 
 def test_the_check_of_bounds_sees_a_read_too_far(device):
     gathering, pattern = module("gathering"), pattern_of(torch.ones(2, 5).bool(), device)
     indices, values = (pattern.crow_indices, pattern.col_indices), torch.ones(10, device=device)
-    operands = values[:9], torch.ones(1, 5, device=device), None, True
+    operands = values[:9], torch.ones(1, 5, device=device), None
     is_checked = device.type == "cpu"
     with pytest.raises(Exception, match="bounds") if is_checked else contextlib.nullcontext():
-        gathering.multiply(*indices, gathering.checks_of(*indices), *operands)
+        gathering.multiply(*indices, gathering.checks_of(*indices), operands, True)
 
 
 @both_layouts

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 import sparselayers as sl
 from sparselayers.ops import int8
+from sparselayers.ops.backends import packed as packing
 from sparselayers.ops.backends.geometry import Convolution, Geometry
 
 GROUPS = {"dense": 64, "8:16": 64, "4:16": 64, "1x4": 128, "bitmask": 128}
@@ -31,8 +32,8 @@ def matrix(layout, rows=47, cols=315):
         "bitmask": torch.rand(rows, cols) < 0.5,
     }[layout]
     weight = torch.randint(-128, 128, (rows, cols), dtype=torch.int8)
-    packed = int8.pack(mask, weight)
-    assert int8.layout_of(packed) == layout
+    packed = packing.pack(mask, weight)
+    assert packing.layout_of(packed) == layout
     return weight * mask, packed, torch.rand(rows) / 100 + 0.001
 
 
@@ -60,11 +61,11 @@ def test_unpacking_gives_back_the_mask_and_the_weights(shape):
     masks += [n_of_m(n, m, *shape) for n, m in ((2, 4), (4, 8), (6, 16), (3, 16))]
     masks += [blocks(0.4, *shape), blocks(0.4, *shape) & (torch.rand(shape) < 0.9), None]
     for mask in masks:
-        packed = int8.pack(mask, weight)
+        packed = packing.pack(mask, weight)
         expected = torch.ones(shape, dtype=torch.bool) if mask is None else mask
         unaligned = F.pad(packed, (1, 0))[1:]
-        kept, values = int8.unpack(unaligned)
-        assert int8.shape_of(unaligned) == shape
+        kept, values = packing.unpack(unaligned)
+        assert packing.shape_of(unaligned) == shape
         assert torch.equal(kept, expected)
         assert torch.equal(values, weight * expected)
 
@@ -73,7 +74,7 @@ def test_unpacking_gives_back_the_mask_and_the_weights(shape):
 def test_half_of_the_weights_take_at_most_85_percent_of_a_byte_each(shape):
     weight = torch.randint(-127, 128, shape, dtype=torch.int8)
     for mask in (n_of_m(8, 16, *shape), blocks(0.5, *shape), torch.rand(shape) < 0.5):
-        size = int8.pack(mask, weight).nbytes + 4 * shape[0]
+        size = packing.pack(mask, weight).nbytes + 4 * shape[0]
         assert size <= 0.85 * weight.numel()
 
 
@@ -85,7 +86,7 @@ def test_a_product_is_that_of_the_rounded_input(backend, layout, dtype):
         input = (torch.randn(*shape, 315) * torch.randn(315).exp()).to(dtype)
         seen = rounded(input, GROUPS[layout]) if backend == "native" else input.double()
         expected = seen @ weight.double().T * scales + (0 if bias is None else bias)
-        result = int8.linear(input, packed, scales, bias)
+        result = int8.multiply(input, packed, scales, bias)
         assert result.dtype == dtype
         assert_near(result, expected)
 
@@ -97,7 +98,7 @@ def test_extreme_values_are_exact(backend, value, width):
     input = torch.tensor([127.0, -127.0]).repeat(35)[:width, None].expand(-1, 512)
     masks = n_of_m(8, 16, 16, 512), n_of_m(4, 16, 16, 512), blocks(0.7, 16, 512)
     for mask in (*masks, torch.rand(16, 512) < 0.6, weight != 0):
-        result = int8.linear(input, int8.pack(mask, weight), torch.ones(16))
+        result = int8.multiply(input, packing.pack(mask, weight), torch.ones(16))
         assert torch.equal(result.long(), input.long() @ (weight * mask).long().T)
 
 
@@ -108,11 +109,11 @@ def test_a_row_does_not_depend_on_its_batch_or_on_threads(layout):
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(3)
-        whole = int8.linear(input, packed, scales, scales)
+        whole = int8.multiply(input, packed, scales, scales)
     finally:
         torch.set_num_threads(threads)
     for size in (1, 3, 17, 130):
-        parts = [int8.linear(part, packed, scales, scales) for part in input.split(size)]
+        parts = [int8.multiply(part, packed, scales, scales) for part in input.split(size)]
         assert torch.equal(torch.cat(parts), whole)
 
 
@@ -122,7 +123,7 @@ def test_nan_and_infinity_spoil_their_own_rows(backend, layout, width):
     _, packed, scales = matrix(layout)
     input = torch.randn(width, 315)
     input[0, 5], input[1, 314], input[2] = torch.nan, -torch.inf, 0
-    result = int8.linear(input, packed, scales)
+    result = int8.multiply(input, packed, scales)
     assert not result[:2].isfinite().any()
     assert not result[2].any()
     assert result[3:].isfinite().all()
@@ -139,7 +140,7 @@ def test_a_convolution_is_the_product_with_its_patches(
     convolution = Convolution(geometry, (7, 9), channels_last)
     input = torch.randn(3, 35 * groups, 7, 9).contiguous(memory_format=convolution.memory_format)
     bias = torch.randn(48)
-    result = int8.convolve(input, packed, scales, bias, convolution)
+    result = int8.multiply(input, packed, scales, bias, convolution)
     patches = F.pad(input, (2, 0, 1, 1)).unfold(2, 3, stride).unfold(3, 3, stride)
     patches = patches.unflatten(1, (groups, 35)).movedim(2, -1).flatten(-3)
     seen = rounded(patches, GROUPS[layout]) if backend == "native" else patches.double()
@@ -153,7 +154,7 @@ def test_a_convolution_is_the_product_with_its_patches(
 def test_a_convolution_reads_any_strides(size, outputs):
     axes = len(size)
     weight = torch.randint(-128, 128, (outputs, 18 * 3**axes), dtype=torch.int8)
-    operands = int8.pack(torch.rand(weight.shape) < 0.1, weight), torch.rand(outputs), None
+    operands = packing.pack(torch.rand(weight.shape) < 0.1, weight), torch.rand(outputs), None
     geometry = Geometry((3,) * axes, (1,) * axes, (1,) * axes, ((1, 1),) * axes, 1)
     input = torch.randn(2, 18, *size)
     views = (
@@ -163,11 +164,11 @@ def test_a_convolution_reads_any_strides(size, outputs):
         input[:1, :1].expand_as(input),
     )
     for view in views:
-        expected = int8.convolve(view.contiguous(), *operands, Convolution(geometry, size, False))
-        result = int8.convolve(view, *operands, Convolution(geometry, size, True))
+        expected = int8.multiply(view.contiguous(), *operands, Convolution(geometry, size, False))
+        result = int8.multiply(view, *operands, Convolution(geometry, size, True))
         assert torch.equal(result, expected)
     with pytest.raises(RuntimeError, match="images of size"):
-        int8.convolve(input, *operands, Convolution(geometry, (41,) * axes, False))
+        int8.multiply(input, *operands, Convolution(geometry, (41,) * axes, False))
 
 
 def products():
@@ -177,12 +178,12 @@ def products():
     kernels = dense.view(6, 3, 3, 4).movedim(-1, 1)
     convolution = Convolution(Geometry((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)), 1), (4, 5), False)
     yield (
-        lambda x, bias: int8.linear(x, packed, scales, bias),
+        lambda x, bias: int8.multiply(x, packed, scales, bias),
         lambda x, bias: F.linear(x, dense, bias),
         (2, 3, 36),
     )
     yield (
-        lambda x, bias: int8.convolve(x, packed, scales, bias, convolution),
+        lambda x, bias: int8.multiply(x, packed, scales, bias, convolution),
         lambda x, bias: F.conv2d(x, kernels, bias, padding=1),
         (2, 4, 4, 5),
     )
@@ -224,11 +225,11 @@ def test_unusual_operands():
     weight, packed, scales = matrix("1x4")
     input = torch.randn(315, 5).T
     strided = [each.repeat_interleave(2)[::2] for each in (packed, scales.double(), scales)]
-    expected = int8.linear(input.contiguous(), packed, scales, scales)
-    assert torch.equal(int8.linear(input, *strided), expected)
-    assert int8.linear(input[:0], packed, scales).shape == (0, 47)
+    expected = int8.multiply(input.contiguous(), packed, scales, scales)
+    assert torch.equal(int8.multiply(input, *strided), expected)
+    assert int8.multiply(input[:0], packed, scales).shape == (0, 47)
     exact = input.double() @ weight.double().T * scales
-    assert_near(int8.linear(input.double(), packed, scales), exact)
+    assert_near(int8.multiply(input.double(), packed, scales), exact)
 
 
 def test_wrong_operands_are_named(backend):
@@ -246,9 +247,9 @@ def test_wrong_operands_are_named(backend):
         ((input, newer, scales), "got version 3"),
     ):
         with pytest.raises(ValueError, match=message):
-            int8.linear(*operands)
+            int8.multiply(*operands)
     with pytest.raises(TypeError, match="int64"):
-        int8.linear(input.long(), packed, scales)
+        int8.multiply(input.long(), packed, scales)
 
 
 @pytest.mark.parametrize("layout", ["1x4", "bitmask"])
@@ -258,4 +259,4 @@ def test_a_mask_that_outgrows_its_values_is_refused(layout, width):
     packed[64 : 64 + 9 * 64 * (1 if layout == "1x4" else 4)] = 255
     for name in ("native", "dense"):
         with sl.use_backend(name), pytest.raises(ValueError, match="damaged"):
-            int8.linear(torch.randn(width, 315), packed, scales)
+            int8.multiply(torch.randn(width, 315), packed, scales)

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import sparselayers as sl
 from sparselayers.checkpoint.encoding import MANIFEST, sealed
 from sparselayers.nn.slot import slots_of
-from sparselayers.ops import int8
+from sparselayers.ops.backends import packed as packing
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning",
@@ -35,7 +35,7 @@ def sizes(count, spread):
 
 
 def has_factors(layer):
-    return any(int8.factors_of(b) is not None for k, b in layer.named_buffers() if "packed" in k)
+    return any(packing.factors_of(b) is not None for k, b in layer.named_buffers() if "packed" in k)
 
 
 def is_int8(model):
@@ -183,7 +183,7 @@ def test_a_file_with_wrong_factors_is_refused(edit, message, tmp_path):
 def test_even_inputs_get_no_factors(name, data):
     layer = sl.quantize(pruned_sample(name), calibration=data).layer
     slot = slots_of(layer)[0]  # the inputs of the experts' second weight are not even
-    assert all(int8.factors_of(getattr(layer, key)) is None for key in slot.keys[2:])
+    assert all(packing.factors_of(getattr(layer, key)) is None for key in slot.keys[2:])
 
 
 class Masked(nn.Module):

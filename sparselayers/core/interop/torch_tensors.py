@@ -32,7 +32,7 @@ def unpack(tensor: Tensor) -> tuple[SparsityPattern, Tensor, Form]:
     """The pattern and a copy of the values of a 2-D tensor, or of a 3-D one's stacked matrices."""
     with lasting_tensors():
         form, indices, stored = parts_of(without_grad_wrappers(tensor))
-        if not all(map(holds_data, indices)):
+        if not holds_data(*indices):
             raise ValueError(
                 "expected a sparse tensor that holds data, got a meta, fake or mapped one. "
                 "Convert it with sl.as_sparse beforehand."

@@ -8,11 +8,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.torch_compat import holds_data, is_any_autocast_enabled
-from sparselayers.functional.convolution import Geometry, convolution_of
+from sparselayers.core.torch_compat import holds_data, is_any_autocast_enabled, is_direct
+from sparselayers.functional.convolution import convolution_of
 from sparselayers.nn.formats.quantized import Quantized, QuantizedWeight
 from sparselayers.nn.formats.weight import Receiver, register_format
 from sparselayers.ops import int8
+from sparselayers.ops.backends import AUTO, forced_backend
+from sparselayers.ops.backends import packed as packing
+from sparselayers.ops.backends.geometry import Geometry
+from sparselayers.ops.backends.packed_header import remember_header
 
 _LARGEST = 127
 _FACTORS = "input_factors"  # a row for each piece, and a column for each input feature or channel
@@ -42,15 +46,12 @@ def by_input(matrix: Tensor, pieces: int, inputs: int) -> Tensor:
 def _linear_forward(self: Any, input: Tensor, outputs: Any = None) -> Tensor:
     """The usual case is spelt out: three more calls take 5% of a small language model's time."""
     parameters, buffers = self._parameters, self._buffers
-    if (
-        outputs is None
-        and type(input) is Tensor
-        and "bias" in parameters
-        and input.dtype is parameters["placeholder"].dtype
-        and input.layout is torch.strided
-        and not (input.is_nested or is_any_autocast_enabled())
-    ):
-        return int8.linear(input, buffers["packed"], buffers["scales"], parameters["bias"])
+    if outputs is None and "bias" in parameters and type(input) is Tensor:
+        packed, scales, bias = buffers["packed"], buffers["scales"], parameters["bias"]
+        if is_direct(input, bias) and type(packed) is type(scales) is Tensor:
+            is_uncast = input.dtype is parameters["placeholder"].dtype
+            if is_uncast and not is_any_autocast_enabled():
+                return int8.run(packed, (scales, input, bias), None, forced_backend() or AUTO)
     output: Tensor = self._product("weight", input, self.bias)
     return output if outputs is None else output[..., outputs]
 
@@ -72,14 +73,14 @@ class Int8Weight(QuantizedWeight):
         input, bias = self.operands(module, input, bias)
         scales, packed = module._buffers[self.keys[1]], module._buffers[self.keys[2 + (part or 0)]]
         scales = scales if part is None else scales.view(self.layout.parts, -1)[part]
-        return int8.linear(input, packed, scales, bias)
+        return int8.multiply(input, packed, scales, bias)
 
     def convolve(
         self, module: Any, input: Tensor, bias: Tensor | None, geometry: Geometry
     ) -> Tensor:
         input, bias = self.operands(module, input, bias)
         buffers, whole = module._buffers, convolution_of(input, geometry)
-        return int8.convolve(input, buffers["packed"], buffers["scales"], bias, whole)
+        return int8.multiply(input, buffers["packed"], buffers["scales"], bias, whole)
 
     def matrix_in(self, module: nn.Module) -> Tensor:
         cols, dtype = self.layout.matrix_shape[1], self.values_in(module).dtype
@@ -100,7 +101,7 @@ class Int8Weight(QuantizedWeight):
             factors = [
                 None if (f == 1).all() else f.repeat(positions) for f in matrix.extras[_FACTORS]
             ]
-        packed = list(map(int8.pack, masks, split(matrix.values), factors))
+        packed = list(map(packing.pack, masks, split(matrix.values), factors))
         return [matrix.extras["scales"].clone(), *packed]
 
     def unpack(self, buffers: Sequence[Tensor]) -> Quantized:
@@ -112,14 +113,14 @@ class Int8Weight(QuantizedWeight):
                 raise ValueError(
                     f"expected packed bytes, got {piece.dtype} of shape {tuple(piece.shape)}."
                 )
-            if (shape := int8.shape_of(piece)) != expected:
+            if (shape := packing.shape_of(piece)) != expected:
                 raise ValueError(f"expected a matrix of shape {expected}, got {shape}.")
-            if (own := int8.factors_of(piece)) is not None:
+            if (own := packing.factors_of(piece)) is not None:
                 row.copy_(own[:inputs])  # a kernel's other positions repeat them
         extras = {"scales": scales} | ({} if (factors == 1).all() else {_FACTORS: factors})
         for name, tensor in extras.items():
             self.check_saved(name, tensor, (len(pieces), rows, inputs))
-        masks, integers = zip(*map(int8.unpack, pieces), strict=True)
+        masks, integers = zip(*map(packing.unpack, pieces), strict=True)
         return Quantized(self._joined(masks), self._joined(integers), extras)
 
     @classmethod
@@ -148,12 +149,12 @@ class Int8Weight(QuantizedWeight):
     def prepare(self, module: nn.Module) -> None:
         for piece in self.buffers_in(module)[1:]:
             if holds_data(piece) and not piece.is_cpu:
-                int8.remember_header(piece)
+                remember_header(piece)
 
     def receiver(self, original: Any) -> Receiver:
         def receive(key: str, copied: Tensor) -> Tensor:
             if key != self.keys[1]:
-                int8.remember_header(copied, original._buffers[key])
+                remember_header(copied, original._buffers[key])
             return copied
 
         return receive

@@ -65,8 +65,7 @@ class QuantizedWeight(Weight):
         check_dense("the input", input)
         like = self.values_in(module)
         if is_any_autocast_enabled():
-            input, like = autocast(input), autocast(like)
-            bias = None if bias is None else autocast(bias)
+            input, like, bias = autocast(input), autocast(like), autocast(bias)
         if input.dtype != like.dtype:
             raise TypeError(
                 f"expected an input of the weight's dtype {like.dtype}, got {input.dtype}."

@@ -21,10 +21,11 @@ from sparselayers.core.pattern import (
     verify_for_kernel,
 )
 from sparselayers.core.torch_compat import holds_data
-from sparselayers.functional.convolution import Geometry, convolution
+from sparselayers.functional.convolution import convolution
 from sparselayers.functional.linear import linear_of
 from sparselayers.nn.conversion.optimizer_state import was_moved
 from sparselayers.ops.backends import AUTO
+from sparselayers.ops.backends.geometry import Geometry
 
 FORMATS: dict[str, type[Weight]] = {}
 Receiver = Callable[[str, Tensor], Tensor]
@@ -199,13 +200,14 @@ class SparseWeight(Weight):
 
     def pattern_in(self, module: nn.Module) -> SparsityPattern:
         _, crow_key, col_key = self.keys
+        if not torch.compiler.is_dynamo_compiling() and (own := self.pattern) is not None:
+            buffers = module._buffers
+            if own._crow is buffers[crow_key] and own._col is buffers[col_key]:
+                return own
+        crow, col = getattr(module, crow_key), getattr(module, col_key)
         shape = self.layout.matrix_shape
         if torch.compiler.is_compiling():
-            return stand_in(getattr(module, crow_key), getattr(module, col_key), shape)
-        buffers: dict[str, Any] = module._buffers
-        crow, col, own = buffers[crow_key], buffers[col_key], self.pattern
-        if own is not None and own._crow is crow and own._col is col:
-            return own
+            return stand_in(crow, col, shape)
         # Something else stands in the buffers, as under torch.func.functional_call.
         if self.is_unset_in(module):
             raise ValueError(

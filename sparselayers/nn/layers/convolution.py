@@ -13,17 +13,19 @@ from torch.nn import functional as F
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
-from sparselayers.functional.convolution import Geometry, patches
+from sparselayers.functional.convolution import patches
 from sparselayers.functional.operands import check_dense
 from sparselayers.nn.conversion.kinds import Kind, kind_of, register_kind
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import SparseLayer
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import Slot
+from sparselayers.ops.backends.geometry import Geometry
 
 Sizes = int | Sequence[int]
 _SETTINGS = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
 _SETTINGS += ["groups", "padding_mode"]
+_NAME_IT = "Name `sparsity=`."
 _FUNCTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
@@ -42,10 +44,10 @@ class _Conv(SparseModule):
 
     def forward(self, input: Tensor) -> Tensor:
         check_dense("the input", input)
-        axes = len(self.kernel_size)
-        if input.dim() == axes + 1:
+        axes, rank = len(self.kernel_size), input.dim()
+        if rank == axes + 1:
             return self._product("weight", input.unsqueeze(0), self.bias).squeeze(0)
-        if input.dim() != axes + 2:
+        if rank != axes + 2:
             raise RuntimeError(
                 f"expected a {axes + 1}-D (unbatched) or {axes + 2}-D (batched) input "
                 f"to {type(self).__name__}, got shape {tuple(input.shape)}."
@@ -155,10 +157,11 @@ def _geometry(
     axes: int, kernel: Sizes, stride: Sizes, padding: str | Sizes, dilation: Sizes, groups: int
 ) -> Geometry:
     def spelled_out(name: str, sizes: Any) -> tuple[int, ...]:
-        given = sizes if isinstance(sizes, Iterable) else [sizes]
-        if any(isinstance(size, float) for size in given):
-            raise TypeError(f"expected integers for {name}, got {sizes}. Name `sparsity=`.")
-        each = tuple(map(operator.index, given))
+        given = sizes if isinstance(sizes, (tuple, Iterable)) else [sizes]
+        try:
+            each = tuple(map(operator.index, given))
+        except TypeError:
+            raise TypeError(f"expected integers for {name}, got {sizes}. {_NAME_IT}") from None
         if len(each) not in (1, axes):
             raise RuntimeError(f"expected 1 or {axes} numbers for {name}, got {sizes}.")
         return each * (axes // len(each))
@@ -171,8 +174,8 @@ def _geometry(
         totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
     else:
         raise RuntimeError(f"expected padding='valid', or 'same' with stride 1, got {padding!r}.")
-    sides = tuple((total // 2, total - total // 2) for total in totals)
-    return Geometry(kernel=kernel, stride=stride, dilation=dilation, padding=sides, groups=groups)
+    sides = tuple([(total // 2, total - total // 2) for total in totals])
+    return Geometry(kernel, stride, dilation, sides, groups)
 
 
 def _geometry_of(module: Any, axes: int) -> Geometry:

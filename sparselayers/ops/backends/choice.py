@@ -8,21 +8,21 @@ import warnings
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend
 from sparselayers.ops.backends.dense import DenseBackend
 from sparselayers.ops.backends.geometry import Convolution
-from sparselayers.ops.backends.native import NativeBackend
+from sparselayers.ops.backends.native.backend import NativeBackend
 from sparselayers.ops.backends.torch_csr import TorchBackend
 from sparselayers.ops.backends.torch_sparse import TorchSparseBackend
-from sparselayers.ops.backends.triton import TritonBackend
+from sparselayers.ops.backends.triton.backend import TritonBackend
 
 AUTO = "auto"
 _CLASSES = (NativeBackend, TorchSparseBackend, TritonBackend, TorchBackend, DenseBackend)
 BACKENDS: dict[str, Backend] = {each.name: each() for each in _CLASSES}
 _DEFAULTS = {"cpu": "native", "cuda": "torch_sparse"}
+_CPU = torch.device("cpu")
 _reported_missing: set[str] = set()
 
 
@@ -83,17 +83,15 @@ def choose(
     return backend
 
 
-def serving(format: str, name: str, input: Tensor) -> Backend:
+def serving(format: str, name: str, dtype: torch.dtype, device: torch.device) -> Backend:
     """The backend `name` if it takes this format and input, or else `dense`, which takes all."""
-    device = input.device
     backend = _wanted(name, device)
-    if input.dtype not in backend.formats.get(format, ()):
-        return BACKENDS["dense"]
-    if reason := backend.why_missing(device):
+    if dtype in backend.formats.get(format, ()):
+        if not (reason := backend.why_missing(device)):
+            return backend
         _refuse_if_named(name, reason)
         _report_missing(backend.name, reason)
-        return BACKENDS["dense"]
-    return backend
+    return BACKENDS["dense"]
 
 
 def preferred(name: str, device: torch.device) -> Backend:
@@ -113,7 +111,10 @@ def worth_timing(pattern: SparsityPattern, dtype: torch.dtype, blocks: int = 1) 
 
 
 def _wanted(name: str, device: torch.device) -> Backend:
-    return BACKENDS[_DEFAULTS.get(device.type, "torch")] if name == AUTO else _named(name)
+    if name != AUTO:
+        return _named(name)
+    # torch formats a device's `type` anew each time, which takes ten times as long as comparing.
+    return BACKENDS[_DEFAULTS.get("cpu" if device == _CPU else device.type, "torch")]
 
 
 def _named(name: str) -> Backend:

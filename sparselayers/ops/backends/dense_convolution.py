@@ -28,7 +28,7 @@ def convolve(
     weight: Tensor, input: Tensor, bias: Tensor | None, convolution: Convolution
 ) -> Tensor:
     output = torch.convolution(_evened(input, convolution), weight, bias, *_settings(convolution))
-    return _formatted(output, convolution)
+    return output.contiguous(memory_format=convolution.memory_format)
 
 
 def convolve_t(weight: Tensor, output: Tensor, convolution: Convolution) -> Tensor:
@@ -40,7 +40,7 @@ def convolve_t(weight: Tensor, output: Tensor, convolution: Convolution) -> Tens
     gradient = _backward(output, input, weight, convolution, 0)
     for axis, (length, (before, _)) in enumerate(zip(convolution.size, surplus, strict=True)):
         gradient = gradient.narrow(2 + axis, before, length)
-    return _formatted(gradient, convolution)
+    return gradient.contiguous(memory_format=convolution.memory_format)
 
 
 def weight_gradient(
@@ -74,7 +74,3 @@ def _surplus(convolution: Convolution) -> list[tuple[int, int]]:
 def _evened(input: Tensor, convolution: Convolution) -> Tensor:
     amounts = [amount for pair in reversed(_surplus(convolution)) for amount in pair]
     return torch.nn.functional.pad(input, amounts) if any(amounts) else input
-
-
-def _formatted(result: Tensor, convolution: Convolution) -> Tensor:
-    return result.contiguous(memory_format=convolution.memory_format)

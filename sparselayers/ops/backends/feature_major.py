@@ -13,7 +13,7 @@ from torch import Tensor
 from sparselayers.core.device.reuse import one_call, reused
 from sparselayers.core.pattern import SparsityPattern, verify, verify_for_kernel
 from sparselayers.core.positions import transposed
-from sparselayers.ops.backends.base import Backend
+from sparselayers.ops.backends.base import Backend, Operands
 from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.unfolded import contiguous_as
 
@@ -39,65 +39,47 @@ class FeatureMajorBackend(Backend):
     def product_dtype(self, operand: Tensor) -> torch.dtype:
         return torch.promote_types(operand.dtype, torch.float32)
 
-    def spmm(
-        self,
-        pattern: SparsityPattern,
-        values: Tensor,
-        dense: Tensor,
-        bias: Tensor | None,
-        batch_first: bool,
-    ) -> Tensor:
+    def spmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
         verify_for_kernel(pattern)
-        return self._spmm(pattern, values, dense, bias, batch_first)
+        return self._spmm(pattern, operands, batch_first)
 
-    def spmm_t(
-        self, pattern: SparsityPattern, values: Tensor, dense: Tensor, batch_first: bool
-    ) -> Tensor:
-        verify(pattern, thorough=dense.is_cpu)
-        transpose, order = transposed(pattern)
-        if not dense.is_cpu:  # where the kernels get no private copy of the indices
+    def spmm_t(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+        transpose, values = transposed_with(pattern, operands[0])
+        if not values.is_cpu:  # where the kernels get no private copy of the indices
             verify_for_kernel(transpose)
-        values = reused(values, ("transposed", id(pattern)), lambda: values.index_select(0, order))
-        return self._spmm(transpose, values, dense, None, batch_first)
+        return self._spmm(transpose, (values, operands[1], None), batch_first)
 
     @one_call()
-    def sddmm(
-        self, pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool
-    ) -> Tensor:
+    def sddmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
         verify_for_kernel(pattern)
-        result = self.sample(pattern, *(self._operand(each, batch_first) for each in (left, right)))
-        return result.to(left.dtype)
+        left, right = (self._operand(each, batch_first) for each in operands[:2])
+        return self.sample(pattern, left, right).to(operands[1].dtype)
 
     def spmm_gradients(
-        self,
-        pattern: SparsityPattern,
-        values: Tensor,
-        dense: Tensor,
-        grad: Tensor,
-        batch_first: bool,
+        self, pattern: SparsityPattern, operands: Operands, grad: Tensor, batch_first: bool
     ) -> tuple[Tensor, Tensor]:
         """The upstream gradient is laid out for the kernels once, and serves both."""
-        laid_out = self._operand(grad, batch_first)
-        laid_out = laid_out.t() if batch_first else laid_out
-        return (
-            self.sddmm(pattern, laid_out, dense, batch_first).to(values.dtype),
-            self.spmm_t(pattern, values, laid_out, batch_first),
-        )
+        grad = self._operand(grad, batch_first)
+        grad = grad.t() if batch_first else grad
+        of_values = self.sddmm(pattern, (grad, operands[1], None), batch_first)
+        return of_values, self.spmm_t(pattern, (operands[0], grad, None), batch_first)
 
     def _operand(self, dense: Tensor, batch_first: bool) -> Tensor:
         """Of shape (features, width), as the kernels take it."""
         return contiguous_as(dense.t() if batch_first else dense).detach()
 
-    def _spmm(
-        self,
-        pattern: SparsityPattern,
-        values: Tensor,
-        dense: Tensor,
-        bias: Tensor | None,
-        batch_first: bool,
-    ) -> Tensor:
+    def _spmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+        values, dense, bias = operands
         wide = reused(values, "widened", lambda: contiguous_as(values).detach())
         result = self.multiply(pattern, wide, self._operand(dense, batch_first))
         if bias is not None:
             result += bias.unsqueeze(1)
         return contiguous_as(result.t() if batch_first else result, values.dtype).detach()
+
+
+def transposed_with(pattern: SparsityPattern, values: Tensor) -> tuple[SparsityPattern, Tensor]:
+    """The transpose's pattern and values."""
+    verify(pattern, thorough=values.is_cpu)
+    transpose, order = transposed(pattern)
+    key = "transposed", id(pattern)
+    return transpose, reused(values, key, lambda: values.index_select(0, order))

@@ -203,7 +203,7 @@ def check_fit(packed: Tensor, input: Tensor, outputs: int, conv: Convolution | N
     if rows != outputs:
         raise ValueError(f"expected a scale for each of {rows} outputs, got {outputs}.")
     if conv is None:
-        check_features(input, cols)
+        check_features(input.shape, cols)
     elif input.shape != (shape := checked_shapes(conv, (rows, cols), len(input))[0]):
         raise RuntimeError(
             f"expected the input to have {shape[1]} channels and images of size {conv.size}, "

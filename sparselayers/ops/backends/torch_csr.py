@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, derived
 from sparselayers.core.torch_compat import spend_sparse_notices
+from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.feature_major import FeatureMajorBackend
 
 
@@ -21,23 +22,20 @@ class TorchBackend(FeatureMajorBackend):
         return torch.sparse.sampled_addmm(mask, left, right.t(), beta=0).values().clone()
 
     def product_dtype(self, operand: Tensor) -> torch.dtype:
-        return operand.dtype if _takes_16_bits(operand) else super().product_dtype(operand)
+        """cuSPARSE's SpMM sums 16 bits in float32, but has no bfloat16 before Ampere."""
+        if operand.is_cuda and torch.cuda.get_device_capability(operand.device) >= (8, 0):
+            return operand.dtype
+        return super().product_dtype(operand)
 
     def _operand(self, dense: Tensor, batch_first: bool) -> Tensor:
         if dense.is_cpu:
             return super()._operand(dense, batch_first)
         return _either_major(dense, torch.promote_types(dense.dtype, torch.float32), batch_first)
 
-    def _spmm(
-        self,
-        pattern: SparsityPattern,
-        values: Tensor,
-        dense: Tensor,
-        bias: Tensor | None,
-        batch_first: bool,
-    ) -> Tensor:
+    def _spmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+        values, dense, bias = operands
         if dense.is_cpu:
-            return super()._spmm(pattern, values, dense, bias, batch_first)
+            return super()._spmm(pattern, operands, batch_first)
         dtype, rows = self.product_dtype(values), pattern.shape[0]
         operand = _either_major(dense, dtype, batch_first)
         width = operand.shape[1]
@@ -47,11 +45,6 @@ class TorchBackend(FeatureMajorBackend):
         sums.zero_() if bias is None else sums.copy_(bias.detach().unsqueeze(1))
         sums.addmm_(_csr(pattern, values.detach().to(dtype).contiguous()), operand)
         return result.to(values.dtype)
-
-
-def _takes_16_bits(operand: Tensor) -> bool:
-    """cuSPARSE sums them in float32, but has no bfloat16 before Ampere. Its SDDMM is not used."""
-    return operand.is_cuda and torch.cuda.get_device_capability(operand.device) >= (8, 0)
 
 
 def _either_major(dense: Tensor, dtype: torch.dtype, batch_first: bool) -> Tensor:

@@ -4,7 +4,7 @@ from int8_oracle import assert_near, quantized_with_twin
 from safetensors import safe_open
 
 import sparselayers as sl
-from sparselayers.ops import int8
+from sparselayers.ops.backends import packed as packing
 
 pytestmark = pytest.mark.filterwarnings("error:.*builds the dense", "ignore:sl.quantize leaves")
 
@@ -55,7 +55,7 @@ def test_input_factors_are_kept_in_a_folder(tiny, logits, tmp_path):
     norm.bias.data *= scale
     layer.weight.data /= scale[:, None]
     sl.quantize(model, dense=True, calibration=[{"input_ids": torch.arange(16).view(2, 8)}])
-    assert int8.factors_of(layer.packed) is not None
+    assert packing.factors_of(layer.packed) is not None
     assert_near(logits(model), expected)
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(sl.hf.from_pretrained(tmp_path)), logits(model))

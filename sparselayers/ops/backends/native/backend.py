@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.ops.backends.base import Backend, LookupKernels
-from sparselayers.ops.backends.geometry import Convolution
-from sparselayers.ops.backends.native import conversion, images, int8, library, rows
+from sparselayers.ops.backends.base import Backend, Operands
+from sparselayers.ops.backends.geometry import Convolution, Shape
+from sparselayers.ops.backends.native import conversion, images, int8, library
 from sparselayers.ops.backends.native.handle import Dense, call
 
 # Filling the dense matrix takes about as long as multiplying it by this many more columns.
@@ -22,6 +22,7 @@ class NativeBackend(Backend):
     name = "native"
     formats: ClassVar = Backend.formats | {"int8": (torch.float32, torch.bfloat16, torch.float16)}
     compression_density = 0.4
+    ignores_autocast = True
 
     why_missing = staticmethod(library.why_missing_on)
     convolve = staticmethod(images.convolve)
@@ -49,68 +50,52 @@ class NativeBackend(Backend):
         runnable = ", ".join(library.instruction_sets()) or "none"
         return [f"instruction set: {library.instruction_set() or 'none'} (available: {runnable})"]
 
-    def lookup_kernels(self, pattern: SparsityPattern) -> LookupKernels | None:
-        return rows if conversion.can_copy(pattern) else None
-
     def compress(self, matrix: Tensor, limit: int) -> tuple[SparsityPattern, Tensor] | None:
-        if conversion.can_compress(matrix):
+        if matrix.dtype in library.DTYPE_CODES and all(0 < size < 2**31 for size in matrix.shape):
             return conversion.compress(matrix, limit)
         return super().compress(matrix, limit)
 
-    def spmm(
-        self,
-        pattern: SparsityPattern,
-        values: Tensor,
-        dense: Tensor,
-        bias: Tensor | None,
-        batch_first: bool,
-    ) -> Tensor:
-        result = _empty(pattern.shape[0], dense, batch_first)
-        call("sl_multiply", pattern, values, bias, _matrices(dense, result, batch_first))
-        return result
+    def spmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+        values, input, bias = operands
+        output = _empty(pattern._shape[0], input, batch_first)
+        call("sl_multiply", pattern, values, bias, _matrices(input, output, batch_first))
+        return output
 
-    def spmm_t(
-        self, pattern: SparsityPattern, values: Tensor, dense: Tensor, batch_first: bool
-    ) -> Tensor:
-        result = _empty(pattern.shape[1], dense, batch_first)
-        call("sl_multiply_transposed", pattern, values, None, _matrices(result, dense, batch_first))
-        return result
+    def spmm_t(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+        values, output, _ = operands
+        input = _empty(pattern._shape[1], output, batch_first)
+        call("sl_multiply_transposed", pattern, values, None, _matrices(input, output, batch_first))
+        return input
 
-    def sddmm(
-        self, pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool
-    ) -> Tensor:
-        values = left.new_empty(pattern.nnz)
-        call("sl_sample", pattern, values, None, _matrices(right, left, batch_first))
+    def sddmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+        output, input, _ = operands
+        values = input.new_empty(pattern.nnz)
+        call("sl_sample", pattern, values, None, _matrices(input, output, batch_first))
         return values
 
     def spmm_gradients(
-        self,
-        pattern: SparsityPattern,
-        values: Tensor,
-        dense: Tensor,
-        grad: Tensor,
-        batch_first: bool,
+        self, pattern: SparsityPattern, operands: Operands, grad: Tensor, batch_first: bool
     ) -> tuple[Tensor, Tensor]:
-        of_values, of_dense = values.new_empty(values.shape), dense.new_empty(dense.shape)
-        results = of_values.data_ptr(), struct.pack("P2q", *_strided(of_dense, batch_first))
-        call("sl_gradients", pattern, values, None, _matrices(dense, grad, batch_first), *results)
-        return of_values, of_dense
+        values, input, _ = operands
+        of_values, of_input = values.new_empty(pattern.nnz), input.new_empty(*input.shape)
+        results = of_values.data_ptr(), struct.pack("P2q", *_strided(of_input, batch_first))
+        call("sl_gradients", pattern, values, None, _matrices(input, grad, batch_first), *results)
+        return of_values, of_input
 
-    def linear(
-        self, pattern: SparsityPattern, values: Tensor, input: Tensor, bias: Tensor | None
-    ) -> Tensor:
+    def linear(self, pattern: SparsityPattern, operands: Operands, shape: Shape) -> Tensor:
+        (values, input, bias), (rows, cols) = operands, pattern._shape
         if not input.is_contiguous():
-            return super().linear(pattern, values, input, bias)
-        *shape, cols = input.shape
-        shape.append(rows := pattern._shape[0])
-        result = input.new_empty(*shape)
-        dense = input.numel() // cols, input.data_ptr(), 1, cols, result.data_ptr(), 1, rows, 0
+            return super().linear(pattern, operands, shape)
+        output = input.new_empty(*shape)
+        dense = input.numel() // cols, input.data_ptr(), 1, cols, output.data_ptr(), 1, rows, 0
         call("sl_multiply", pattern, values, bias, dense)
-        return result
+        return output
 
 
 def _empty(features: int, like: Tensor, batch_first: bool) -> Tensor:
-    return like.new_empty((like.shape[0], features) if batch_first else (features, like.shape[1]))
+    # torch takes 60% longer over sizes that come as a tuple.
+    first, second = like.shape
+    return like.new_empty(first, features) if batch_first else like.new_empty(features, second)
 
 
 def _matrices(input: Tensor, output: Tensor, batch_first: bool) -> Dense:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, trusted_pattern
-from sparselayers.core.torch_compat import holds_data, is_observed
 from sparselayers.ops.backends.native.handle import call
 from sparselayers.ops.backends.native.library import DTYPE_CODES, check, library, why_missing
 
@@ -37,21 +36,9 @@ def _as_output(matrix: Tensor) -> tuple[int, ...]:
     return 0, 0, 0, 0, matrix.data_ptr(), 0, 0, 0
 
 
-def can_compress(dense: Tensor) -> bool:
-    return (
-        holds_data(dense)
-        and dense.is_cpu
-        and dense.dim() == 2
-        and dense.dtype in DTYPE_CODES
-        and all(0 < size < 2**31 for size in dense.shape)
-        and not is_observed()
-        and why_missing() is None
-    )
-
-
 def compress(dense: Tensor, limit: int) -> tuple[SparsityPattern, Tensor] | None:
     """The scan stops as soon as it has found more than `limit` non-zeros."""
-    c, dense = library().c, dense.detach().contiguous()
+    c, dense = library().c, dense.contiguous()
     matrix = (torch.get_num_threads(), DTYPE_CODES[dense.dtype], dense.data_ptr(), *dense.shape)
     crow, nnz = dense.new_empty(dense.shape[0] + 1, dtype=torch.int32), ctypes.c_int64()
     check(c.sl_count_nonzeros(*matrix, min(int(limit), 2**31 - 1), crow.data_ptr(), nnz))

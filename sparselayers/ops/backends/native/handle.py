@@ -24,7 +24,7 @@ class Handle:
 
     def __init__(self, pattern: SparsityPattern) -> None:
         self.c = library().c
-        self._sizes = pattern.shape[0] + 1, pattern.nnz
+        self._sizes = 4 * (pattern.shape[0] + 1), 4 * pattern.nnz
         created = ctypes.c_void_p()
         indices = self.addresses(pattern)
         status = self.c.sl_pattern_create(*indices, *pattern.shape, pattern.nnz, created)
@@ -42,8 +42,7 @@ class Handle:
         # The kernels notice new contents, but not a tensor that was resized or swapped in place.
         crow, col = pattern._crow, pattern._col
         if not (
-            (crow.numel(), col.numel()) == self._sizes
-            and crow.dtype is col.dtype is torch.int32
+            (crow.nbytes, col.nbytes) == self._sizes
             and (crow.is_cpu and col.is_cpu)
             and (crow.is_contiguous() and col.is_contiguous())
         ):
@@ -79,5 +78,4 @@ def check_indices(pattern: SparsityPattern, status: int) -> None:
 
 def handle_of(pattern: SparsityPattern) -> Handle:
     # Looked up directly first, since `derived` would take a twentieth of a small product's time.
-    known: Handle | None = pattern._derived.get(_KEY)
-    return known or derived(pattern, _KEY[0], lambda: Handle(pattern))
+    return pattern._derived.get(_KEY) or derived(pattern, _KEY[0], lambda: Handle(pattern))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from ctypes import addressof, c_int64
+from ctypes import Array, addressof, c_int64
 
 import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.geometry import Convolution, Shape
 from sparselayers.ops.backends.native.handle import Dense, call
-from sparselayers.ops.backends.native.library import CConvolution, CImages, library
+from sparselayers.ops.backends.native.library import library
 
 # Costs, in multiplications of torch's dense convolution. For each position: unfolding one column.
 _UNFOLDING = 3
@@ -32,44 +32,41 @@ def loses_to_dense(
     # For other types torch may unfold the whole input, which is slow and large.
     if dtype != torch.float32 and not (dtype == torch.bfloat16 and loaded.has_avx512):
         return False
-    geometry, (rows, cols) = convolution.geometry, pattern.shape
-    entries = pattern.nnz / min(loaded.break_even_density, _HIGHEST_BREAK_EVEN)
+    geometry, (rows, cols), nnz = convolution.geometry, pattern.shape, pattern.nnz
+    entries = nnz / min(loaded.break_even_density, _HIGHEST_BREAK_EVEN)
     each_position = entries + _UNFOLDING * cols * geometry.groups
     direct = each_position * math.ceil(positions / _LINE) * _LINE + entries * _READING
     is_moved = convolution.channels_last and math.prod(geometry.kernel) > 1
-    is_scattered = is_moved or pattern.nnz < rows * cols
+    is_scattered = is_moved or nnz < rows * cols
     each_weight = positions + _REORDERING + _SCATTERING * is_scattered
     return direct > rows * cols * each_weight + _DENSE_CALL
 
 
-def convolve(
-    pattern: SparsityPattern, values: Tensor, input: Tensor, bias: Tensor | None, conv: Convolution
-) -> Tensor:
+def convolve(pattern: SparsityPattern, operands: Operands, conv: Convolution) -> Tensor:
+    values, input, bias = operands
     shape, strides, images = prepare(conv, pattern.shape[0], False, input.shape[0], input.stride())
     output = input.new_empty_strided(shape, strides)
     call("sl_multiply", pattern, values, bias, _dense(input, output, images))
     return output
 
 
-def convolve_t(
-    pattern: SparsityPattern, values: Tensor, output: Tensor, conv: Convolution
-) -> Tensor:
+def convolve_t(pattern: SparsityPattern, operands: Operands, conv: Convolution) -> Tensor:
+    values, output, _ = operands
     shape, strides, images = prepare(conv, pattern.shape[1], True, output.shape[0], output.stride())
     input = output.new_empty_strided(shape, strides)
     call("sl_multiply_transposed", pattern, values, None, _dense(input, output, images))
     return input
 
 
-def sample_convolution(
-    pattern: SparsityPattern, output: Tensor, input: Tensor, conv: Convolution
-) -> Tensor:
+def sample_convolution(pattern: SparsityPattern, operands: Operands, conv: Convolution) -> Tensor:
+    output, input, _ = operands
     values = input.new_empty(pattern.nnz)
     images = in_c(conv, input.shape[0], input.stride(), output.stride())
     call("sl_sample", pattern, values, None, _dense(input, output, images))
     return values
 
 
-def _dense(input: Tensor, output: Tensor, images: CConvolution) -> Dense:
+def _dense(input: Tensor, output: Tensor, images: Array) -> Dense:
     return 0, input.data_ptr(), 0, 0, output.data_ptr(), 0, 0, addressof(images)
 
 
@@ -77,7 +74,7 @@ def _dense(input: Tensor, output: Tensor, images: CConvolution) -> Dense:
 @functools.lru_cache(maxsize=1024)
 def prepare(
     conv: Convolution, features: int, transpose: bool, batch: int, given: Shape
-) -> tuple[Shape, Shape, CConvolution]:
+) -> tuple[Shape, Shape, Array]:
     """The result's shape and strides and the kernels' struct, for an operand of `given` strides."""
     shape = (conv.input_shape if transpose else conv.output_shape)(batch, features)
     strides = torch.empty(shape, device="meta", memory_format=conv.memory_format).stride()
@@ -85,22 +82,14 @@ def prepare(
 
 
 @functools.lru_cache(maxsize=1024)
-def in_c(
-    convolution: Convolution, batch: int, input_strides: Shape, output_strides: Shape
-) -> CConvolution:
-    geometry, missing = convolution.geometry, 3 - len(convolution.size)
-
-    def axes(numbers: Sequence[int], filler: int = 1) -> object:
-        return (c_int64 * 3)(*[filler] * missing, *numbers)
-
-    def images(size: Sequence[int], strides: Sequence[int]) -> CImages:
-        return CImages(axes(size), (c_int64 * 5)(*strides[:2], *[0] * missing, *strides[2:]))
-
-    return CConvolution(
-        batch,
-        geometry.groups,
-        *map(axes, (geometry.kernel, geometry.stride, geometry.dilation)),
-        axes([before for before, _ in geometry.padding], 0),
-        images(convolution.size, input_strides),
-        images(geometry.output_size(convolution.size), output_strides),
-    )
+def in_c(conv: Convolution, batch: int, input_strides: Shape, output_strides: Shape) -> Array:
+    """An sl_convolution, which is all int64 and always has three axes."""
+    geometry, ones, zeros = conv.geometry, [1] * (3 - len(conv.size)), [0] * (3 - len(conv.size))
+    numbers = [batch, geometry.groups]
+    for sizes in (geometry.kernel, geometry.stride, geometry.dilation):
+        numbers += *ones, *sizes
+    numbers += *zeros, *(before for before, _ in geometry.padding)
+    images = (conv.size, input_strides), (geometry.output_size(conv.size), output_strides)
+    for sizes, strides in images:
+        numbers += *ones, *sizes, *strides[:2], *zeros, *strides[2:]
+    return (c_int64 * len(numbers))(*numbers)

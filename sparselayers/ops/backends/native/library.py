@@ -15,28 +15,6 @@ import torch
 
 from sparselayers.core.torch_compat import LIBRARY_FILE
 
-
-class CLookup(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("crow", "col")),
-        *((name, c_int64) for name in ("rows", "cols", "nnz")),
-        *((name, c_void_p) for name in ("ids", "targets", "weights")),
-        *((name, c_int64) for name in ("id_count", "target_count", "skipped_id")),
-    )
-
-
-class CImages(ctypes.Structure):
-    _fields_ = (("sizes", c_int64 * 3), ("strides", c_int64 * 5))
-
-
-class CConvolution(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("batch", "groups")),
-        *((name, c_int64 * 3) for name in ("kernel", "stride", "dilation", "padding")),
-        *((name, CImages) for name in ("input", "output")),
-    )
-
-
 _SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
 FILE_NAME = f"libsparselayers_kernels.{_SUFFIX}"
 _ABI_VERSION = 5
@@ -45,20 +23,16 @@ _REINSTALL = {
     "darwin": "Get a compiler with `xcode-select --install`, then install sparselayers again.",
 }.get(sys.platform, "Install a C++17 compiler (g++ or clang++), then install sparselayers again.")
 _ON_MATRIX = [c_int32, c_int32, c_void_p, c_int64, c_int64]
-_ON_LOOKUP = [POINTER(CLookup), c_int32, c_int32]
 _STRUCT = c_char_p  # packed by `struct`, which takes a fraction of the time of a ctypes.Structure
+_ON_LOOKUP = [_STRUCT, c_int32, c_int32]
+# The other functions take a struct or an int32 and give an int32, as ctypes assumes if not told.
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_use_parallel_for": (None, [c_void_p]),
     "sl_instruction_set": (c_char_p, [c_int32]),
-    "sl_use_instruction_set": (c_int32, [c_int32]),
-    "sl_processor_is_amd": (c_int32, []),
     "sl_pattern_create": (c_int32, [c_void_p, c_void_p, *[c_int64] * 3, POINTER(c_void_p)]),
     "sl_pattern_plan_cheaply": (None, [c_void_p]),
     "sl_pattern_destroy": (None, [c_void_p]),
     "sl_pattern_bytes": (c_int64, [c_void_p]),
-    "sl_multiply": (c_int32, [_STRUCT]),
-    "sl_multiply_transposed": (c_int32, [_STRUCT]),
-    "sl_sample": (c_int32, [_STRUCT]),
     "sl_gradients": (c_int32, [_STRUCT, c_void_p, _STRUCT]),
     "sl_scatter": (c_int32, [_STRUCT, c_int64]),
     "sl_gather": (c_int32, [_STRUCT, c_int64]),
@@ -66,7 +40,6 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "sl_copy_nonzeros": (c_int32, [*_ON_MATRIX, c_void_p, c_void_p, c_void_p]),
     "sl_sum_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p]),
     "sl_sample_rows": (c_int32, [*_ON_LOOKUP, c_void_p, c_void_p, c_int64, c_void_p, c_void_p]),
-    "sl_int8_multiply": (c_int32, [_STRUCT]),
     "sl_matrix_create": (c_int32, [_STRUCT, POINTER(c_void_p)]),
     "sl_matrix_destroy": (None, [c_void_p]),
     "sl_program_create": (c_int32, [c_void_p, c_int64, POINTER(c_void_p)]),
@@ -101,14 +74,10 @@ class Library:
         check(self.c.sl_use_instruction_set(self.instruction_sets.index(instruction_set)))
         self.instruction_set = instruction_set
         self.has_avx512 = instruction_set.startswith("avx512")
-        self.break_even_density = self._break_even_density()
-
-    def _break_even_density(self) -> float:
-        """The density at which these kernels take as long as torch's dense product."""
-        if not self.has_avx512:
-            return 0.6
-        # MKL leaves AVX-512 unused on AMD's processors, where we then have twice its vector width.
-        return 0.95 if self.c.sl_processor_is_amd() and torch.backends.mkl.is_available() else 0.5
+        # The density at which these kernels take as long as torch's dense product. MKL leaves
+        # AVX-512 unused on AMD's processors, where we then have twice its vector width.
+        is_wider = self.c.sl_processor_is_amd() and torch.backends.mkl.is_available()
+        self.break_even_density = (0.95 if is_wider else 0.5) if self.has_avx512 else 0.6
 
 
 @functools.cache
@@ -136,6 +105,7 @@ def why_missing_on(device: torch.device) -> str | None:
     return why_missing()
 
 
+@functools.cache
 def library() -> Library:
     loaded = _load()
     if isinstance(loaded, str):

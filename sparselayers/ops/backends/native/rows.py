@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import struct
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.torch_compat import spend_sparse_notices
-from sparselayers.ops.backends.base import Lookup
 from sparselayers.ops.backends.native.handle import check_indices, handle_of
-from sparselayers.ops.backends.native.library import DTYPE_CODES, CLookup, library
+from sparselayers.ops.backends.native.library import DTYPE_CODES, library
+
+
+@dataclass
+class Lookup:
+    """Add row `ids[i]` of a table, times `weights[i]`, to row `targets[i]` of `count` rows."""
+
+    ids: Tensor
+    targets: Tensor
+    count: int
+    weights: Tensor | None = None
+    padding_id: int | None = None  # its row gets no gradient
+    skips_padding: bool = False  # nor is it added
+    offsets: Tensor | None = None  # that the targets stem from, if they have yet to be checked
 
 
 def sum_rows(pattern: SparsityPattern, values: Tensor, lookup: Lookup) -> Tensor:
+    """In float32, or the values' dtype if that is wider."""
     values, dtype = values.contiguous(), torch.promote_types(values.dtype, torch.float32)
     _require(values, (pattern.nnz,), values.dtype)
     sums = values.new_empty(lookup.count, pattern.shape[1], dtype=dtype)
@@ -25,6 +41,7 @@ def sum_rows(pattern: SparsityPattern, values: Tensor, lookup: Lookup) -> Tensor
 
 
 def gradient(pattern: SparsityPattern, upstream: Tensor, lookup: Lookup, sparse: bool) -> Tensor:
+    """The values' gradient, given that of the sums."""
     upstream, room = upstream.contiguous(), pattern.nnz
     dtype = torch.promote_types(upstream.dtype, torch.float32)
     _require(upstream, (lookup.count, pattern.shape[1]), dtype)
@@ -40,55 +57,38 @@ def gradient(pattern: SparsityPattern, upstream: Tensor, lookup: Lookup, sparse:
         slots, room = (ends - lengths).index_select(0, row_of_id), int(ends[-1])
         entries = slots.new_zeros(1, room)
     sums = upstream.new_zeros(room)
-    status = library().c.sl_sample_rows(
-        _in_c(pattern, lookup, lookup.padding_id, upstream.dtype),
-        torch.get_num_threads(),
-        DTYPE_CODES[upstream.dtype],
-        upstream.data_ptr(),
-        _address(slots),
-        room,
-        sums.data_ptr(),
-        _address(entries),
+    in_c, threads = _in_c(pattern, lookup, lookup.padding_id, dtype), torch.get_num_threads()
+    arguments = upstream.data_ptr(), _address(slots), room, sums.data_ptr(), _address(entries)
+    check_indices(
+        pattern, library().c.sl_sample_rows(in_c, threads, DTYPE_CODES[dtype], *arguments)
     )
-    check_indices(pattern, status)
     if entries is None:
         return sums
     spend_sparse_notices()
-    shape = (pattern.nnz,)
-    return torch.sparse_coo_tensor(entries, sums, shape, check_invariants=False)
+    return torch.sparse_coo_tensor(entries, sums, (pattern.nnz,), check_invariants=False)
 
 
 def _in_c(
-    pattern: SparsityPattern, lookup: Lookup, skipped_id: int | None, dtype: torch.dtype
-) -> CLookup:
-    shape = (lookup.ids.numel(),)
-    _require(lookup.ids, shape, torch.int64)
-    _require(lookup.targets, shape, torch.int64)
-    if lookup.weights is not None:
-        _require(lookup.weights, shape, dtype)
-    return CLookup(
-        *handle_of(pattern).addresses(pattern),
-        *pattern.shape,
-        pattern.nnz,
-        lookup.ids.data_ptr(),
-        lookup.targets.data_ptr(),
-        _address(lookup.weights),
-        lookup.ids.shape[0],
-        lookup.count,
-        -1 if skipped_id is None else skipped_id,
-    )
+    pattern: SparsityPattern, lookup: Lookup, skipped: int | None, dtype: torch.dtype
+) -> bytes:
+    """An sl_lookup."""
+    count, tensors = lookup.ids.numel(), (lookup.ids, lookup.targets, lookup.weights)
+    for tensor, wanted in zip(tensors, (torch.int64, torch.int64, dtype), strict=True):
+        if tensor is not None:
+            _require(tensor, (count,), wanted)
+    table = *handle_of(pattern).addresses(pattern), *pattern.shape, pattern.nnz
+    sizes = count, lookup.count, -1 if skipped is None else skipped
+    return struct.pack("2P 3q 3P 3q", *table, *map(_address, tensors), *sizes)
 
 
 def _require(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    if not (tensor.is_cpu and tensor.is_contiguous()) or (tensor.shape, tensor.dtype) != (
-        shape,
-        dtype,
-    ):
+    is_plain = tensor.is_cpu and tensor.is_contiguous()
+    if not is_plain or tensor.shape != shape or tensor.dtype != dtype:
         raise ValueError(
             f"expected a contiguous CPU tensor of shape {shape} and dtype {dtype} in a lookup, "
             f"got {tuple(tensor.shape)} and {tensor.dtype} on {tensor.device}."
         )
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

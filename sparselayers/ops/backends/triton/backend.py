@@ -42,14 +42,14 @@ class TritonBackend(Backend):
             return f"it takes dense operands of at most {MAX_ELEMENTS} elements, got {elements}."
         return None
 
-    def spmm(self, *operands: Any, **named: Any) -> Any:
-        return _products().spmm(*operands, **named)
+    def spmm(self, *operands: Any) -> Any:
+        return _products().spmm(*operands)
 
-    def spmm_t(self, *operands: Any, **named: Any) -> Any:
-        return _products().spmm_t(*operands, **named)
+    def spmm_t(self, *operands: Any) -> Any:
+        return _products().spmm_t(*operands)
 
-    def sddmm(self, *operands: Any, **named: Any) -> Any:
-        return _products().sddmm(*operands, **named)
+    def sddmm(self, *operands: Any) -> Any:
+        return _products().sddmm(*operands)
 
 
 def _is_interpreted() -> bool:

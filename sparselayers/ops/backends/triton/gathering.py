@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.triton.language import extent_of, kernel, loop, store_part, widened
 from sparselayers.ops.backends.triton.launching import (
     SplitSum,
@@ -62,14 +63,9 @@ def checks_of(crow: Tensor, col: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def multiply(
-    crow: Tensor,
-    col: Tensor,
-    checks: tuple[Tensor, Tensor],
-    values: Tensor,
-    dense: Tensor,
-    bias: Tensor | None,
-    batch_first: bool,
+    crow: Tensor, col: Tensor, checks: tuple[Tensor, Tensor], operands: Operands, batch_first: bool
 ) -> Tensor:
+    values, dense, bias = operands
     rows, nnz = crow.shape[0] - 1, col.shape[0]
     cols, width = dense.shape[::-1] if batch_first else dense.shape
     wide = is_wide(width, batch_first)

@@ -13,36 +13,33 @@ from sparselayers.core.pattern import (
     verify,
     verify_for_kernel,
 )
-from sparselayers.core.positions import transposed
+from sparselayers.ops.backends.base import Operands
+from sparselayers.ops.backends.feature_major import transposed_with
 from sparselayers.ops.backends.triton import gathering, tiles
 from sparselayers.ops.backends.triton.bitmap import bitmap_of
 from sparselayers.ops.backends.triton.launching import in_rows
 
 
-def spmm(
-    pattern: SparsityPattern, values: Tensor, dense: Tensor, bias: Tensor | None, batch_first: bool
-) -> Tensor:
-    values, dense = values.contiguous(), in_rows(dense)
+def spmm(pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+    values, dense, bias = operands[0].contiguous(), in_rows(operands[1]), operands[2]
     bias = None if bias is None else bias.contiguous()
     if not takes_tiles(pattern, dense, batch_first):
-        return _gathered(pattern, values, dense, bias, batch_first)
+        return _gathered(pattern, (values, dense, bias), batch_first)
     rows = pattern.shape[0]
     return tiles.multiply(_bitmap(pattern), values, dense, bias, rows, batch_first, False)
 
 
-def spmm_t(pattern: SparsityPattern, values: Tensor, dense: Tensor, batch_first: bool) -> Tensor:
-    dense = in_rows(dense)
+def spmm_t(pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+    values, dense = operands[0], in_rows(operands[1])
     if takes_tiles(pattern, dense, batch_first):  # they read either way, and keep nothing
         bitmap, cols = _bitmap(pattern), pattern.shape[1]
         return tiles.multiply(bitmap, values.contiguous(), dense, None, cols, batch_first, True)
-    verify(pattern, thorough=dense.is_cpu)
-    transpose, order = transposed(pattern)
-    values = reused(values, ("transposed", id(pattern)), lambda: values.index_select(0, order))
-    return _gathered(transpose, values, dense, None, batch_first)
+    transpose, values = transposed_with(pattern, values)
+    return _gathered(transpose, (values, dense, None), batch_first)
 
 
-def sddmm(pattern: SparsityPattern, left: Tensor, right: Tensor, batch_first: bool) -> Tensor:
-    left, right = in_rows(left), in_rows(right)
+def sddmm(pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+    left, right = map(in_rows, operands[:2])
     if takes_tiles(pattern, left, batch_first):
         return tiles.sample(_bitmap(pattern), pattern.nnz, left, right, batch_first)
     verify_for_kernel(pattern)
@@ -60,13 +57,11 @@ def try_out(device: torch.device) -> None:
     bitmap_of(crow, col, 1)
 
 
-def _gathered(
-    pattern: SparsityPattern, values: Tensor, dense: Tensor, bias: Tensor | None, batch_first: bool
-) -> Tensor:
-    verify(pattern, thorough=dense.is_cpu)
+def _gathered(pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
+    verify(pattern, thorough=operands[1].is_cpu)
     indices = pattern.crow_indices, pattern.col_indices
     checks = derived(pattern, "row checksums", lambda: gathering.checks_of(*indices))
-    result = gathering.multiply(*indices, checks, values, dense, bias, batch_first)
+    result = gathering.multiply(*indices, checks, operands, batch_first)
     assert_unchanged(pattern, checks[1])
     return result
 
