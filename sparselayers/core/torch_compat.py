@@ -165,15 +165,25 @@ def is_mutating_op(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
 
 
-@contextlib.contextmanager
-def compiler_settings() -> Iterator[None]:
+def with_compiler_settings(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Floats are constants, sizes that happen to be equal may differ, and new hooks are noticed."""
-    dynamo = {"specialize_float": True, "skip_nnmodule_hook_guards": False, "recompile_limit": 64}
-    with (
-        torch._dynamo.config.patch(dynamo),
-        torch.fx.experimental._config.patch(use_duck_shape=False),
-    ):
-        yield
+    # Unlike config.patch, these cost little enough for every call.
+    patches = (
+        torch._dynamo.config._make_closure_patcher(
+            specialize_float=True, skip_nnmodule_hook_guards=False, recompile_limit=64
+        ),
+        torch.fx.experimental._config._make_closure_patcher(use_duck_shape=False),
+    )
+
+    def call(*args: Any) -> _Result:
+        reverts = [patch() for patch in patches]
+        try:
+            return function(*args)
+        finally:
+            for revert in reverts:
+                revert()
+
+    return call
 
 
 def constant_when_compiled(

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from sparselayers.core.torch_compat import (
-    compiler_settings,
     is_any_autocast_enabled,
     is_observed,
+    with_compiler_settings,
 )
 from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.slot import converted_slots
@@ -85,7 +85,7 @@ class CompiledForward:
 
         # Dynamo keeps, and limits, graphs by code object, so each module gets its own.
         entry = types.FunctionType(_enter.__code__.replace(), _enter.__globals__)
-        self._compiled = torch.compile(entry, backend=fuse, dynamic=True)
+        self._compiled = with_compiler_settings(torch.compile(entry, backend=fuse, dynamic=True))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -96,8 +96,7 @@ class CompiledForward:
             or is_observed()
         ):
             return self.forward(*args, **kwargs)
-        with compiler_settings():
-            return self._compiled(self.forward, args, kwargs)
+        return self._compiled(self.forward, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle of the module is not compiled."""

@@ -11,10 +11,7 @@
 namespace sl::fused {
 namespace {
 
-#ifndef SL_LEVELS
-#define SL_LEVELS 255
-#endif
-
+// The sums are spelt in assembly, since with intrinsics GCC copies each of them at every step.
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr int kWeightLimit = 0;
 
@@ -22,7 +19,7 @@ constexpr int kWeightLimit = 0;
 SL_INLINE Ints add_products(Ints sums, const Ints* inputs, const Ints* weights) {
   SL_EACH(i, 2) {
 #if defined(__AVX512VNNI__)
-    sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)inputs[i], (__m512i)weights[i]);
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs[i]), "v"(weights[i]));
 #else
     sums = (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs[i], (int8x16_t)weights[i]);
 #endif
@@ -32,7 +29,7 @@ SL_INLINE Ints add_products(Ints sums, const Ints* inputs, const Ints* weights) 
 #else
 // Without a dot product, two products of each block are summed in 16 bits. The matrix pairs its
 // blocks so that this cannot overflow, which saves a quarter of the multiplications.
-constexpr int kWeightLimit = INT16_MAX / SL_LEVELS;
+constexpr int kWeightLimit = INT16_MAX / UINT8_MAX;
 using Shorts = Vector<int16_t>;
 
 SL_INLINE Shorts sums_of_two(Ints inputs, Ints weights) {
@@ -48,14 +45,14 @@ SL_INLINE Shorts sums_of_two(Ints inputs, Ints weights) {
 
 SL_INLINE Ints add_products(Ints sums, const Ints* inputs, const Ints* weights) {
   const Shorts halves = sums_of_two(inputs[0], weights[0]) + sums_of_two(inputs[1], weights[1]);
-#if defined(__AVX512BW__)
-  sums += (Ints)_mm512_madd_epi16((__m512i)halves, _mm512_set1_epi16(1));
-#elif defined(__AVX2__)
-  sums += (Ints)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+#if defined(__AVX2__)
+  Ints products;
+  asm("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(halves), "v"(Shorts{} + 1));
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
+  return sums;
 #else
-  sums += ((Ints)((Words)halves << 16) >> 16) + ((Ints)halves >> 16);
+  return sums + ((Ints)((Words)halves << 16) >> 16) + ((Ints)halves >> 16);
 #endif
-  return in_register(sums);
 }
 #endif
 
@@ -73,7 +70,7 @@ struct Coder {
   Coder() = default;
   SL_INLINE Coder(Floats low, Floats high) {
     // A little under the last level, since both ends are rounded.
-    scale = at_least(splat(1e-30f), high - low) * (1 / (SL_LEVELS - 0.1f));
+    scale = at_least(splat(1e-30f), high - low) * (1 / 254.9f);
     inverse = 1 / scale;
     zero = kRounder - (low * inverse + kRounder);
   }
