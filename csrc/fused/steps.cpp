@@ -25,14 +25,15 @@ struct PlaneLayout : Planes {
   }
 
   std::vector<int64_t> tap_offsets() const {
-    std::vector<int64_t> offsets;
-    const int64_t* stride = window->stride;
-    for (int64_t row = 0; row < window->kernel[0]; ++row) {
-      for (int64_t column = 0; column < window->kernel[1]; ++column) {
-        const int64_t y = row * window->dilation[0], x = column * window->dilation[1];
-        const int64_t plane = y % stride[0] * phases[1] + x % stride[1];
-        offsets.push_back((plane * size[0] + y / stride[0]) * size[1] + x / stride[1]);
-      }
+    const int64_t *kernel = window->kernel, *stride = window->stride, plane = size[0] * size[1];
+    std::vector<int64_t> offsets(kernel[0] * kernel[1]);
+    for (int64_t column = 0, x = 0; column < kernel[1]; ++column, x += window->dilation[1]) {
+      offsets[column] = x % stride[1] * plane + x / stride[1];
+    }
+    for (int64_t row = 1; row < kernel[0]; ++row) {
+      const int64_t y = row * window->dilation[0];
+      const int64_t start = y % stride[0] * phases[1] * plane + y / stride[0] * size[1];
+      for (int64_t at = 0; at < kernel[1]; ++at) offsets[row * kernel[1] + at] = start + offsets[at];
     }
     return offsets;
   }
@@ -195,7 +196,7 @@ class Runner {
       const int64_t sample = (first_ + lane) / length_, position = (first_ + lane) % length_;
       const int64_t y = position / width, x = position % width;
       u.copies[u.copy_count++] = {sample * layout.sample_stride + y * layout.size[1] + x, lane};
-      for (int i = 0; coding && i < 2; ++i) {
+      for (int i = 0; coding && (lane == 0 || position == 0) && i < 2; ++i) {
         std::fill(coding + i * line_ + lane, coding + (i + 1) * line_,
                   u.planes[layout.codings + 2 * sample + i]);
       }

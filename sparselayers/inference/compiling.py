@@ -85,7 +85,9 @@ class CompiledForward:
 
         # Dynamo keeps, and limits, graphs by code object, so each module gets its own.
         entry = types.FunctionType(_enter.__code__.replace(), _enter.__globals__)
-        self._compiled = with_compiler_settings(torch.compile(entry, backend=fuse, dynamic=True))
+        options: Any = {"guard_filter_fn": _needed_guards}
+        compiled = torch.compile(entry, backend=fuse, dynamic=True, options=options)
+        self._compiled = with_compiler_settings(compiled)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -105,6 +107,12 @@ class CompiledForward:
 
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(*args, **kwargs)
+
+
+def _needed_guards(guards: list[Any]) -> list[bool]:
+    """Guards take a fifth of a short call. These matter only with gradients, or beside another."""
+    needless = ("._backward_hooks", "._backward_pre_hooks", "_hooks_with_kwargs")
+    return [not guard.name.endswith(needless) for guard in guards]
 
 
 def _fuse(graph: torch.fx.GraphModule) -> Any:

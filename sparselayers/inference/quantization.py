@@ -67,7 +67,7 @@ def quantize(model: _Model, *, dense: bool = False, calibration: Any = None) -> 
     holders = defaultdict(list)
     for slot in names:
         holders[id(slot.parameter)].append(slot)
-    taken, left = _select(inner, names, holders, dense)
+    taken, left = _select(inner, names, holders, dense, bool(batches))
     if not taken and any(slot.is_quantized for slot in names):
         return model
     if not taken:
@@ -112,13 +112,21 @@ def _packed_weights(
 
 
 def _select(
-    model: nn.Module, names: Mapping[Slot, str], holders: Mapping[int, list[Slot]], dense: bool
+    model: nn.Module,
+    names: Mapping[Slot, str],
+    holders: Mapping[int, list[Slot]],
+    dense: bool,
+    is_measured: bool,
 ) -> tuple[list[Slot], dict[Slot, str]]:
     """The weights to quantise, and why others stay in float that one would expect among them."""
     spared = {each: why for kind in KINDS for each, why in kind.spared(model).items()}
     taken, left, trained = [], {}, adapters(model)
+    pruned_kinds = {slot.kind for slot in names if slot.is_sparse}
     for slot in names:
-        is_pruned = bool(sparse_weights(slot.module))
+        # Pruning spares a network's first convolution, which then takes much of its time.
+        is_stem = slot.module in spared and slot.layout.positions > 1 and not why_slower(slot)
+        is_stem = is_stem and is_measured and slot.kind in pruned_kinds
+        is_pruned = is_stem or bool(sparse_weights(slot.module))
         is_asked = dense and not slot.kind.is_table and slot.module not in trained
         if slot.is_quantized or not (is_pruned or is_asked):
             continue

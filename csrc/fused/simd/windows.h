@@ -55,18 +55,24 @@ void write_planes(const Spread& s, const float* image, Floats padding, float* to
 }
 
 void spread(const Spread& s) {
+  constexpr int64_t kPanelsAhead = 6;
   const int64_t first = s.first_position / kWidth * kWidth;
   const int64_t end = s.first_position + s.size[0] * s.size[1];
-  const auto write_line = [&](int64_t line, Floats padding, const auto& vector_at) {
+  const auto write_line = [&](int64_t line, int sources, Floats padding, const auto& vector_at) {
     for (uint64_t at = first; at < uint64_t(end); at += kWidth) {
-      write(s.scratch + (at - first),
-            vector_at(s.input.data + at / kLine * s.input.stride + at % kLine));
+      const float* input = s.input.data + at / kLine * s.input.stride + at % kLine;
+      // Each panel is on another page, where the processor does not look ahead by itself.
+      const uintptr_t later = uintptr_t(input + line * sources * kLine) + 4 * kPanelsAhead * s.input.stride;
+      for (int i = 0; at % 16 == 0 && i < sources; ++i) {
+        __builtin_prefetch(reinterpret_cast<const void*>(later + 4 * i * kLine));
+      }
+      write(s.scratch + (at - first), vector_at(input));
     }
     write_planes(s, s.scratch + (s.first_position - first), padding, s.output + line * s.line_stride);
   };
   if (!s.factors) {
     for (int64_t line = 0; line < s.channels; ++line) {
-      write_line(line, splat(s.padding), [&](const float* input) { return get(input, line, 0); });
+      write_line(line, 1, splat(s.padding), [&](const float* input) { return get(input, line, 0); });
     }
     return;
   }
@@ -75,7 +81,7 @@ void spread(const Spread& s) {
   if (s.coding) s.coding[0] = coder.scale[0], s.coding[1] = coder.offset()[0];
   for (int64_t channel = 0; channel < s.channels; channel += 4) {
     const Quad quad(channel, s.channels, s.factors);
-    write_line(channel / 4, coder.bytes_of(zeros),
+    write_line(channel / 4, 4, coder.bytes_of(zeros),
                [&](const float* input) { return quad.bytes_of(input, 0, coder); });
   }
 }
