@@ -14,8 +14,8 @@ struct sl_program;
 // An int8 weight is dense here, and a float one is a pattern whose values come with each call.
 struct sl_matrix_source {
   int64_t rows, channels, taps;
-  const int8_t* weights;  // rows × taps × channels, or null
-  const float* factors;   // by which each channel of the input is multiplied, or null
+  const int8_t* weights;      // rows × taps × channels, or null
+  const float* factors;       // by which each channel of the input is multiplied, or null
   const int32_t *crow, *col;  // of rows × (channels × taps)
   int64_t nnz;
 };
@@ -72,7 +72,8 @@ struct sl_step {
   sl_activation activation;
 };
 
-// What is loaded or stored is (sample, 1, position, feature), and a mask (sample, head, query, key).
+// What is loaded or stored is (sample, 1, position, feature), and a mask (sample, head, query,
+// key).
 struct sl_tensor {
   float* data;
   int64_t strides[4];

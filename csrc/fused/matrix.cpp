@@ -42,7 +42,8 @@ bool is_within(uint64_t sizes, int limit) {
 }
 
 int largest_size(uint64_t sizes) {
-  return std::max({uint16_t(sizes), uint16_t(sizes >> 16), uint16_t(sizes >> 32), uint16_t(sizes >> 48)});
+  return std::max(
+      {uint16_t(sizes), uint16_t(sizes >> 16), uint16_t(sizes >> 32), uint16_t(sizes >> 48)});
 }
 
 // Orders the entries in twos whose sizes are together within the limit. One that is too large

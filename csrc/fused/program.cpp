@@ -59,7 +59,8 @@ sl_operand sl_program::prepared_input(const Step& user) {
     for (int64_t at = user.input.step + 1; at < int64_t(steps.size()); ++at) {
       const Step& earlier = steps[at];  // query, key and value share their bytes
       if (earlier.kind == kRound && earlier.input.step == user.input.step &&
-          earlier.input.first == user.input.first && earlier.matrix->factors == user.matrix->factors) {
+          earlier.input.first == user.input.first &&
+          earlier.matrix->factors == user.matrix->factors) {
         return {at, 0, earlier.features};
       }
     }

@@ -88,7 +88,8 @@ void run_batch(Batch batch, int64_t threads) {
     const int64_t parts = std::min<int64_t>(stage.parts, workers);
     run_tasks(workers, batch.pieces(steps[stage.first]) * parts, [&](int64_t index) {
       const Scratch scratch(Scratch::kPanel, own.size() * 4);
-      const Task task{index / parts, index % parts, parts, reinterpret_cast<float*>(scratch.data())};
+      const Task task{index / parts, index % parts, parts,
+                      reinterpret_cast<float*>(scratch.data())};
       for (int64_t at = stage.first; at < stage.end; ++at) run_step(batch, at, task);
     });
   }

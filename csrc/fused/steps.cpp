@@ -33,7 +33,8 @@ struct PlaneLayout : Planes {
     for (int64_t row = 1; row < kernel[0]; ++row) {
       const int64_t y = row * window->dilation[0];
       const int64_t start = y % stride[0] * phases[1] * plane + y / stride[0] * size[1];
-      for (int64_t at = 0; at < kernel[1]; ++at) offsets[row * kernel[1] + at] = start + offsets[at];
+      for (int64_t at = 0; at < kernel[1]; ++at)
+        offsets[row * kernel[1] + at] = start + offsets[at];
     }
     return offsets;
   }
@@ -57,16 +58,25 @@ class Runner {
   void run() {
     switch (step_.kind) {
       case SL_LOAD:
-      case SL_STORE: return copy();
-      case SL_MAP: return map();
+      case SL_STORE:
+        return copy();
+      case SL_MAP:
+        return map();
       case SL_LAYER_NORM:
-      case SL_RMS_NORM: return normalize();
-      case SL_PRODUCT: return multiply();
-      case SL_MAX_POOL: return pool();
-      case SL_ATTENTION: return attend();
-      case kRound: return round();
-      case kRange: return find_range();
-      case kSpread: return spread();
+      case SL_RMS_NORM:
+        return normalize();
+      case SL_PRODUCT:
+        return multiply();
+      case SL_MAX_POOL:
+        return pool();
+      case SL_ATTENTION:
+        return attend();
+      case kRound:
+        return round();
+      case kRange:
+        return find_range();
+      case kSpread:
+        return spread();
     }
   }
 
@@ -222,7 +232,8 @@ class Runner {
     for (int64_t tile = 0; tile < m.tiles; ++tile) {
       const int64_t first_line = tile * m.tile_lines;
       if (step_.has_window()) {
-        kernels_.unfold(windows, first_line, std::min(m.tile_lines, m.lines - first_line), unfolded);
+        kernels_.unfold(windows, first_line, std::min(m.tile_lines, m.lines - first_line),
+                        unfolded);
         t.input = unfolded, t.coding = coding;
       } else {
         t.input = panel(step_.input) + first_line * line_;
@@ -310,7 +321,8 @@ int64_t Batch::floats(const Step& step, bool is_private) const {
 }
 
 double Batch::cycles(const Step& step) const {
-  if (step.kind == kSpread) return 0.5 * step.input.features * length(program.steps[step.input.step]);
+  if (step.kind == kSpread)
+    return 0.5 * step.input.features * length(program.steps[step.input.step]);
   const double passes = 8.0 * std::max(step.features, step.input.features);
   if (step.kind == SL_ATTENTION) return passes * length(program.steps[step.keys.step]) / 2;
   if (step.kind != SL_PRODUCT) return passes;

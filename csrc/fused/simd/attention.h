@@ -51,7 +51,8 @@ __attribute__((noinline)) void score(const Attention& a, int64_t first, int64_t 
       Floats sums[R][V] = {};
       accumulate<kLine, 1>(sums, keys + key, a.queries, a.depth);
       const Floats scale = splat(a.scale);
-      SL_EACH(r, R) SL_EACH(v, V) put(scores, done + key + r, v, sums[r][v] * scale);
+      SL_EACH(r, R)
+        SL_EACH(v, V) put(scores, done + key + r, v, sums[r][v] * scale);
     });
   });
 }
@@ -62,14 +63,16 @@ __attribute__((noinline)) void add_values(const Attention& a, int64_t first, int
   for_row_groups<V>(a.value_depth, [&](int64_t row, auto rows) SL_INLINE_LAMBDA {
     constexpr int R = rows;
     Floats sums[R][V];
-    SL_EACH(r, R) SL_EACH(v, V) {
-      sums[r][v] = first ? get(totals, row + r, v) * get(decay, 0, v) : Floats{};
-    }
+    SL_EACH(r, R)
+      SL_EACH(v, V) {
+        sums[r][v] = first ? get(totals, row + r, v) * get(decay, 0, v) : Floats{};
+      }
     for_panels(a.values, a.first_key + first, count,
                [&](const float* values, int64_t done, int64_t n) SL_INLINE_LAMBDA {
                  accumulate<1, kLine>(sums, values + row * kLine, weights + done * kLine, n);
                });
-    SL_EACH(r, R) SL_EACH(v, V) put(totals, row + r, v, sums[r][v]);
+    SL_EACH(r, R)
+      SL_EACH(v, V) put(totals, row + r, v, sums[r][v]);
   });
 }
 
@@ -79,7 +82,8 @@ void add_mask(const Attention& a, const Mask& mask, int64_t first, int64_t count
   if (mask.query_stride == 0) {
     for (int64_t key = 0; key < count; ++key) {
       const float bias = data[key * mask.key_stride];
-      for (int v = 0; bias != 0 && v < vectors; ++v) put(scores, key, v, get(scores, key, v) + bias);
+      for (int v = 0; bias != 0 && v < vectors; ++v)
+        put(scores, key, v, get(scores, key, v) + bias);
     }
     return;
   }
@@ -100,7 +104,8 @@ void add_mask(const Attention& a, const Mask& mask, int64_t first, int64_t count
 
 template <int V>
 void attend_with(const Attention& a) {
-  constexpr int64_t kKeys = kKeysAtOnce * 32 / (kLine < 32 ? 32 : kLine);  // whose scores stay in L1
+  constexpr int64_t kKeys =
+      kKeysAtOnce * 32 / (kLine < 32 ? 32 : kLine);  // whose scores stay in L1
   float *const scores = a.scratch, *const staged = scores + kKeys * kLine;
   float* const totals = staged + kKeys * kLine;
   Floats most[V], sum[V] = {};

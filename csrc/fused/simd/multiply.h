@@ -33,7 +33,8 @@ void multiply_bytes_by(const Tile& given) {
       SL_EACH(v, V) {
         const Floats before = tile.is_first ? Floats{} : get(row, 0, v);
         const Floats sum = __builtin_convertvector(sums[r][v], Floats);
-        put(row, 0, v, sum * get(tile.coding, 0, v) + (weight_sum * get(tile.coding, 1, v) + before));
+        put(row, 0, v,
+            sum * get(tile.coding, 0, v) + (weight_sum * get(tile.coding, 1, v) + before));
       }
     }
   }
@@ -50,19 +51,30 @@ void multiply_floats_by(const Tile& given) {
     const float* values[2];
     SL_EACH(r, 2) {
       const RowPair& later = pair[kPairsAhead];  // the matrix ends with spare ones
-      __builtin_prefetch(tile.values + later.starts[r]);
-      __builtin_prefetch(tile.values + later.starts[r] + later.counts[r]);
+      const float* const first = tile.values + later.starts[r];
+      for (int at = 0; at < later.counts[r] - 16; at += 16) __builtin_prefetch(first + at + 16);
+      __builtin_prefetch(first), __builtin_prefetch(first + later.counts[r]);
       values[r] = tile.values + pair->starts[r];
       SL_EACH(v, V) sums[r][v] = tile.is_first ? Floats{} : get(tile.sums, pair->rows[r], v);
     }
-    const auto add_entry = [&](int r, int64_t entry) SL_INLINE_LAMBDA {
+    const auto add = [&](int r, Floats value) SL_INLINE_LAMBDA {
       const float* line = line_at(tile.input, *offsets++);
-      SL_EACH(v, V) sums[r][v] += get(line, 0, v) * values[r][entry];
+      SL_EACH(v, V) sums[r][v] += get(line, 0, v) * value;
     };
-    int64_t entry = 0;
-    for (; entry < pair->counts[1]; ++entry) add_entry(0, entry), add_entry(1, entry);
-    for (; entry < pair->counts[0]; ++entry) add_entry(0, entry);
-    SL_EACH(r, 2) SL_EACH(v, V) put(tile.sums, pair->rows[r], v, sums[r][v]);
+    const int64_t longer = pair->counts[0], shorter = pair->counts[1];
+    int64_t at = 0;
+    for (; at + 4 <= shorter; at += 4) {  // loads bound this loop, so four values share one
+      const Floats four[2] = {repeat_part(values[0] + at), repeat_part(values[1] + at)};
+      SL_EACH(r, 2) add(r, spread_lane<float, 0>(four[r]));
+      SL_EACH(r, 2) add(r, spread_lane<float, 1>(four[r]));
+      SL_EACH(r, 2) add(r, spread_lane<float, 2>(four[r]));
+      SL_EACH(r, 2) add(r, spread_lane<float, 3>(four[r]));
+    }
+    for (; at < shorter; ++at)
+      SL_EACH(r, 2) add(r, splat(values[r][at]));
+    for (; at < longer; ++at) add(0, splat(values[0][at]));
+    SL_EACH(r, 2)
+      SL_EACH(v, V) put(tile.sums, pair->rows[r], v, sums[r][v]);
   }
 }
 

@@ -47,7 +47,8 @@ void write_planes(const Spread& s, const float* image, Floats padding, float* to
           continue;
         }
         fill(to, left, padding);
-        copy_strided(image + y * s.size[1] + start + left * stride, stride, right - left, to + left);
+        copy_strided(image + y * s.size[1] + start + left * stride, stride, right - left,
+                     to + left);
         fill(to + right, width - right, padding);
       }
     }
@@ -62,17 +63,20 @@ void spread(const Spread& s) {
     for (uint64_t at = first; at < uint64_t(end); at += kWidth) {
       const float* input = s.input.data + at / kLine * s.input.stride + at % kLine;
       // Each panel is on another page, where the processor does not look ahead by itself.
-      const uintptr_t later = uintptr_t(input + line * sources * kLine) + 4 * kPanelsAhead * s.input.stride;
+      const uintptr_t later =
+          uintptr_t(input + line * sources * kLine) + 4 * kPanelsAhead * s.input.stride;
       for (int i = 0; at % 16 == 0 && i < sources; ++i) {
         __builtin_prefetch(reinterpret_cast<const void*>(later + 4 * i * kLine));
       }
       write(s.scratch + (at - first), vector_at(input));
     }
-    write_planes(s, s.scratch + (s.first_position - first), padding, s.output + line * s.line_stride);
+    write_planes(s, s.scratch + (s.first_position - first), padding,
+                 s.output + line * s.line_stride);
   };
   if (!s.factors) {
     for (int64_t line = 0; line < s.channels; ++line) {
-      write_line(line, 1, splat(s.padding), [&](const float* input) { return get(input, line, 0); });
+      write_line(line, 1, splat(s.padding),
+                 [&](const float* input) { return get(input, line, 0); });
     }
     return;
   }

@@ -75,7 +75,8 @@ struct Program {
   void run(int64_t samples, const std::vector<int64_t>& spaces) {
     sl_program* program;
     expect(sl_program_create(steps.data(), steps.size(), &program) == SL_OK, "refused steps");
-    const sl_call call{one_of({1, 2, 3, 16}), samples, spaces.data(), tensors.data(), vectors.data()};
+    const sl_call call{one_of({1, 2, 3, 16}), samples, spaces.data(), tensors.data(),
+                       vectors.data()};
     expect(sl_program_run(program, &call) == SL_OK, "a program failed");
     sl_program_destroy(program);
     steps.back().input.step = steps.size() - 1;
@@ -97,7 +98,8 @@ struct Geometry {
         sizes[axis] = 5 + below(axis ? 40 : 6);
       }
       const int64_t reach = (window.kernel[axis] - 1) * window.dilation[axis];
-      sizes[2 + axis] = (sizes[axis] + 2 * window.padding[axis] - reach - 1) / window.stride[axis] + 1;
+      sizes[2 + axis] =
+          (sizes[axis] + 2 * window.padding[axis] - reach - 1) / window.stride[axis] + 1;
     }
   }
 
@@ -106,8 +108,10 @@ struct Geometry {
   // The input's position, or -1 in the padding.
   int64_t source(int64_t position, int64_t tap) const {
     const sl_window& w = window;
-    const int64_t y = position / sizes[3] * w.stride[0] + tap / w.kernel[1] * w.dilation[0] - w.padding[0];
-    const int64_t x = position % sizes[3] * w.stride[1] + tap % w.kernel[1] * w.dilation[1] - w.padding[1];
+    const int64_t y =
+        position / sizes[3] * w.stride[0] + tap / w.kernel[1] * w.dilation[0] - w.padding[0];
+    const int64_t x =
+        position % sizes[3] * w.stride[1] + tap % w.kernel[1] * w.dilation[1] - w.padding[1];
     return y < 0 || y >= sizes[0] || x < 0 || x >= sizes[1] ? -1 : y * sizes[1] + x;
   }
 };
@@ -140,8 +144,9 @@ void run_product(int64_t rows, int64_t channels, bool has_window) {
   Values output{samples, other.positions, rows};
   const std::vector<float> shifts = random_floats(rows);
 
-  const sl_matrix_source source{rows, channels, taps, is_int8 ? weights.data() : nullptr,
-                                factors.data(), crow.data(), col.data(), int64_t(col.size())};
+  const sl_matrix_source source{
+      rows,           channels,    taps,       is_int8 ? weights.data() : nullptr,
+      factors.data(), crow.data(), col.data(), int64_t(col.size())};
   sl_matrix* matrix;
   expect(sl_matrix_create(&source, &matrix) == SL_OK, "a matrix was refused");
   Program p;
@@ -166,7 +171,8 @@ void run_product(int64_t rows, int64_t channels, bool has_window) {
     double right = sum + shifts[row] + other.at(sample, position, row);
     if (is_gated) right /= 1 + std::exp(-right);
     // The top of the range is a tenth of a step under the last byte.
-    expect(std::abs(result - right) < 5e-4 * is_int8 * std::abs(sum) + 1e-6 * size, "wrong product");
+    expect(std::abs(result - right) < 5e-4 * is_int8 * std::abs(sum) + 1e-6 * size,
+           "wrong product");
   });
 }
 
@@ -202,8 +208,10 @@ void run_norm() {
   output.for_each([&](float result, int64_t sample, int64_t position, int64_t feature) {
     double mean = 0, variance = 0;
     for (int64_t i = 0; centres && i < count; ++i) mean += input.at(sample, position, i) / count;
-    for (int64_t i = 0; i < count; ++i) variance += std::pow(input.at(sample, position, i) - mean, 2);
-    const double right = (input.at(sample, position, feature) - mean) / std::sqrt(variance / count + 0.01);
+    for (int64_t i = 0; i < count; ++i)
+      variance += std::pow(input.at(sample, position, i) - mean, 2);
+    const double right =
+        (input.at(sample, position, feature) - mean) / std::sqrt(variance / count + 0.01);
     expect(std::abs(result - right) < 1e-5, "wrong norm");
   });
 }
@@ -245,9 +253,11 @@ void run_attention(int64_t queries, int64_t keys) {
       }
       for (int i = 0; i < step.mask_count; ++i) {
         const auto& [data, strides] = p.tensors[step.masks[i]];
-        score += data[sample * strides[0] + head * strides[1] + position * strides[2] + key * strides[3]];
+        score += data[sample * strides[0] + head * strides[1] + position * strides[2] +
+                      key * strides[3]];
       }
-      total += std::exp(score), sum += std::exp(score) * both.at(sample, key, query.features + feature);
+      total += std::exp(score),
+          sum += std::exp(score) * both.at(sample, key, query.features + feature);
     }
     expect(std::abs(result - (total ? sum / total : 0)) < 1e-5, "wrong attention");
   });
