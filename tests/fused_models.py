@@ -14,7 +14,7 @@ ACTIVATIONS = [
     F.gelu,
     F.relu,
     F.silu,
-    F.relu6,
+    nn.ReLU6(inplace=True),
     lambda x: F.relu(x, inplace=True),
     lambda x: F.hardtanh(x, -0.5, 2.0),
     lambda x: x * torch.sigmoid(1.702 * x),

@@ -166,13 +166,13 @@ def is_mutating_op(function: object) -> bool:
 
 
 def with_compiler_settings(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Floats are constants, sizes that happen to be equal may differ, and new hooks are noticed."""
-    # Unlike config.patch, these cost little enough for every call.
-    patches = (
-        torch._dynamo.config._make_closure_patcher(
-            specialize_float=True, skip_nnmodule_hook_guards=False, recompile_limit=64
-        ),
-        torch.fx.experimental._config._make_closure_patcher(use_duck_shape=False),
+    """Floats are constants, sizes that happen to be equal may differ, new hooks are noticed, and
+    code that cannot be traced runs as it is."""
+    sizes: Any = torch.fx.experimental._config
+    dynamo = {"specialize_float": True, "skip_nnmodule_hook_guards": False, "suppress_errors": True}
+    patches = (  # unlike config.patch, these cost little enough for every call
+        torch._dynamo.config._make_closure_patcher(**dynamo, recompile_limit=64),
+        sizes._make_closure_patcher(use_duck_shape=False),
     )
 
     def call(*args: Any) -> _Result:

@@ -59,7 +59,7 @@ def compile(model: _Model, *, verbose: bool = False) -> _Model:
         warnings.warn(f"sl.compile will not speed this model up: {reason}", stacklevel=2)
     for part in parts:
         if not isinstance(part.forward, CompiledForward):
-            part.forward = CompiledForward(part, part.forward, verbose)
+            part.forward = CompiledForward(part, verbose)
     return model
 
 
@@ -72,9 +72,9 @@ def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[
 class CompiledForward:
     """Stands in for a module's `forward`, because libraries also call that directly."""
 
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], verbose: bool) -> None:
-        functools.update_wrapper(self, forward, updated=())
-        self.module, self.forward, self.verbose = module, forward, verbose
+    def __init__(self, module: nn.Module, verbose: bool) -> None:
+        functools.update_wrapper(self, module.forward, updated=())
+        self._module, self._own_forward = module, vars(module).get("forward")
         self.fusions = fusions = list[Any]()
 
         def fuse(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -89,11 +89,16 @@ class CompiledForward:
         compiled = torch.compile(entry, backend=fuse, dynamic=True, options=options)
         self._compiled = with_compiler_settings(compiled)
 
+    @property
+    def forward(self) -> Callable[..., Any]:
+        """Looked up anew, since converting a module changes its class."""
+        return self._own_forward or types.MethodType(type(self._module).forward, self._module)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (
             torch.compiler.is_dynamo_compiling()
             or torch.is_grad_enabled()
-            or self.module.training
+            or self._module.training
             or is_any_autocast_enabled()
             or is_observed()
         ):

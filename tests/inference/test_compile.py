@@ -67,6 +67,27 @@ def result_written(first, second, x):
     return (second(hidden),)
 
 
+def in_place_by_position(first, second, x):
+    hidden, other = first(x), second(x)
+    F.leaky_relu(other, 0.1, True)
+    return second(F.hardtanh(hidden, 0.0, 0.3, True)), hidden, other
+
+
+def written_inside_an_activation(first, second, x):
+    gate = torch.sigmoid(x)
+    x += 1
+    return (first(x * gate),)
+
+
+def mask_written_through_a_view(first, second, x):
+    heads = [each.unflatten(2, (3, 8)).transpose(1, 2) for each in (first(x), second(x))]
+    mask = (x[:, None, :, :1] > -9) & (x[:, None, None, :, 0] > -9)
+    mask[:, :, 1, 0].fill_(False)
+    later = first(x + 1).unflatten(2, (3, 8)).transpose(1, 2)
+    values = second(x + 1).unflatten(2, (3, 8)).transpose(1, 2)
+    return F.scaled_dot_product_attention(later, values, values, mask), *heads
+
+
 def transposed_in_place(first, second, x):
     return (second(first(x).transpose_(0, 1)),)
 
@@ -104,6 +125,9 @@ def graph_break(first, second, x):
         input_written_later,
         argument_written,
         result_written,
+        in_place_by_position,
+        written_inside_an_activation,
+        mask_written_through_a_view,
         transposed_in_place,
         read_before_and_after_the_activation,
         almost_known_activations,
@@ -119,6 +143,7 @@ def test_an_unusual_graph_gives_the_dense_result(function):
     for shape in ((3, 7, 24), (5, 2, 24)):
         x, same = (torch.randn(shape, generator=torch.Generator().manual_seed(1)) for _ in "ab")
         torch.testing.assert_close((*model(x), x), (*dense(same), same))
+    assert function is graph_break or model.forward.fusions
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -162,6 +187,14 @@ def test_a_compiled_model_can_be_pruned_further_quantised_and_densified():
         model(x)
         change()
         assert relative_error(model(x), nn.Sequential.forward(model, x)) < 0.02
+
+
+@torch.no_grad()
+def test_a_lone_layer_can_be_compiled_and_then_change_its_class():
+    layer, x = sl.compile(mlp()[1]), torch.randn(20, 64)
+    expected = layer(x)
+    assert relative_error(sl.quantize(layer)(x), expected) < 0.02
+    assert relative_error(sl.densify(layer)(x), expected) < 0.02
 
 
 @torch.no_grad()

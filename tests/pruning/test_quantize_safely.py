@@ -87,6 +87,17 @@ def test_two_convolutions_whose_channels_differ_in_scale(spread, has_data, backe
         assert_near(model(images.to(memory_format=layout)), expected, 0.04)
 
 
+@pytest.mark.parametrize("has_data", [False, True])
+def test_the_stem_is_taken_only_when_its_harm_can_be_measured(has_data):
+    model = nn.Sequential(nn.Conv2d(3, 32, 5), nn.ReLU(), nn.Conv2d(32, 16, 3))
+    data, images = torch.randn(2, 4, 3, 12, 12)
+    assert list(sl.sparsify(model, 0.5).layers) == ["2"]
+    expected = model(images).double()
+    sl.quantize(model, calibration=data if has_data else None)
+    assert is_int8(model) == [has_data, True]
+    assert_near(model(images), expected, 0.02)
+
+
 @pytest.mark.parametrize("structure", ["unstructured", "1x4", "8:16", "4:16", None])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_factors_in_every_layout_of_the_kernels(structure, dtype, backend):

@@ -70,8 +70,7 @@ void multiply_floats_by(const Tile& given) {
       SL_EACH(r, 2) add(r, spread_lane<float, 2>(four[r]));
       SL_EACH(r, 2) add(r, spread_lane<float, 3>(four[r]));
     }
-    for (; at < shorter; ++at)
-      SL_EACH(r, 2) add(r, splat(values[r][at]));
+    for (; at < shorter; ++at) add(0, splat(values[0][at])), add(1, splat(values[1][at]));
     for (; at < longer; ++at) add(0, splat(values[0][at]));
     SL_EACH(r, 2)
       SL_EACH(v, V) put(tile.sums, pair->rows[r], v, sums[r][v]);

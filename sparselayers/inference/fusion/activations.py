@@ -52,7 +52,10 @@ def merge_activations(graph: Graph) -> None:
     values: dict[Node, dict[Node, Tensor]] = {}
     for node in list(graph.nodes):
         inputs = node.all_input_nodes
-        if name_of(node) not in _ELEMENTWISE or is_mutating(node):
+        if is_mutating(node):
+            values.clear()  # what they were functions of may have changed
+            continue
+        if name_of(node) not in _ELEMENTWISE:
             continue
         if not (inputs and is_floats(node) and all(map(is_floats, inputs))):
             continue
@@ -71,7 +74,8 @@ def merge_activations(graph: Graph) -> None:
 def _recognised(points: Tensor, results: Tensor) -> Key | None:
     low, high = float(results[0]), float(results[-1])
     bounds = (low if low > points[0] else -math.inf, high if high < points[-1] else math.inf)
-    for key in (*_GATED, bounds):
+    keys: list[Key] = [*_GATED, bounds]
+    for key in keys:
         if key != IDENTITY and torch.allclose(results, activate(points, key), 1e-7, 1e-7):
             return key
     return None

@@ -22,7 +22,7 @@ from sparselayers.ops.backends.native.fused import Program, matrix_of
 class _Tensor(NamedTuple):
     """A boundary without its node, so that a call does not keep the graph's examples alive."""
 
-    index: int | None  # among the arguments; None for a result
+    argument: int | None  # None for a result
     shape: Callable[..., torch.Size]
     axes: Callable[..., torch.Size] | None
     order: list[int]  # of the axes, as the kernels take them
@@ -40,7 +40,7 @@ class FusedCall:
         self._tensors = [_described(each, index, symbols) for each in region.tensors]
         self._vectors = [index[node] for node in region.vectors]
         self._weights = [
-            (shape, index[product.source], product.crow and index[product.crow])
+            (shape, index[product.source], index[product.crow] if product.crow else None)
             for product, shape in region.products
         ]
         self._program: Program | None = None
@@ -58,14 +58,14 @@ class FusedCall:
         tensors, results, copies = [], [], []
         for each in self._tensors:
             shape = each.shape(*numbers)
-            if each.index is None:
+            if each.argument is None:
                 results.append(tensor := _empty(shape, each.memory_order))
             else:
-                tensor = _additive(args[each.index]).expand(shape)
+                tensor = _additive(args[each.argument]).expand(shape)
             if each.axes is not None:
                 ordered = tensor.reshape(each.axes(*numbers)).permute(each.order)
                 tensor = ordered.reshape(samples, 1, -1, each.features)
-                if each.index is None and tensor.data_ptr() != ordered.data_ptr():
+                if each.argument is None and tensor.data_ptr() != ordered.data_ptr():
                     copies.append((ordered, tensor))
             tensors.append(tensor)
         program.run(samples, spaces, tensors, [args[at].contiguous() for at in self._vectors])

@@ -29,6 +29,7 @@ from sparselayers.inference.fusion.nodes import (
     is_floats,
     is_mutating,
     is_number,
+    is_written_between,
     name_of,
     shape_of,
 )
@@ -71,15 +72,17 @@ def _input(region: Region, node: Node) -> View | None:
 
 def _unflattened(input: Node, product: Node) -> Node:
     """A float layer flattens its input, which would hide the sequences from attention."""
-    source = input.args[0] if name_of(input) in RESHAPES and input.next is product else None
-    is_batch = isinstance(source, Node) and is_floats(source) and example(source).dim() in (3, 4)
-    return source if is_batch and shape_of(source)[-1] == shape_of(input)[-1] else input  # type: ignore[return-value,arg-type]
+    if name_of(input) not in RESHAPES or input.next is not product:
+        return input
+    source = input.all_input_nodes[0]
+    is_batch = is_floats(source) and example(source).dim() in (3, 4)
+    return source if is_batch and shape_of(source)[-1] == shape_of(input)[-1] else input
 
 
 def _images(shape: tuple[sympy.Expr, ...]) -> tuple[Space, Layout]:
     """Those of a tensor that is (samples, channels, *size)."""
     ranks = (0, 3, *range(5 - len(shape), 3))
-    return (_ONE, _ONE, *shape[2:])[-2:], layout_of(shape, ranks)  # type: ignore[return-value]
+    return (_ONE, _ONE, *shape[2:])[-2:], layout_of(shape, ranks)
 
 
 def _loaded_input(region: Region, node: Node, product: Product) -> View | None:
@@ -99,7 +102,7 @@ def _loaded_input(region: Region, node: Node, product: Product) -> View | None:
 def _product(region: Region, node: Node, product: Product) -> View | None:
     dim, shape = 1 if product.window else -1, shape_of(node)
     rows, channels = shape[dim], shape_of(product.input)[dim]
-    if not all(size.is_Integer and size > 1 for size in (rows, channels + 1)):
+    if not all(size.is_Integer and size > 0 for size in (rows, channels)):
         return None
     if any(each in region.views for each in (product.bias, product.values, product.scales)):
         return None
@@ -258,10 +261,10 @@ def _is_heads(region: Region, view: View, heads: sympy.Expr) -> bool:
 
 def _mask_terms(mask: Node, reader: Node) -> list[Node]:
     """Smaller masks with the same effect, so that padding needs no matrix of queries by keys."""
-    is_both = name_of(mask) == "and_" and all(isinstance(each, Node) for each in mask.args)
-    parts = mask.all_input_nodes if is_both else []
-    parts = mask.all_input_nodes[:1] if name_of(mask) in ("expand", "contiguous") else parts
-    if not parts or any(is_mutating(user) for each in (mask, *parts) for user in each.users):
+    count = {"and_": 2, "expand": 1, "contiguous": 1}.get(name_of(mask), 0)
+    parts: Any = mask.args[:count]
+    are_tensors = all(isinstance(example(part), torch.Tensor) for part in parts)
+    if not (parts and are_tensors) or is_written_between(mask, reader):
         return [mask]
     terms = [term for part in parts for term in _mask_terms(part, reader)]
     return terms if len(terms) <= MAX_MASKS - 1 else [mask]

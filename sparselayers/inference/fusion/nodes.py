@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from sparselayers.core.torch_compat import expression_of, is_mutating_op
 
-IN_PLACE_OPERATORS = {
+IN_PLACE_OPERATORS: dict[Any, Callable[..., Any]] = {
     getattr(operator, f"i{name}"): getattr(operator, name)
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "xor")
 } | {operator.iand: operator.and_, operator.ior: operator.or_}
@@ -64,6 +64,7 @@ def is_floats(node: object) -> bool:
         and type(tensor).__name__ == "FakeTensor"
         and (tensor.dtype, tensor.layout) == (torch.float32, torch.strided)
         and tensor.device.type == "cpu"
+        and not tensor.is_neg()
     )
 
 
@@ -86,6 +87,12 @@ def is_mutating(node: Node) -> bool:
         or node.kwargs.get("out") is not None
         or is_mutating_op(node.target)
     )
+
+
+def is_written_between(first: Node, last: Node) -> bool:
+    while first is not last and not is_mutating(first):
+        first = first.next
+    return first is not last
 
 
 def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 from torch.nn import functional as F
 
 from sparselayers.inference.fusion.activations import activate, merge_activations
@@ -24,6 +26,7 @@ from sparselayers.inference.fusion.nodes import (
     is_floats,
     is_mutating,
     is_number,
+    is_written_between,
     name_of,
     replace,
     shape_of,
@@ -37,7 +40,7 @@ _PURE = {
     *("expand", "size", "item", "sizes_at", "sym_sum", "matmul", "softmax", "mean", "rsqrt"),
     *("add", "mul", "div", "pow", "square", "tanh", "sigmoid", "erf", activate.__name__),
 }
-_OUT_OF_PLACE = {"add_": operator.add, "mul_": operator.mul, "relu_": torch.relu}
+_OUT_OF_PLACE: dict[str, Any] = {"add_": operator.add, "mul_": operator.mul, "relu_": torch.relu}
 
 
 def attention(
@@ -49,6 +52,7 @@ def attention(
 
 def simplify(graph: Graph, symbols: Symbols) -> None:
     for node in list(graph.nodes):
+        _name_inplace(node)
         _fold_numbers(node, symbols)
     remove_unused(graph)
     _remove_aliases(graph)
@@ -70,14 +74,22 @@ def remove_unused(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def _name_inplace(node: Node) -> None:
+    """Modules such as ReLU6 pass `inplace` by position."""
+    names = (
+        list(inspect.signature(node.target).parameters) if inspect.isfunction(node.target) else []
+    )
+    if names[-1:] == ["inplace"] and len(node.args) == len(names):
+        node.args, node.kwargs = node.args[:-1], {"inplace": node.args[-1]}
+
+
 def _fold_numbers(node: Node, symbols: Symbols) -> None:
     """A float setting becomes a guarded constant, and a size no longer needs its tensor."""
     value, name = example(node), name_of(node)
     if name == "item" and isinstance(value, torch.SymFloat) and value.node.has_hint():
         for user in list(node.users):
-            constant = {node: float(value)}
             both = user.args, user.kwargs
-            user.args, user.kwargs = torch.fx.map_arg(both, lambda n, c=constant: c.get(n, n))
+            user.args, user.kwargs = map_arg(both, lambda n: float(value) if n is node else n)
     elif name == "size" and is_floats(source := node.args[0]):
         assert isinstance(source, Node)
         if source.op != "placeholder" and symbols.cover(shape := shape_of(source)):
@@ -130,7 +142,7 @@ def _merge_attention(softmax: Node) -> None:
     """softmax(query @ key.T * scale + masks) @ value"""
     if not _step(softmax, "softmax") or argument(softmax, 1, "dim") not in (-1, 3):
         return
-    (last,), masks, scale = softmax.users, [], 1.0
+    (last,), masks, scale = softmax.users, list[Node](), 1.0
     scores: Any = softmax.args[0]
     while _step(scores, "add") and not scores.kwargs and all(map(is_floats, scores.args)):
         scores, mask = scores.args
@@ -144,7 +156,7 @@ def _merge_attention(softmax: Node) -> None:
     if len(operands) != 3 or any(example(each).dim() != 4 for each in operands):
         return
     # They are read later than they were, so nothing may write in between.
-    if shape_of(scores) != shape_of(softmax) or _is_written_between(scores, last):
+    if shape_of(scores) != shape_of(softmax) or is_written_between(scores, last):
         return
     with last.graph.inserting_before(last):
         key = last.graph.call_method("transpose", (operands[1], 2, 3))
@@ -163,11 +175,5 @@ def _merge_rms_norm(root: Node) -> None:
     (x, power), axis = mean.args[0].args, (argument(mean, 1, "dim"), argument(mean, 2, "keepdim"))
     if name_of(last) == "mul" and {*last.args} == {x, root} and (power, axis) == (2, (-1, True)):
         features = shape_of(x)[-1]
-        if is_floats(x) and features.is_Integer and not _is_written_between(mean.args[0], last):
+        if is_floats(x) and features.is_Integer and not is_written_between(mean.args[0], last):
             replace(last, F.rms_norm, x, (int(features),), None, epsilon)
-
-
-def _is_written_between(first: Node, last: Node) -> bool:
-    while first is not last and not is_mutating(first):
-        first = first.next
-    return first is not last
