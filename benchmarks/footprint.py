@@ -60,7 +60,7 @@ def live_bytes() -> tuple[int, int]:
             (others if tensor.is_floating_point() else indices)[storage.data_ptr()] = (
                 storage.nbytes()
             )
-    plans = sum(handle.plan_bytes() for handle in live_instances(Handle))
+    plans = sum(each.c.sl_pattern_bytes(each.address) for each in live_instances(Handle))
     return plans + sum(indices.values()), sum(others.values())
 
 

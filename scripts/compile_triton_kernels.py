@@ -70,12 +70,12 @@ def launch_everything(dtype: torch.dtype) -> None:
         values, bias = empty(nnz), empty(rows) if shift else None
         shapes = ((width, size) if batch_first else (size, width) for size in (rows, cols))
         left, right = (launching.in_rows(empty(*shape)) for shape in shapes)
-        gathering.multiply(*indices, checks, values, right, bias, batch_first)
+        gathering.multiply(*indices, checks, (values, right, bias), batch_first)
         gathering.sample(*indices, left, right, batch_first)
         if tiles.can_take((rows, cols), dtype):
             cells = bitmap.bitmap_of(*indices, cols)
-            tiles.multiply(cells, values, right, bias, rows, batch_first, False)
-            tiles.multiply(cells, values, left, None, cols, batch_first, True)
+            tiles.multiply(cells, (values, right, bias), rows, batch_first, False)
+            tiles.multiply(cells, (values, left, None), cols, batch_first, True)
             tiles.sample(cells, nnz, left, right, batch_first)
 
 

@@ -16,8 +16,7 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.validation import check_value_dtype
 from sparselayers.nn.conversion.kinds import kinds_by_name
-from sparselayers.nn.formats.quantized import Quantized
-from sparselayers.nn.formats.weight import SparseWeight, prefix_of
+from sparselayers.nn.formats.weight import Quantized, SparseWeight, prefix_of
 from sparselayers.nn.slot import Slot
 
 

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from sparselayers.checkpoint.contents import Checkpoint, SavedWeight
 from sparselayers.checkpoint.masks import StoredMask, smallest_form
+from sparselayers.core.pattern import trusted_pattern
+from sparselayers.core.positions import mask_of
 
 VERSIONS = (1, 2, 3)
 MANIFEST = "__sparselayers_manifest__"
@@ -104,10 +106,8 @@ def _smaller_masks(checkpoint: Checkpoint) -> dict[str, StoredMask]:
         if not (0 < rows <= len(col) and rows * cols <= _MAX_POSITIONS_PER_ENTRY * len(col)):
             continue
         if (case := (id(crow), id(col), layer.shape)) not in made:
-            starts = torch.arange(rows, device="cpu") * cols
-            positions = starts.repeat_interleave(crow.cpu().diff().long()).add_(col.cpu())
-            kept = torch.zeros(rows * cols, dtype=torch.bool, device="cpu")
-            made[case] = smallest_form(kept.index_fill_(0, positions, True).view(layer.shape))
+            mask = mask_of(trusted_pattern(crow.cpu(), col.cpu(), (rows, cols)))
+            made[case] = smallest_form(mask.view(layer.shape))
         is_free = layer.key(made[case].encoding) not in checkpoint.state
         if is_free and made[case].data.nbytes < _index_bytes(layer, checkpoint.state):
             masks[name] = made[case]

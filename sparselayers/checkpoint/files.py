@@ -28,6 +28,10 @@ _LFS_START = b"version https://git-lfs"
 _STAGED, _NEW, _OLD = ".tmp", ".new", ".old"
 # On Windows a file inherits from a private folder, and would stay private after leaving it.
 _PRIVATE = 0o777 if sys.platform == "win32" else 0o700
+_NOT_OURS = (
+    f"expected a file from sl.save, got a safetensors file without {VERSION_KEY}. Load it with the "
+    "library that wrote it; sl.sparsify(model) then adopts any zeros."
+)
 _CANNOT_LOCK = (OSError, NotImplementedError)  # the lock is held, or the file system has none
 
 
@@ -167,8 +171,10 @@ def read_tensors(path: str | os.PathLike[str], *, must_be_ours: bool = True) -> 
     try:
         # safetensors checks every declared size against the file's before it maps anything.
         with safe_open(file, framework="pt", device="cpu") as stream:
-            metadata = stream.metadata() or {}
-            reason = _why_not_ours(metadata) if must_be_ours or VERSION_KEY in metadata else None
+            if (version := (stream.metadata() or {}).get(VERSION_KEY)) is not None:
+                reason = why_unreadable_version(version)
+            elif must_be_ours:
+                reason = _NOT_OURS
             keys = [] if reason else stream.keys()
             tensors = {key: stream.get_tensor(key) for key in keys}
     except (SafetensorError, OSError, RuntimeError, TypeError, ValueError) as error:
@@ -200,12 +206,3 @@ def _why_not_safetensors(file: str) -> str | None:
     if start == _LFS_START:
         return "this is a Git LFS pointer and not the file itself. Run `git lfs pull`."
     return None
-
-
-def _why_not_ours(metadata: dict[str, str]) -> str | None:
-    if VERSION_KEY not in metadata:
-        return (
-            f"expected a file from sl.save, got a safetensors file without {VERSION_KEY}. Load it "
-            "with the library that wrote it; sl.sparsify(model) then adopts any zeros."
-        )
-    return why_unreadable_version(metadata[VERSION_KEY])

@@ -17,8 +17,7 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.positions import positions_of, sources_between
 from sparselayers.nn.conversion.change import intact_pattern
 from sparselayers.nn.conversion.obstacles import why_not_format
-from sparselayers.nn.formats.quantized import FROZEN
-from sparselayers.nn.formats.weight import FORMATS, SparseWeight, Weight
+from sparselayers.nn.formats.weight import FORMATS, FROZEN, SparseWeight, Weight
 from sparselayers.nn.loading import is_empty_weight, shape_key
 from sparselayers.nn.slot import Slot
 
@@ -166,7 +165,8 @@ class StateReader:
         try:
             if not form.is_quantized:
                 return SavedWeight.of(slot, place.path, form, tensors)
-            if not (alike and _are_equal(alike[-1][0], tensors)):
+            last = alike[-1][0] if alike else ()
+            if not (len(last) == len(tensors) and all(map(torch.equal, last, tensors))):
                 # accelerate takes all empty tensors for one, and keeps only the first.
                 like = self._state.get(keys[0])
                 like = like if isinstance(like, Tensor) else slot.parameter
@@ -194,11 +194,10 @@ class StateReader:
                     f"expected a weight of shape {layout.stock_shape}, got {tuple(values.shape)}."
                 )
             values = layout.as_matrix(values).take(positions_of(pattern).to(values.device))
-        elif (saved := self._saved(place, form).pattern).nnz:
+        else:
+            saved = self._saved(place, form).pattern
             sources = sources_between(saved, pattern.to(saved.device))
             values = torch.cat([values, values.new_zeros(1)])[sources]  # -1 takes the zero
-        else:
-            values = values.new_zeros(pattern.nnz)
         where = slot.kind.name, layout.shape, place.path, slot.name
         return SavedWeight(*where, SparseWeight, pattern, {"values": values})
 
@@ -249,10 +248,6 @@ def _without_wrappers(
         inner = {path: f"{path}.".removeprefix(_WRAPPER_PREFIX)[:-1] for path in metadata}
         metadata = {inner[path]: each for path, each in metadata.items()}
     return plain, metadata
-
-
-def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    return len(first) == len(second) and all(map(torch.equal, first, second))
 
 
 def _memory_of(tensor: Any) -> int:

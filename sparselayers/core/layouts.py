@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.core.interop.form import SPARSE_LAYOUTS, Form
+from sparselayers.core.interop.reading import SPARSE_LAYOUTS, Form
 from sparselayers.core.interop.scipy_arrays import is_scipy, unpack_scipy
 from sparselayers.core.interop.stacking import stacked, tiled, unstacked
 from sparselayers.core.interop.torch_tensors import unpack

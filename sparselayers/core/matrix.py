@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sparselayers.core.interop.form import Form
+from sparselayers.core.interop.reading import Form
 from sparselayers.core.interop.torch_tensors import pack
 from sparselayers.core.pattern import SparsityPattern, verify
 from sparselayers.core.positions import positions_of, transposed

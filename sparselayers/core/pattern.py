@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Sequence
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparselayers.core.device import graphs
-from sparselayers.core.device.reuse import reused
+from sparselayers.core import caching
+from sparselayers.core.caching import reused
 from sparselayers.core.torch_compat import (
     assert_async,
     holds_data,
@@ -20,13 +21,7 @@ from sparselayers.core.torch_compat import (
     version_of,
     without_grad_wrappers,
 )
-from sparselayers.core.validation import (
-    as_index_vector,
-    as_matrix_shape,
-    assert_csr,
-    check_csr,
-    digest_of,
-)
+from sparselayers.core.validation import as_index_vector, as_matrix_shape, assert_csr, check_csr
 
 _Derived = TypeVar("_Derived")
 
@@ -36,6 +31,7 @@ _owners = WeakIdKeyDictionary()
 _private_copies = WeakIdKeyDictionary()
 # For indices that a layer has given up, its check of the values that they are used with.
 _retired = WeakIdKeyDictionary()
+_kept_for_replays: list[Tensor] = []  # for good, since nothing tells when the last graph is gone
 _UNREAD = -1  # the checksum of indices that the host has not seen
 
 
@@ -53,11 +49,12 @@ class SparsityPattern:
     _crow: Tensor
     _col: Tensor
     _shape: tuple[int, int]
-    _checksum: int | None  # None in a stand-in, whose indices have no data to check
+    _checksum = 0
     _digest: Tensor | None = None  # stands for the checksum away from the CPU
     _versions: tuple[int, int]
     _derived: dict[Hashable, Any]
     _check_values: weakref.WeakMethod[Any] | None = None  # set by `retire`
+    _is_stand_in = False  # its indices have no data to check
     _is_short_lived = False  # made for one call, so a backend should spend little on planning it
     _is_private = False  # on a device, and out of any user's reach, so it needs no checks
     _is_captured = False  # by a CUDA graph
@@ -82,7 +79,7 @@ class SparsityPattern:
         self._shape, self._derived = shape, {}
         self._versions = (version_of(self._crow), version_of(self._col))
         self._checksum = self._current_checksum() if self._col.is_cpu else _UNREAD
-        self._is_private = self._is_private or graphs.is_capturing(self._col)
+        self._is_private = self._is_private or caching.is_capturing(self._col)
         if not (self._col.is_cpu or self._is_private):
             self._digest = self._current_digest()
         _owners[self._crow.untyped_storage()] = weakref.ref(self)
@@ -133,7 +130,7 @@ class SparsityPattern:
 
     def __reduce__(self) -> tuple[Any, ...]:
         verify(self)
-        rebuild = stand_in if is_stand_in(self) else SparsityPattern
+        rebuild = stand_in if self._is_stand_in else SparsityPattern
         return rebuild, (self._crow, self._col, self._shape)
 
     def __repr__(self) -> str:
@@ -148,13 +145,28 @@ class SparsityPattern:
 
     def _current_digest(self) -> Tensor:
         with lasting_tensors():
-            return digest_of(self._crow, self._col, index_dtype(self._shape, self.nnz))
+            return _digest_of(self._crow, self._col, index_dtype(self._shape, self.nnz))
 
     def _is_intact(self) -> bool:
         if self._digest is None:
             return self._is_private or self._current_checksum() == self._checksum
         with lasting_tensors():
             return torch.equal(self._current_digest().to(self._digest.device), self._digest)
+
+
+def _digest_of(crow: Tensor, col: Tensor, dtype: torch.dtype) -> Tensor:
+    """A checksum of indices that their device computes and compares without the host.
+
+    It is about 2√n numbers: each tensor is folded into a square, whose columns are summed.
+    It takes one pass and no large temporary. Only changes that cancel within a column escape it.
+    """
+    parts = []
+    for indices in (crow.to(dtype), col.to(dtype)):
+        # Odd, so that the rows of an N:M or block pattern do not line up with the square's.
+        width = math.isqrt(indices.numel()) | 1
+        whole = indices.numel() // width * width
+        parts += [indices[:whole].reshape(-1, width).sum(0, dtype=dtype), indices[whole:]]
+    return torch.cat(parts)
 
 
 def index_dtype(shape: tuple[int, int], nnz: int) -> torch.dtype:
@@ -194,12 +206,8 @@ def stand_in(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPatte
     """A pattern of traced, batched or meta indices. The ops check the real ones when they run."""
     pattern = object.__new__(SparsityPattern)
     pattern._crow, pattern._col, pattern._shape = crow, col, shape
-    pattern._checksum = None
+    pattern._is_stand_in = True
     return pattern
-
-
-def is_stand_in(pattern: SparsityPattern) -> bool:
-    return pattern._checksum is None
 
 
 def pattern_of(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPattern:
@@ -210,9 +218,11 @@ def pattern_of(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPat
     storage, known = col.untyped_storage(), _owners.get(crow.untyped_storage())
     owner: SparsityPattern | None = known and known()
     with lasting_tensors():
-        if owner is not None and owner.shape == shape and _is_view_of(owner, crow, col):
-            return owner
-        if graphs.is_capturing(col):  # each replay may find other indices here
+        if owner is not None and owner.shape == shape:
+            pairs = (owner._crow, crow), (owner._col, col)
+            if all(own.dtype == given.dtype and own.is_set_to(given) for own, given in pairs):
+                return owner
+        if caching.is_capturing(col):  # each replay may find other indices here
             assert_csr(crow, col, shape)
             return borrowed_pattern(crow, col, shape)
         # The members of an ensemble have their indices side by side in one storage.
@@ -220,17 +230,10 @@ def pattern_of(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPat
         offset = int(col.storage_offset())
         copy = copies.get(offset)
         if copy is None or copy.shape != shape or not _equals(copy, crow, col):
-            copy = graphs.built_to_last(lambda: SparsityPattern(crow, col, shape), col)
+            copy = caching.built_to_last(lambda: SparsityPattern(crow, col, shape), col)
             copies[offset] = copy
         copy._check_values = _retired.get(storage)
         return copy
-
-
-def _is_view_of(pattern: SparsityPattern, crow: Tensor, col: Tensor) -> bool:
-    return all(
-        own.dtype == given.dtype and own.is_set_to(given)
-        for own, given in ((pattern.crow_indices, crow), (pattern.col_indices, col))
-    )
 
 
 def _equals(pattern: SparsityPattern, crow: Tensor, col: Tensor) -> bool:
@@ -249,7 +252,7 @@ def verify(pattern: SparsityPattern, *, thorough: bool = True) -> None:
     Writes through `.data`, NumPy or a collective leave no mark, so the thorough check reads
     every index. The quick one does so only after a write that torch has counted.
     """
-    if torch.compiler.is_compiling() or is_stand_in(pattern):
+    if torch.compiler.is_compiling() or pattern._is_stand_in:
         return
     versions = (version_of(pattern._crow), version_of(pattern._col))
     if thorough or versions != pattern._versions:
@@ -264,7 +267,7 @@ def verify_for_kernel(pattern: SparsityPattern) -> None:
     There a write that left no mark fails an assertion, ahead of the work that is queued next.
     """
     verify(pattern, thorough=pattern._col.is_cpu)
-    is_traced = torch.compiler.is_compiling() or is_stand_in(pattern)
+    is_traced = torch.compiler.is_compiling() or pattern._is_stand_in
     if not (is_traced or pattern._col.is_cpu or pattern._is_private):
         reused(pattern, "verified", lambda: _assert_intact(pattern))
 
@@ -273,19 +276,17 @@ def _assert_intact(pattern: SparsityPattern) -> None:
     crow, col = pattern._crow, pattern._col
     if pattern._digest is None or pattern._digest.device != pattern.device:
         verify(pattern)  # FSDP2 moves buffers by assigning to their .data
-        pattern._digest = graphs.built_to_last(pattern._current_digest, col)
-    if graphs.is_capturing(col):
-        _note_capture(pattern)
+        pattern._digest = caching.built_to_last(pattern._current_digest, col)
     with lasting_tensors():
-        found = digest_of(crow, col, pattern._digest.dtype)
+        found = _digest_of(crow, col, pattern._digest.dtype)
         if found.shape != pattern._digest.shape:
             raise_changed(pattern)
-        assert_async((found == pattern._digest).all(), _changed(pattern))
+        assert_unchanged(pattern, (found == pattern._digest).all())
 
 
 def assert_unchanged(pattern: SparsityPattern, is_intact: Tensor) -> None:
-    """In place of `verify_for_kernel`, after a kernel that has checked what it read by itself."""
-    if graphs.is_capturing(pattern._col):
+    """Have the device assert `is_intact`, which a kernel may have found as it read the indices."""
+    if caching.is_capturing(pattern._col):
         _note_capture(pattern)
     assert_async(is_intact, _changed(pattern))
 
@@ -296,13 +297,13 @@ def _note_capture(pattern: SparsityPattern) -> None:
     A graph would be replayed on it with caches that are gone.
     """
     if not (pattern._is_captured or pattern._digest is None):
-        graphs.keep_for_replays(pattern._crow, pattern._digest)
+        _kept_for_replays.extend((pattern._crow, pattern._digest))
         pattern._is_captured = True
 
 
 def retire(pattern: SparsityPattern, check: Callable[[SparsityPattern, Tensor], None]) -> None:
     """Let the bound method `check` see the values that these indices are multiplied with."""
-    if not is_stand_in(pattern):
+    if not pattern._is_stand_in:
         pattern._check_values = _retired[pattern._col.untyped_storage()] = weakref.WeakMethod(check)
 
 
@@ -314,7 +315,7 @@ def guard_values(pattern: SparsityPattern, values: Tensor) -> None:
 
 def short_lived(pattern: SparsityPattern) -> SparsityPattern:
     """Mark a new pattern that will serve one product and its gradients."""
-    if not is_stand_in(pattern):
+    if not pattern._is_stand_in:
         pattern._is_short_lived = True
     return pattern
 
@@ -324,7 +325,7 @@ def fingerprint(pattern: SparsityPattern) -> tuple[int, ...]:
     if pattern._checksum == _UNREAD:
         verify(pattern)
         pattern._checksum = pattern._current_checksum()
-    return *pattern.shape, pattern.nnz, pattern._checksum or 0
+    return *pattern.shape, pattern.nnz, pattern._checksum
 
 
 def raise_changed(pattern: SparsityPattern) -> NoReturn:
@@ -341,22 +342,22 @@ def _changed(pattern: SparsityPattern) -> str:
 
 def derived(pattern: SparsityPattern, key: Hashable, build: Callable[[], _Derived]) -> _Derived:
     """`build()`, computed once per pattern. It must depend on the indices alone."""
-    if torch.compiler.is_compiling() or is_stand_in(pattern):
+    if torch.compiler.is_compiling() or pattern._is_stand_in:
         return build()
     cache = pattern._derived
     key = (key, pattern._col.device)  # FSDP2 moves buffers by assigning to their .data
-    if is_capturing := graphs.is_capturing(pattern._col):
+    if is_capturing := caching.is_capturing(pattern._col):
         _note_capture(pattern)
     if key not in cache:
         verify_for_kernel(pattern)
         if is_capturing:
             return build()  # nothing is computed until the graph is replayed
-        built = graphs.built_to_last(build, pattern._col)
-        graphs.note_queued(cache, pattern._col)
+        built = caching.built_to_last(build, pattern._col)
+        caching.note_queued(cache, pattern._col)
         cache.setdefault(key, built)
     result: _Derived = cache[key]
     if not is_capturing:  # a capture may not ask an event, and starts on an idle device
-        graphs.follow_queued(cache, pattern._col)
+        caching.follow_queued(cache, pattern._col)
     return result
 
 
@@ -364,7 +365,7 @@ def derived_for_call(
     pattern: SparsityPattern, key: Hashable, build: Callable[[], _Derived]
 ) -> _Derived:
     """`derived` on the CPU. A device, whose memory is scarce, keeps it only within `one_call`."""
-    if torch.compiler.is_compiling() or is_stand_in(pattern) or pattern._col.is_cpu:
+    if torch.compiler.is_compiling() or pattern._is_stand_in or pattern._col.is_cpu:
         return derived(pattern, key, build)
     with lasting_tensors():
         return reused(pattern, key, build)

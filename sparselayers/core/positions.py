@@ -15,7 +15,6 @@ from sparselayers.core.pattern import (
     derived,
     derived_for_call,
     index_dtype,
-    is_stand_in,
     stand_in,
     trusted_pattern,
     verify,
@@ -23,6 +22,8 @@ from sparselayers.core.pattern import (
 )
 from sparselayers.core.torch_compat import holds_data
 from sparselayers.core.validation import as_matrix_shape, check_range
+
+_ENTRIES_PER_CHUNK = 2**20
 
 
 def row_indices(pattern: SparsityPattern) -> Tensor:
@@ -47,11 +48,16 @@ def pattern_of_mask(mask: Tensor) -> SparsityPattern:
     return pattern_at(mask.reshape(-1).nonzero().squeeze(1), (rows, cols))
 
 
+def scattered(pattern: SparsityPattern, values: Tensor) -> Tensor:
+    """The dense matrix, on the device of `values`. Unlike the rest, it costs O(rows × columns)."""
+    matrix = values.new_zeros(pattern.shape)
+    if not values.is_meta:
+        matrix.view(-1).index_copy_(0, positions_of(pattern).to(values.device), values)
+    return matrix
+
+
 def mask_of(pattern: SparsityPattern) -> Tensor:
-    """The reverse of `pattern_of_mask`. Unlike the rest, it takes a byte for each position."""
-    mask = torch.zeros(pattern.shape, dtype=torch.bool, device=pattern.device)
-    mask.view(-1).index_fill_(0, positions_of(pattern), True)
-    return mask
+    return scattered(pattern, pattern.col_indices.new_ones(pattern.nnz, dtype=torch.bool))
 
 
 def sources_between(old: SparsityPattern, new: SparsityPattern) -> Tensor:
@@ -90,7 +96,7 @@ def block_diagonal(pattern: SparsityPattern, count: int) -> SparsityPattern:
         shape = as_matrix_shape((rows, count * cols))
         col = row_indices(pattern) // max(rows // max(count, 1), 1) * cols + pattern.col_indices
         blocks = borrowed_pattern(pattern.crow_indices, col, shape, is_private=True)
-        if blocks._is_private and not is_stand_in(pattern):
+        if blocks._is_private and not pattern._is_stand_in:
             # Its columns go with the call, but its transpose may stay.
             blocks._derived = pattern._derived.setdefault(key, {})
         return blocks
@@ -161,3 +167,47 @@ def _draw_distinct(generator: np.random.Generator, limit: int, count: int) -> np
         drawn.sort(kind="stable")  # merges the two sorted runs in linear time
         drawn = drawn[np.concatenate([[True], drawn[1:] != drawn[:-1]])]
     return drawn
+
+
+def even_pattern(
+    shape: tuple[int, int], nnz: int, device: torch.device | str = "cpu"
+) -> SparsityPattern:
+    """`nnz` random positions, in rows whose lengths differ by one at most.
+
+    Drawn over a whole table they would leave some rows empty, whose ids could never be learned.
+    """
+    if torch.device(device).type == "meta":
+        return random_pattern(shape, nnz, device)
+    rows, cols = shape
+    short, extra = divmod(nnz, max(rows, 1))
+    lengths = np.full(rows, short, np.int64)
+    lengths[random_positions(rows, extra).numpy()] += 1
+    crow = np.concatenate([[0], lengths.cumsum()])
+    col = np.empty(nnz, np.int32 if cols < 2**31 else np.int64)
+    generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+    step = max(_ENTRIES_PER_CHUNK // (short + 1), 1)
+    for first in range(0, rows, step):
+        for length in (short, short + 1):
+            chosen = first + np.flatnonzero(lengths[first : first + step] == length)
+            if length and len(chosen):
+                entries = crow[chosen, None] + np.arange(length)
+                col[entries] = _distinct_columns(generator, len(chosen), cols, length)
+    return trusted_pattern(torch.from_numpy(crow), torch.from_numpy(col), shape).to(device)
+
+
+def _distinct_columns(
+    generator: np.random.Generator, rows: int, cols: int, length: int
+) -> np.ndarray:
+    """`length` rising columns for each of `rows` rows."""
+    if 4 * length > cols:
+        keys = generator.random((rows, cols))
+        return np.sort(np.argpartition(keys, length - 1, axis=1)[:, :length], axis=1)
+    columns = generator.integers(cols, size=(rows, length))
+    pending = np.arange(rows)
+    while len(pending):
+        drawn = np.sort(columns[pending], axis=1)
+        repeats = drawn[:, 1:] == drawn[:, :-1]
+        drawn[:, 1:][repeats] = generator.integers(cols, size=int(repeats.sum()))
+        columns[pending] = drawn
+        pending = pending[repeats.any(axis=1)]
+    return columns

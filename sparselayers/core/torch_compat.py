@@ -55,6 +55,10 @@ _dispatch_mode_count, _has_storage = torch._C._len_torch_dispatch_stack, torch._
 _is_functional = torch._is_functional_tensor
 
 
+def version_if_counted(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
 def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

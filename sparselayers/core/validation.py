@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -157,18 +156,3 @@ def check_offsets(name: str, offsets: Tensor, end: int | None = None) -> None:
             f"expected {name} never to fall, got {before[falls][0]} then {after[falls][0]} "
             f"after position {falls.nonzero()[0, -1]}."
         )
-
-
-def digest_of(crow: Tensor, col: Tensor, dtype: torch.dtype) -> Tensor:
-    """A checksum of indices that their device computes and compares without the host.
-
-    It is about 2√n numbers: each tensor is folded into a square, whose columns are summed.
-    It takes one pass and no large temporary. Only changes that cancel within a column escape it.
-    """
-    parts = []
-    for indices in (crow.to(dtype), col.to(dtype)):
-        # Odd, so that the rows of an N:M or block pattern do not line up with the square's.
-        width = math.isqrt(indices.numel()) | 1
-        whole = indices.numel() // width * width
-        parts += [indices[:whole].reshape(-1, width).sum(0, dtype=dtype), indices[whole:]]
-    return torch.cat(parts)

@@ -49,8 +49,7 @@ def sparse_mm_dense(a: Tensor, b: Tensor) -> Tensor:
         product = flat @ b if entries is None else _Product.apply(flat, b, False, entries)
     else:  # a transform or tracer, which cannot follow sizes that depend on the data
         product = flat @ b
-    result: Tensor = product.view(*a.shape[:-1], b.shape[1])
-    return result
+    return product.view(*a.shape[:-1], b.shape[1])
 
 
 @dataclass(frozen=True)

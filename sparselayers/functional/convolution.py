@@ -13,7 +13,7 @@ from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.geometry import Convolution, Geometry
 from sparselayers.ops.backends.unfolded import chunks
-from sparselayers.ops.convolution import Images
+from sparselayers.ops.primitives import Images
 from sparselayers.ops.products import SPMM
 
 
@@ -35,7 +35,12 @@ def convolution(
 
 
 def convolution_of(input: Tensor, geometry: Geometry) -> Convolution:
-    _check_batch(input, geometry)
+    check_dense("the input", input)
+    rank = len(geometry.kernel) + 2
+    if input.dim() != rank:
+        raise RuntimeError(
+            f"expected a {rank}-D input (batch, channels, *size), got shape {tuple(input.shape)}."
+        )
     return Convolution(geometry, tuple(input.shape[2:]), _is_channels_last(input))
 
 
@@ -44,8 +49,7 @@ def patches(input: Tensor, geometry: Geometry) -> Iterator[Tensor]:
 
     The positions come in (image, *output position) order. A chunk may be a view of the input.
     """
-    _check_batch(input, geometry)
-    geometry.check(input.shape[2:])
+    geometry.check(convolution_of(input, geometry).size)
     channels, groups, axes = input.shape[1], geometry.groups, len(geometry.kernel)
     if channels % groups:
         raise RuntimeError(f"expected channels for {groups} equal groups, got {channels}.")
@@ -65,12 +69,3 @@ def _is_channels_last(input: Tensor) -> bool:
     return all(
         input.stride(outer) >= input.stride(inner) * input.shape[inner] for inner, outer in pairs
     )
-
-
-def _check_batch(input: Tensor, geometry: Geometry) -> None:
-    check_dense("the input", input)
-    rank = len(geometry.kernel) + 2
-    if input.dim() != rank:
-        raise RuntimeError(
-            f"expected a {rank}-D input (batch, channels, *size), got shape {tuple(input.shape)}."
-        )

@@ -12,8 +12,7 @@ from sparselayers.core.layouts import as_sparse
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled
 from sparselayers.core.validation import check_value_dtype
-from sparselayers.functional.lookup import is_traced, sum_rows
-from sparselayers.functional.lookup_terms import check_fit, fit
+from sparselayers.functional.lookup import check_fit, fit, is_traced, sum_rows
 from sparselayers.functional.operands import check_dense
 from sparselayers.ops.backends.native.rows import Lookup
 from sparselayers.ops.registration import define_op
@@ -97,8 +96,7 @@ def _as_ids(name: str, ids: Any, table: SparseMatrix) -> Tensor:
         raise TypeError(f"expected {name} of dtype int64 or int32, got {ids.dtype}.")
     if ids.device != table.device:
         raise ValueError(f"expected {name} on {table.device} like the table, got {ids.device}.")
-    checked: Tensor = ids.long()
-    return checked
+    return ids.long()
 
 
 def _sample_weights(weights: Any, input: Tensor, mode: str, table: SparseMatrix) -> Tensor | None:
@@ -117,8 +115,7 @@ def _sample_weights(weights: Any, input: Tensor, mode: str, table: SparseMatrix)
         raise TypeError(
             f"expected per_sample_weights of the table's dtype {table.dtype}, got {weights.dtype}."
         )
-    flat: Tensor = weights.reshape(-1).to(torch.promote_types(table.dtype, torch.float32))
-    return flat
+    return weights.reshape(-1).to(torch.promote_types(table.dtype, torch.float32))
 
 
 def _bags(

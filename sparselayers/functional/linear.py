@@ -12,7 +12,6 @@ from sparselayers.core.layouts import read_matrix
 from sparselayers.core.pattern import (
     SparsityPattern,
     borrowed_pattern,
-    is_stand_in,
     pattern_of,
     short_lived,
     stand_in,
@@ -53,7 +52,7 @@ def linear_of(
 ) -> Tensor:
     """`observer` sees the 2-D product: hooks on a view of it are lost to ReLU(inplace=True)."""
     is_plain = outputs is None and observer is None and input is not None
-    is_plain = is_plain and not (is_stand_in(pattern) or is_any_autocast_enabled())
+    is_plain = is_plain and not (pattern._is_stand_in or is_any_autocast_enabled())
     if is_plain and is_direct(values, input, bias):
         return FEATURES_LAST.run(SPMM, pattern, (values, input, bias), forced_backend() or backend)
     check_dense("the input", input)
@@ -87,7 +86,7 @@ def _select_rows(
         verify_for_kernel(pattern)
     crow, entries = entries_of_rows(pattern, rows, "outputs")
     parts = crow, pattern.col_indices[entries], (rows.shape[0], pattern.shape[1])
-    if is_stand_in(pattern):
+    if pattern._is_stand_in:
         selected = stand_in(*parts)
     elif rows.is_cpu:
         # Checked again, since a write through .data may have spoilt the indices that were copied.

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.matrix import SparseMatrix
-from sparselayers.core.pattern import SparsityPattern, is_stand_in, pattern_of, verify
-from sparselayers.core.positions import entries_of_rows
-from sparselayers.core.torch_compat import holds_data, is_direct, is_fx_tracing, uncompiled
-from sparselayers.core.validation import check_range
-from sparselayers.functional.lookup_terms import checked_columns, sum_terms, widened
+from sparselayers.core.pattern import SparsityPattern, pattern_of, raise_changed, verify
+from sparselayers.core.positions import entries_of_rows, spans_of_rows, spread
+from sparselayers.core.torch_compat import (
+    assert_async,
+    holds_data,
+    is_direct,
+    is_fx_tracing,
+    uncompiled,
+)
+from sparselayers.core.validation import check_offsets, check_range
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.choice import preferred
 from sparselayers.ops.backends.native import conversion
@@ -30,7 +35,7 @@ def sum_rows(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
 
 @uncompiled  # no compiled graph can return a sparse gradient
 def _sum_with_sparse_grad(table: SparseMatrix, lookup: Lookup) -> Tensor:
-    if is_stand_in(pattern := table.pattern):  # left by the graph that ended here
+    if (pattern := table.pattern)._is_stand_in:  # left by the graph that ended here
         pattern = pattern_of(pattern.crow_indices, pattern.col_indices, pattern.shape)
         table = SparseMatrix(pattern, table.values)
     # Few operations can take a sparse gradient, so computed values get a dense one.
@@ -48,7 +53,7 @@ def _sum_entries(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tens
             lookup.weights = None if lookup.weights is None else lookup.weights.contiguous()
             return kernels.sum_rows(table.pattern, table.values, lookup)
         return _KernelSum.apply(table.values, table.pattern, lookup, sparse_grad)
-    return sum_terms(table, lookup, sparse_grad)
+    return _sum_terms(table, lookup, sparse_grad)
 
 
 def _suits_kernels(table: SparseMatrix, lookup: Lookup) -> bool:
@@ -88,14 +93,83 @@ class _KernelSum(torch.autograd.Function):
         # torch's own operations can be differentiated again, and mapped over a batch.
         with torch.enable_grad():
             table = SparseMatrix(ctx.pattern, values.detach().requires_grad_())
-            sums = sum_terms(table, lookup, ctx.sparse_grad)
+            sums = _sum_terms(table, lookup, ctx.sparse_grad)
         (gradient,) = torch.autograd.grad(sums, table.values, upstream, create_graph=create_graph)
         return gradient, None, None, None
 
 
+def _sum_terms(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor:
+    """By torch's own operations, with a term for each entry of each id, and one wait for a device.
+
+    Each row is read once, which keeps a sparse gradient short and sums repeats in float32.
+    """
+    pattern, values, (rows, width), ids = table.pattern, table.values, table.shape, lookup.ids
+    starts, lengths = spans_of_rows(pattern, ids, "ids")
+    is_padding = ids == (-1 if lookup.padding_id is None else lookup.padding_id)
+    if lookup.skips_padding:
+        lengths = lengths.masked_fill(is_padding, 0)
+    # The padding row goes last. A repeat stays as a row of no length, so no size needs the host.
+    keys, order = ids.masked_fill(is_padding, rows).sort()
+    read = lengths[order].masked_fill(keys.diff(prepend=keys[:1] - 1) == 0, 0)
+    ends = read.cumsum(0)
+    sizes = lengths.sum(), read.sum(), read.masked_fill(keys == rows, 0).sum()
+    is_sound = ((lengths >= 0) & (lengths <= width)).all()
+    if lookup.offsets is not None:
+        is_sound = is_sound & fit(lookup.offsets, len(ids))
+    term_count, read_count, trained, is_valid = check_range("ids", ids, rows, *sizes, is_sound)
+    if not is_valid:
+        if lookup.offsets is not None:
+            check_fit(lookup.offsets, len(ids))
+        raise_changed(pattern)
+
+    entries = spread(starts[order], read, ends - read, read_count)
+    columns = _checked_columns(pattern, entries)
+    picked = torch.gather(values, 0, entries[:trained], sparse_grad=sparse_grad)
+    if trained < len(entries):
+        picked = torch.cat([picked, values.detach()[entries[trained:]]])
+
+    id_of_term = torch.repeat_interleave(lengths, output_size=term_count)
+    row_ends = torch.empty_like(order).scatter(0, order, ends)  # of each id, among the entries
+    sources = (row_ends - lengths.cumsum(0)).index_select(0, id_of_term)
+    sources += torch.arange(len(sources), device=sources.device)
+    terms = _widened(picked).index_select(0, sources)
+    if lookup.weights is not None:
+        terms = terms * lookup.weights.index_select(0, id_of_term)
+    places = (lookup.targets * width).index_select(0, id_of_term) + columns.index_select(0, sources)
+    sums = terms.new_zeros(lookup.count * width).scatter_add_(0, places, terms)
+    return sums.view(lookup.count, width)
+
+
+def _checked_columns(pattern: SparsityPattern, entries: Tensor) -> Tensor:
+    """A lookup does not read the whole table, so it bounds the indices that it does read."""
+    columns, width = pattern.col_indices.index_select(0, entries), pattern.shape[1]
+    if columns.is_cpu:
+        check_range("the table's col_indices", columns, width)
+    else:
+        in_range = ((columns >= 0) & (columns < width)).all()
+        assert_async(in_range, "the indices of a sparse table were changed in place.")
+    return columns
+
+
+def check_fit(offsets: Tensor, length: int) -> None:
+    """Raise ValueError unless `offsets` say where bags start among `length` ids."""
+    check_offsets("offsets", offsets)
+    if offsets.shape[0] and offsets[-1] > length:
+        raise ValueError(f"expected offsets up to {length}, the id count, got {offsets[-1]}.")
+
+
+def fit(offsets: Tensor, length: int) -> Tensor:
+    """Whether `check_fit` would pass, as a scalar on their device."""
+    return (offsets[:1] == 0).all() & (offsets.diff() >= 0).all() & (offsets[-1:] <= length).all()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def is_traced(pattern: SparsityPattern, ids: Tensor) -> bool:
     """Whether no size may depend on what the ids hold."""
-    if torch.compiler.is_compiling() or is_stand_in(pattern) or not holds_data(ids):
+    if torch.compiler.is_compiling() or pattern._is_stand_in or not holds_data(ids):
         return True
     return torch.jit.is_tracing() or is_fx_tracing()
 
@@ -107,9 +181,9 @@ def _sum_full_rows(table: SparseMatrix, lookup: Lookup) -> Tensor:
         pattern.crow_indices, pattern.col_indices, width, lookup.ids
     )
     if table.nnz == 0:
-        rows = widened(table.values).sum().expand(entries.shape)
+        rows = _widened(table.values).sum().expand(entries.shape)
     else:
-        rows = widened(table.values)[entries.clamp(min=0)].masked_fill(entries < 0, 0)
+        rows = _widened(table.values)[entries.clamp(min=0)].masked_fill(entries < 0, 0)
     if lookup.padding_id is not None:
         is_padding = (lookup.ids == lookup.padding_id).unsqueeze(1)
         rows = torch.where(is_padding, 0 if lookup.skips_padding else rows.detach(), rows)
@@ -124,7 +198,7 @@ def _entry_table(crow: Tensor, col: Tensor, cols: int, ids: Tensor) -> Tensor:
     offsets, entries = entries_of_rows(pattern, ids, "ids")
     id_of_entry = torch.repeat_interleave(offsets.diff(), output_size=len(entries))
     table = entries.new_full((ids.shape[0], cols), -1)
-    table[id_of_entry, checked_columns(pattern, entries)] = entries
+    table[id_of_entry, _checked_columns(pattern, entries)] = entries
     return table
 
 

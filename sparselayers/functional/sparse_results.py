@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparselayers import ops
-from sparselayers.core.interop.form import Form
+from sparselayers.core.interop.reading import Form
 from sparselayers.core.interop.torch_tensors import pack
 from sparselayers.core.layouts import Batch, is_batch, read_batch, read_matrix
 from sparselayers.core.matrix import SparseMatrix
@@ -132,21 +132,20 @@ def _smm(a: Any, b: Tensor) -> tuple[SparseMatrix, Form | None]:
 @uncompiled  # the result's size depends on the indices
 def _filled_rows_product(pattern: SparsityPattern, values: Tensor, dense: Tensor) -> SparseMatrix:
     """The product, computed for the rows that have entries and no others."""
+
+    def without_empty_rows() -> tuple[SparsityPattern, Tensor]:
+        crow, rows_before = torch.unique_consecutive(pattern.crow_indices, return_inverse=True)
+        shape = (crow.shape[0] - 1, pattern.shape[1])
+        return trusted_pattern(crow, pattern.col_indices, shape), rows_before
+
     values, dense = matched(values, dense)
     verify(pattern, thorough=False)
-    filled, rows_before = derived(pattern, "filled rows", lambda: _without_empty_rows(pattern))
+    filled, rows_before = derived(pattern, "filled rows", without_empty_rows)
     product = ops.spmm(filled, values, dense)
     width = dense.shape[1]
     col = torch.arange(width, device=pattern.device).repeat(filled.shape[0])
     result = trusted_pattern(rows_before * width, col, (pattern.shape[0], width))
     return SparseMatrix(result, product.view(-1))
-
-
-def _without_empty_rows(pattern: SparsityPattern) -> tuple[SparsityPattern, Tensor]:
-    """That pattern, and for each row and the end how many filled rows come before."""
-    crow, rows_before = torch.unique_consecutive(pattern.crow_indices, return_inverse=True)
-    shape = (crow.shape[0] - 1, pattern.shape[1])
-    return trusted_pattern(crow, pattern.col_indices, shape), rows_before
 
 
 def _as_result(matrix: SparseMatrix, form: Form | None) -> Any:

@@ -13,10 +13,9 @@ from torch import nn
 
 from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder
 from sparselayers.nn.conversion.adapters import refuse_masked_adapters
-from sparselayers.nn.conversion.convert import check_is_module
+from sparselayers.nn.conversion.convert import as_stock, check_is_module
 from sparselayers.nn.conversion.device_hooks import is_offloaded
 from sparselayers.nn.conversion.kinds import STOCK_CLASS
-from sparselayers.nn.conversion.stock_view import as_stock
 from sparselayers.nn.slot import Slot, converted_slots, quantized_slots
 
 # torch.onnx.export's options that decide how the weights are stored, or rule out its graph object.

@@ -16,10 +16,10 @@ from sparselayers.core.torch_compat import (
     subclass_functions_off,
     tree_leaves,
     tree_map_only,
-    version_of,
+    version_if_counted,
 )
 from sparselayers.functional.attention import multi_head_attention_forward
-from sparselayers.nn.formats.quantized import FROZEN
+from sparselayers.nn.formats.weight import FROZEN
 from sparselayers.nn.slot import Slot
 
 _METADATA_NAMES = (
@@ -167,10 +167,6 @@ def _refuse(weight: LazyWeight, if_sparse: str) -> NoReturn:
     raise RuntimeError(FROZEN if weight._slot.is_quantized else if_sparse)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else version_of(tensor)
-
-
 def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     built: list[tuple[LazyWeight, Tensor]] = []
 
@@ -185,10 +181,10 @@ def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
 
     args, kwargs = tree_map_only(LazyWeight, read, (args, kwargs))
-    versions = [_version(dense) for _, dense in built]
+    versions = [version_if_counted(dense) for _, dense in built]
     result = func(*args, **kwargs)
     for (weight, dense), version in zip(built, versions, strict=True):
-        if _version(dense) != version:  # a write that the name hides, such as `max_norm`
+        if version_if_counted(dense) != version:  # a write that the name hides, such as `max_norm`
             _refuse(weight, _READ_ONLY)
     if hasattr(result, "setflags"):  # a NumPy view
         result.setflags(write=False)

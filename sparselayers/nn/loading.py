@@ -13,8 +13,7 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import holds_data, lasting_tensors
 from sparselayers.nn.conversion.change import Step, change, install, intact_pattern
-from sparselayers.nn.formats.quantized import FROZEN
-from sparselayers.nn.formats.weight import SparseWeight, weights_of
+from sparselayers.nn.formats.weight import FROZEN, SparseWeight, weights_of
 from sparselayers.nn.slot import Slot
 
 

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 from sparselayers.core.interop.stacking import unstacked
 from sparselayers.core.pattern import SparsityPattern, verify
-from sparselayers.nn.conversion import convert
-from sparselayers.nn.conversion.change import install, register_quantized
-from sparselayers.nn.conversion.kinds import STOCK_CLASS
-from sparselayers.nn.formats.quantized import FROZEN
-from sparselayers.nn.formats.weight import SparseWeight, Weight, weights_of
+from sparselayers.nn.conversion.change import change, install, register_quantized
+from sparselayers.nn.conversion.kinds import KINDS, STOCK_CLASS, kind_of
+from sparselayers.nn.entries import largest_in
+from sparselayers.nn.formats.weight import FROZEN, SparseWeight, Weight, weights_of
 from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.loading import empty_weight, is_empty_weight, load_weights, shape_key
-from sparselayers.nn.slot import Slot
+from sparselayers.nn.slot import Slot, is_converted, slots_of
 from sparselayers.ops.backends import AUTO
 
 _Module = TypeVar("_Module", bound="SparseModule")
@@ -45,11 +44,32 @@ class SparseModule(nn.Module):
     @classmethod
     def from_dense(cls: type[_Module], source: nn.Module, sparsity: float | None = None) -> _Module:
         """Copy a stock module's largest weights, or with None what its mask or its zeros leave."""
-        return convert.sparse_copy(cls, source, sparsity)
+        kinds = [kind for kind in KINDS if issubclass(cls, kind.layer)]
+        kind = kind_of(source) if isinstance(source, nn.Module) else None
+        if kind is None or kind not in kinds or is_converted(source):
+            wanted = " or ".join(each.stock.__name__ for each in kinds if each.stock)
+            raise TypeError(f"expected an nn.{wanted}, got {type(source).__name__}.")
+        if reason := kind.why_not(source):
+            raise ValueError(f"{reason}.")
+        layer: Any = _blank_copy(source, with_weights=False)
+        for path, module in layer.named_modules():
+            for slot in slots_of(module):
+                change(slot, *largest_in(Slot(source.get_submodule(path), slot.name), sparsity))
+        if cls is not kind.layer:  # a subclass has its own constructor to run
+            converted, like = layer, next(layer.parameters())
+            options = {"sparsity": 1.0, "device": like.device, "dtype": like.dtype}
+            with torch.random.fork_rng(devices=[]):
+                layer = cls(**kind.settings(source), **options).train(source.training)
+            layer.load_state_dict(converted.state_dict(), strict=False)
+            for key, parameter in converted.named_parameters():
+                layer.get_parameter(key).requires_grad_(parameter.requires_grad)
+        return layer
 
     def to_module(self) -> nn.Module:
         """A copy as the stock module."""
-        return convert.stock_copy(self)
+        if Slot(self).kind.stock is None and STOCK_CLASS not in vars(self):
+            raise TypeError(f"no stock module does what a {type(self).__name__} does.")
+        return _blank_copy(self, with_weights=True)
 
     @property
     def nnz(self) -> int:
@@ -234,6 +254,21 @@ class SparseModule(nn.Module):
             action()
         finally:
             buffers |= own  # no call, which Ctrl-C could keep from starting
+
+
+def _blank_copy(source: nn.Module, *, with_weights: bool) -> nn.Module:
+    """A plain stock module with copies of the parameters. Weights may be left without data."""
+    with torch.device("meta"):
+        blank = Slot(source).kind.blank(source)
+    for path, module in blank.named_modules():
+        weights = [] if with_weights else [slot.name for slot in slots_of(module)]
+        for key, _ in list(module.named_parameters(recurse=False)):
+            slot = Slot(source.get_submodule(path), key)
+            tensor = slot.stock_tensor()
+            is_trained = (slot.parameter if slot.is_quantized else tensor).requires_grad
+            data = tensor.detach().to("meta" if key in weights else tensor.device, copy=True)
+            setattr(module, key, nn.Parameter(data.contiguous(), is_trained))
+    return blank.train(source.training)
 
 
 def _check_assignment(slot: Slot, value: Any) -> None:

@@ -39,8 +39,7 @@ class Slot(NamedTuple):
 
     @property
     def sparse(self) -> SparseWeight:
-        weight: SparseWeight = weights_of(self.module)[self.name]
-        return weight
+        return weights_of(self.module)[self.name]
 
     @property
     def is_quantized(self) -> bool:

@@ -2,11 +2,15 @@
 
 A cell carries a memory from step to step. An LSTM's is its cell state, and a GRU's is its output.
 Every tensor has a row for each sequence.
+
+`step` gives the output and the new memory. `forward` does so without autograd: it writes the output
+to `out`, spoils the second product, and gives the memory and the activations, which side by side
+are `saved_count` memories wide. From those and the gradients of `step`'s results, `backward` writes
+the products' gradients and gives the memory's. If a cell `is_additive`, its two products are only
+ever added, so they share a bias and a gradient.
 """
 
 from __future__ import annotations
-
-from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
@@ -16,28 +20,7 @@ _sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 
 
-class Cell(ABC):
-    saved_count: int  # how many times wider than the memory a step's saved activations are
-    # Whether the two products are only ever added, so that they share a bias and a gradient.
-    is_additive: bool
-
-    @abstractmethod
-    def step(self, products: Pair, memory: Tensor) -> Pair:
-        """The output and the new memory."""
-
-    @abstractmethod
-    def forward(self, products: Pair, memory: Tensor, out: Tensor) -> tuple[Tensor, Pair]:
-        """`step` without autograd, which writes the output to `out` and spoils the second product.
-
-        It returns the new memory, and the activations that `backward` takes side by side.
-        """
-
-    @abstractmethod
-    def backward(self, saved: Tensor, memory: Tensor, grads: Pair, out: Pair) -> Tensor:
-        """From the gradients of `step`'s results, write the products' and return the memory's."""
-
-
-class LstmCell(Cell):
+class LstmCell:
     saved_count, is_additive = 5, True
 
     def step(self, products: Pair, memory: Tensor) -> Pair:
@@ -66,7 +49,7 @@ class LstmCell(Cell):
         return total.mul_(forget)
 
 
-class GruCell(Cell):
+class GruCell:
     saved_count, is_additive = 4, False
 
     def step(self, products: Pair, memory: Tensor) -> Pair:
@@ -98,4 +81,4 @@ class GruCell(Cell):
         return of_memory
 
 
-CELLS: dict[str, Cell] = {"LSTM": LstmCell(), "GRU": GruCell()}
+CELLS: dict[str, LstmCell | GruCell] = {"LSTM": LstmCell(), "GRU": GruCell()}

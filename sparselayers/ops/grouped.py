@@ -56,8 +56,7 @@ def parts_of(
 
 
 def _call(product: str, *arguments: Any) -> Tensor:
-    result: Tensor = getattr(torch.ops.sparselayers, f"grouped_{product}").default(*arguments)
-    return result
+    return getattr(torch.ops.sparselayers, f"grouped_{product}").default(*arguments)
 
 
 def _register(product: str) -> None:

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from sparselayers.core.torch_compat import is_direct
 from sparselayers.core.validation import VALUE_DTYPES, check_value_dtype
-from sparselayers.ops.backends import AUTO, BACKENDS, dense_convolution, forced_backend
+from sparselayers.ops.backends import AUTO, BACKENDS, dense, forced_backend
 from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.choice import serving
 from sparselayers.ops.backends.geometry import Convolution, Shape
 from sparselayers.ops.backends.packed import shape_of, to_dense
-from sparselayers.ops.convolution import Images
+from sparselayers.ops.primitives import Images
 from sparselayers.ops.registration import Call, Five, bias_gradient, define_op, register
 
 
@@ -41,8 +41,7 @@ def multiply(
 
 def dequantize(packed: Tensor, scales: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
     """The dense matrix. Unlike `unpack`, this can be traced and compiled."""
-    matrix: Tensor = torch.ops.sparselayers.int8_dequantize(packed, scales, cols, dtype)
-    return matrix
+    return torch.ops.sparselayers.int8_dequantize(packed, scales, cols, dtype)
 
 
 def run(packed: Tensor, operands: Operands, conv: Convolution | None, backend: str) -> Tensor:
@@ -110,23 +109,20 @@ class _Call(Call):
             cols = self.input_shape[1] // geometry.groups * math.prod(geometry.kernel)
         return dequantize(tensors[0], tensors[1], cols, dtype)
 
-    def saved(self, tensors: Five, needed: Five) -> Five:
-        return *tensors[:2], None, None, None
-
     def gradients(self, saved: Five, grad: Tensor, needed: Five) -> Five:
         convolution, of_input = self.convolution, None
         if needed[3] and convolution is None:
             of_input = grad @ self._matrix(saved, grad.dtype)
         elif needed[3] and convolution is not None:
-            weight = dense_convolution.as_kernels(self._matrix(saved, grad.dtype), convolution)
-            of_input = dense_convolution.convolve_t(weight, grad, convolution)
+            weight = dense.as_kernels(self._matrix(saved, grad.dtype), convolution)
+            of_input = dense.convolve_t(weight, grad, convolution)
         of_bias = bias_gradient(grad, -1 if convolution is None else 1) if needed[4] else None
         return None, None, None, of_input, of_bias
 
     def tangent(self, tensors: Five, tangents: Five) -> Tensor:
         input = torch.zeros_like(tensors[3]) if tangents[3] is None else tangents[3]
         matrix = self._matrix(tensors, input.dtype)
-        return dense_convolution.multiply(matrix, input, tangents[4], self.convolution)
+        return dense.multiply(matrix, input, tangents[4], self.convolution)
 
     def batched(self, tensors: Five, dim: int) -> tuple[Tensor, int]:
         input = tensors[3].movedim(dim, 0)

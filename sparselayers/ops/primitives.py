@@ -13,12 +13,10 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, guard_values
 from sparselayers.core.positions import block_diagonal
-from sparselayers.core.torch_compat import is_any_autocast_enabled
 from sparselayers.core.validation import check_features
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.base import Operands
-from sparselayers.ops.backends.choice import choose
-from sparselayers.ops.backends.geometry import Shape
+from sparselayers.ops.backends.geometry import Convolution, Geometry, Shape, checked_shapes
 from sparselayers.ops.products import SDDMM, SPMM, SPMM_T, Arrangement, register_products
 
 
@@ -67,18 +65,6 @@ class Matrices(Arrangement):
             return (width, cols), (width, rows), width
         return (cols, width), (rows, width), width
 
-    def run_gradients(
-        self, pattern: SparsityPattern, operands: Operands, grad: Tensor, backend: str
-    ) -> tuple[Tensor, Tensor] | None:
-        (shape, width), dtype = self.check(SPMM, pattern, operands), operands[0].dtype
-        fits = grad.shape == shape and grad.dtype == dtype and grad.device == pattern.device
-        if not (fits and width and pattern.nnz):
-            return None
-        chosen = choose(backend, pattern, dtype, width)
-        if not chosen.ignores_autocast and is_any_autocast_enabled():
-            return None
-        return chosen.spmm_gradients(pattern, operands, grad, self.argument)
-
 
 class Features(Arrangement):
     """Inputs of any rank, with the features last. It has no op, and serves only `run` of SPMM."""
@@ -125,7 +111,48 @@ class Diagonal(Matrices):
         return FEATURE_FIRST.run_gradients(blocks, operands, grad, backend)
 
 
+class Images(Arrangement):
+    """SPMM is a convolution, SPMM_T its input's gradient and SDDMM that of its values."""
+
+    # `padding` is before and after for each dimension in turn, and `size` that of the input.
+    schema = (
+        "int[] kernel, int[] stride, int[] dilation, int[] padding, int groups, SymInt[] size, "
+        "bool channels_last"
+    )
+    methods: ClassVar = {SPMM: "convolve", SPMM_T: "convolve_t", SDDMM: "sample_convolution"}
+    error = RuntimeError  # as in torch
+    width_dim, feature_dim = 0, 1
+    convolution: Convolution
+
+    def __init__(self, convolution: Convolution) -> None:
+        self.convolution = self.argument = convolution
+
+    @classmethod
+    def of(cls, *settings: Any) -> Images:
+        kernel, stride, dilation, padding, groups, size, channels_last = settings
+        pairs = tuple(zip(padding[::2], padding[1::2], strict=True))
+        geometry = Geometry(tuple(kernel), tuple(stride), tuple(dilation), pairs, groups)
+        return cls(Convolution(geometry, tuple(size), channels_last))
+
+    def settings(self) -> tuple[Any, ...]:
+        geometry, size = self.convolution.geometry, self.convolution.size
+        padding = [amount for pair in geometry.padding for amount in pair]
+        lists = [list(each) for each in (geometry.kernel, geometry.stride, geometry.dilation)]
+        return *lists, padding, geometry.groups, list(size), self.convolution.channels_last
+
+    def shapes(self, matrix_shape: tuple[int, int], given: Shape) -> tuple[Shape, Shape, int]:
+        arguments = self.convolution, matrix_shape, given[0] if given else 0
+        try:
+            return checked_shapes(*arguments)
+        except TypeError:  # a traced size has no hash
+            return Convolution.shapes(*arguments)
+
+    def empty(self, shape: Shape, like: Tensor) -> Tensor:
+        return like.new_empty(shape) if len(shape) == 1 else self.convolution.empty(shape, like)
+
+
 FEATURE_FIRST, BATCH_FIRST, FEATURES_LAST = Matrices(False), Matrices(True), Features()
 
 register_products(Matrices, Matrices, "values dense", "values dense", "left right")
 register_products(Diagonal, Diagonal, "values dense", "values dense", "left right")
+register_products(Images, Images.of, "values input", "values output", "output input")

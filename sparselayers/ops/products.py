@@ -10,13 +10,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from sparselayers.core.pattern import (
-    SparsityPattern,
-    guard_values,
-    is_stand_in,
-    pattern_of,
-    stand_in,
-)
+from sparselayers.core.pattern import SparsityPattern, guard_values, pattern_of, stand_in
 from sparselayers.core.torch_compat import autocast_off, is_any_autocast_enabled, is_direct
 from sparselayers.core.validation import VALUE_DTYPES, check_value_dtype
 from sparselayers.ops.backends.base import Operands
@@ -62,7 +56,7 @@ class Arrangement(ABC):
     def multiply(
         self, product: str, pattern: SparsityPattern, operands: Operands, backend: str
     ) -> Tensor:
-        if is_stand_in(pattern):
+        if pattern._is_stand_in:
             indices: Five = pattern.crow_indices, pattern.col_indices
         elif is_direct(*operands):
             return self.run(product, pattern, operands, backend)
@@ -92,8 +86,15 @@ class Arrangement(ABC):
     def run_gradients(
         self, pattern: SparsityPattern, operands: Operands, grad: Tensor, backend: str
     ) -> tuple[Tensor, Tensor] | None:
-        """Both gradients of SPMM from real tensors, if they can be computed in one pass."""
-        return None
+        """Both gradients of SPMM on real matrices, if they can be computed in one pass."""
+        (shape, width), dtype = self.check(SPMM, pattern, operands), operands[0].dtype
+        fits = grad.shape == shape and grad.dtype == dtype and grad.device == pattern.device
+        if not (fits and width and pattern.nnz):
+            return None
+        chosen = choose(backend, pattern, dtype, width)
+        if not chosen.ignores_autocast and is_any_autocast_enabled():
+            return None
+        return chosen.spmm_gradients(pattern, operands, grad, self.argument)
 
     def check(
         self, product: str, pattern: SparsityPattern, operands: Operands
@@ -149,7 +150,7 @@ class _Call(Call):
     backend: str
 
     def run(self, *tensors: Any) -> Tensor:
-        if is_stand_in(pattern := self.pattern):
+        if (pattern := self.pattern)._is_stand_in:
             pattern = pattern_of(*tensors[:2], (tensors[0].shape[0] - 1, pattern.shape[1]))
         return self.arrangement.run(self.product, pattern, tensors[2:], self.backend)
 
@@ -160,21 +161,18 @@ class _Call(Call):
     def dispatch(self, *tensors: Any) -> Any:
         arrangement, pattern = self.arrangement, self.pattern
         name = arrangement.op_prefix + arrangement.methods[self.product]
-        indices = tensors[:2] if is_stand_in(pattern) else (pattern._crow, pattern._col)
+        indices = tensors[:2] if pattern._is_stand_in else (pattern._crow, pattern._col)
         operands = tensors[2:] if self.product == SPMM else tensors[2:4]
         op = getattr(torch.ops.sparselayers, name).default
         return op(*indices, pattern.shape[1], *arrangement.settings(), self.backend, *operands)
 
-    def saved(self, tensors: Five, needed: Five) -> Five:
-        first, second = tensors[2] if needed[3] else None, tensors[3] if needed[2] else None
-        return *tensors[:2], first, second, None
-
     def gradients(self, saved: Five, grad: Tensor, needed: Five) -> Five:
         (crow, col, first, second, _), pattern, arrangement = saved, self.pattern, self.arrangement
         of_bias = bias_gradient(grad, arrangement.feature_dim) if needed[4] else None
-        if is_stand_in(pattern):  # a transform may have put other indices in place of its own
+        may_fuse = self.product == SPMM and arrangement.convolution is None
+        if pattern._is_stand_in:  # a transform may have put other indices in place of its own
             pattern = stand_in(crow, col, (crow.shape[0] - 1, pattern.shape[1]))
-        elif self.product == SPMM and needed[2] and needed[3] and is_direct(first, second, grad):
+        elif may_fuse and needed[2] and needed[3] and is_direct(first, second, grad):
             both = arrangement.run_gradients(pattern, (first, second, None), grad, self.backend)
             if both:
                 return None, None, *both, of_bias

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparselayers.core.device.reuse import one_call
+from sparselayers.core.caching import one_call
 from sparselayers.core.pattern import SparsityPattern, pattern_of
 from sparselayers.core.positions import transposed
 from sparselayers.core.torch_compat import are_transforms_active, is_exporting, is_jit_tracing
@@ -48,17 +48,17 @@ class Weight(NamedTuple):
         return BATCH_FIRST.run(SDDMM, self.pattern, (output_grad, input, None), self.backend)
 
 
-def unrolled(
-    cell: str,
-    reverse: bool,
-    batch_sizes: Tensor | None,
-    driven: Tensor,
-    hidden: Tensor,
-    memory: Tensor,
-    recurrent: Product,
-    projection: Product | None,
-) -> Results:
-    """`driven` is the input's product. `hidden` and `memory` are the state to start from."""
+class Loop(NamedTuple):
+    cell: str
+    reverse: bool
+    batch_sizes: Tensor | None
+    driven: Tensor  # the input's product
+    hidden: Tensor  # with `memory`, the state to start from
+    memory: Tensor
+
+
+def unrolled(loop: Loop, recurrent: Product, projection: Product | None) -> Results:
+    cell, reverse, batch_sizes, driven, hidden, memory = loop
     steps, outputs = driven.split(_sizes(batch_sizes, driven, hidden)), []
     for step in steps[::-1] if reverse else steps:
         count = step.shape[0]
@@ -68,18 +68,9 @@ def unrolled(
     return torch.cat(outputs[::-1] if reverse else outputs), hidden, memory
 
 
-def recur(
-    cell: str,
-    reverse: bool,
-    batch_sizes: Tensor | None,
-    driven: Tensor,
-    hidden: Tensor,
-    memory: Tensor,
-    recurrent: Weight,
-    bias: Tensor | None,
-    projection: Weight | None,
-) -> Results:
+def recur(loop: Loop, recurrent: Weight, bias: Tensor | None, projection: Weight | None) -> Results:
     """`unrolled` for sparse weights. It has no forward mode, and torch.func cannot transform it."""
+    cell, reverse, batch_sizes, driven, hidden, memory = loop
     operands = [driven, hidden, memory, recurrent.values, bias, projection and projection.values]
     trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     # A saved program serves inference, whatever mode it was traced in. Its backward replays.
@@ -89,8 +80,7 @@ def recur(
         indices += [weight and weight.pattern.crow_indices, weight and weight.pattern.col_indices]
     backends = [forced_backend() or each.backend for each in (recurrent, projection or recurrent)]
     settings = (cell, reverse, trains and not is_saved, *backends)
-    results: Results = torch.ops.sparselayers.recur(*settings, batch_sizes, *indices, *operands)[:3]
-    return results
+    return torch.ops.sparselayers.recur(*settings, batch_sizes, *indices, *operands)[:3]
 
 
 class _Call(NamedTuple):
@@ -273,8 +263,8 @@ def _replayed_gradients(
         call = _Call._make([*call[:-_OPERANDS], *operands])
         recurrent, projection = call.weights()
         products = product(recurrent, call.bias), product(projection, None) if projection else None
-        state = call.driven, call.hidden, call.memory
-        results = unrolled(call.cell, call.reverse, call.batch_sizes, *state, *products)
+        loop = Loop(call.cell, call.reverse, call.batch_sizes, *operands[:3])
+        results = unrolled(loop, *products)
     wanted = list(itertools.compress(operands, needed))
     pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
     outputs, upstream = zip(*pairs, strict=True)

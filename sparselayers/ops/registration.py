@@ -87,10 +87,6 @@ class Call(ABC):
         """Call the registered op."""
 
     @abstractmethod
-    def saved(self, tensors: Five, needed: Five) -> Five:
-        """The tensors, with None for those that the `needed` gradients do not read."""
-
-    @abstractmethod
     def gradients(self, saved: Five, grad: Tensor, needed: Five) -> Five: ...
 
     @abstractmethod
@@ -99,6 +95,11 @@ class Call(ABC):
     @abstractmethod
     def batched(self, tensors: Five, dim: int) -> tuple[Tensor, int] | None:
         """One product for a second factor that is mapped along `dim`, and the result's such dim."""
+
+    def saved(self, tensors: Five, needed: Five) -> Five:
+        """The tensors, with None for those that the `needed` gradients do not read."""
+        first, second = tensors[2] if needed[3] else None, tensors[3] if needed[2] else None
+        return *tensors[:2], first, second, None
 
     def apply(self, *tensors: Any) -> Tensor:
         """Compute the product where autograd, a transform or a tracer must see it."""
@@ -111,8 +112,7 @@ class Call(ABC):
             trains = True in [each.requires_grad for each in tensors if each is not None]
             if is_forward_mode() or (trains and torch.is_grad_enabled()):
                 return _PlainFunction.apply(self, *tensors)
-        result: Tensor = self.dispatch(*tensors)
-        return result
+        return self.dispatch(*tensors)
 
     def mapped(self, batch_size: int, in_dims: Five, tensors: Five) -> tuple[Tensor, int]:
         """The vmap rule."""

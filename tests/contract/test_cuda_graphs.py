@@ -16,7 +16,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import sparselayers as sl
-from sparselayers.core.device import graphs
+from sparselayers.core import caching
 from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
 
@@ -49,8 +49,8 @@ class Imitation:
     def __init__(self, monkeypatch, device):
         self.captures, self.copies_inputs, self.device = False, False, device
         self.ops, self.operations, self._is_capturing = set(), set(), False
-        monkeypatch.setattr(graphs, "are_graph_trees_loaded", lambda: True)
-        monkeypatch.setattr(graphs, "is_capturing", lambda _: self._is_capturing)
+        monkeypatch.setattr(caching, "are_graph_trees_loaded", lambda: True)
+        monkeypatch.setattr(caching, "is_capturing", lambda _: self._is_capturing)
         torch.compiler.reset()
 
     def compile(self, model):
@@ -121,7 +121,7 @@ def test_a_warm_up_builds_all_that_a_capture_needs(imitation, device, name):
 
 
 def test_the_imitation_refuses_a_cache_in_the_graphs_memory(imitation, device, monkeypatch):
-    monkeypatch.setattr(graphs, "are_graph_trees_loaded", lambda: False)
+    monkeypatch.setattr(caching, "are_graph_trees_loaded", lambda: False)
     with pytest.raises(AssertionError, match="left a tensor"):
         step(imitation.compile(sparse_sample("linear", device)), input_on(device))
 

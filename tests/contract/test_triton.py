@@ -203,8 +203,8 @@ def test_spoilt_indices_lead_nowhere_outside(device, batch_first, spoilt):
         left, right = left.to(device), right.to(device)
         gathering.multiply(*indices, checks, (values, right, None), batch_first)
         gathering.sample(*indices, left, right, batch_first)
-        tiles.multiply(bitmap, values, right, None, 12, batch_first, False)
-        tiles.multiply(bitmap, values, left, None, 40, batch_first, True)
+        tiles.multiply(bitmap, (values, right, None), 12, batch_first, False)
+        tiles.multiply(bitmap, (values, left, None), 40, batch_first, True)
         tiles.sample(bitmap, nnz, left, right, batch_first)
     assert not checks[1]
 

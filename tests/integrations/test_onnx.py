@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import sparselayers as sl
-from sparselayers.nn.conversion.stock_view import as_stock
+from sparselayers.nn.conversion.convert import as_stock
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 

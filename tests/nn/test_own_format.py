@@ -11,8 +11,7 @@ from torch.testing import assert_close
 import sparselayers as sl
 from sparselayers.core.process import finish
 from sparselayers.nn.conversion.change import packed, steps_to_quantize
-from sparselayers.nn.formats.quantized import Quantized, QuantizedWeight
-from sparselayers.nn.formats.weight import FORMATS, register_format
+from sparselayers.nn.formats.weight import FORMATS, Quantized, QuantizedWeight, register_format
 from sparselayers.nn.slot import Slot
 
 X = torch.randn(5, 16, generator=torch.Generator().manual_seed(0))

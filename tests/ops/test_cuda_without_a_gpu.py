@@ -53,7 +53,7 @@ def test_both_gradients_stay_on_the_device():
 @pytest.mark.usefixtures("fake_tensors")
 def test_torch_sparse_gets_int64_and_float32_on_the_device():
     pattern, half = fake_pattern(), torch.empty(3, 7, device=CUDA, dtype=torch.float16)
-    for indices in (*torch_sparse._csr_indices(pattern), *torch_sparse._coordinates(pattern)):
+    for indices in (*torch_sparse._csr_indices(pattern), torch_sparse.row_indices(pattern)):
         assert (indices.device, indices.dtype) == (CUDA, torch.int64)
     operand = torch_sparse.TorchSparseBackend()._operand(half, batch_first=True)
     assert (operand.device, operand.dtype, operand.stride()) == (CUDA, torch.float32, (3, 1))

@@ -33,7 +33,7 @@ def matrix(layout, rows=47, cols=315):
     }[layout]
     weight = torch.randint(-128, 128, (rows, cols), dtype=torch.int8)
     packed = packing.pack(mask, weight)
-    assert packing.layout_of(packed) == layout
+    assert packing._header(packed)[0].name == layout
     return weight * mask, packed, torch.rand(rows) / 100 + 0.001
 
 

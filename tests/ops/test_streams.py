@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparselayers as sl
-from sparselayers.core.device import graphs
+from sparselayers.core import caching
 from sparselayers.core.positions import transposed
 
 
@@ -34,7 +34,7 @@ def new_stream(gpu, monkeypatch):
     """Makes a stream, which becomes the current one."""
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(graphs, "are_graph_trees_loaded", lambda: False)
+    monkeypatch.setattr(caching, "are_graph_trees_loaded", lambda: False)
 
     def make():
         stream = Stream()
@@ -63,10 +63,10 @@ def test_a_second_stream_waits_for_a_cache_until_it_is_written(new_stream, monke
 
 def test_a_cache_is_built_on_the_callers_stream_and_opens_no_other_gpu(new_stream, monkeypatch):
     stream, chosen = new_stream(), []
-    monkeypatch.setattr(graphs, "are_graph_trees_loaded", lambda: True)
+    monkeypatch.setattr(caching, "are_graph_trees_loaded", lambda: True)
     monkeypatch.setattr(
         torch.cuda, "set_stream", lambda s: chosen.append((s, threading.get_ident()))
     )
-    builder = graphs.built_to_last(threading.get_ident, torch.ones(1))
+    builder = caching.built_to_last(threading.get_ident, torch.ones(1))
     assert builder != threading.get_ident()
     assert chosen == [(stream, builder)]

@@ -1,4 +1,4 @@
-"""Turn foreign indices into a pattern, and remember the result while they stay the same.
+"""Read a foreign layout as a pattern, and remember the result while its indices stay the same.
 
 Neither torch nor SciPy checks indices by default, and their routines read out of bounds on bad
 ones. So nothing here hands them a sparse object: it works on the bare index arrays.
@@ -15,10 +15,59 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparselayers.core.interop.form import BY_COLUMNS, Form
 from sparselayers.core.pattern import SparsityPattern, verify
 from sparselayers.core.positions import pattern_at
-from sparselayers.core.validation import as_index_vector, check_offsets, check_range
+from sparselayers.core.torch_compat import stored_indices, stored_values
+from sparselayers.core.validation import (
+    as_index_vector,
+    as_matrix_shape,
+    check_offsets,
+    check_range,
+)
+
+BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
+BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
+SPARSE_LAYOUTS = (torch.sparse_coo, *BY_ROWS, *BY_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Form:
+    """The form of a matrix, or of a 3-D batch whose pattern is its matrices stacked by rows."""
+
+    layout: torch.layout
+    shape: tuple[int, ...]
+    block: tuple[int, int] = (1, 1)
+    index_dtype: torch.dtype = torch.int64
+
+    @property
+    def count(self) -> int:
+        return self.shape[0] if len(self.shape) == 3 else 1
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The number of blocks along the compressed dimension, and along the other."""
+        rows, cols = self.shape[-2] // self.block[0], self.shape[-1] // self.block[1]
+        return (cols, rows) if self.layout in BY_COLUMNS else (rows, cols)
+
+
+def parts_of(tensor: Tensor) -> tuple[Form, tuple[Tensor, ...], Tensor]:
+    """A sparse tensor's form, indices and values as they are stored: unchecked and detached."""
+    if tensor.dense_dim():
+        raise ValueError(
+            f"expected a tensor that is sparse in every dimension, got a hybrid one with "
+            f"{tensor.dense_dim()} dense of {tensor.dim()}. Make it with x.to_dense().to_sparse()."
+        )
+    tensor, shape = tensor.detach(), tuple(tensor.shape)
+    if tensor.layout == torch.sparse_coo:
+        return Form(tensor.layout, shape), (stored_indices(tensor),), stored_values(tensor)
+    if tensor.layout in BY_ROWS:
+        indices = (tensor.crow_indices(), tensor.col_indices())
+    else:
+        indices = (tensor.ccol_indices(), tensor.row_indices())
+    values = tensor.values()
+    block = (values.shape[-2], values.shape[-1]) if tensor.layout in BLOCKED else (1, 1)
+    return Form(tensor.layout, shape, block, indices[0].dtype), indices, values
 
 
 @dataclass(frozen=True)
@@ -51,9 +100,10 @@ def read(form: Form, indices: tuple[Tensor, ...], owner: object) -> Reading:
     if form.layout in known:
         last_form, last_indices, reading = known[form.layout]
         # Comparing them is the only way to notice a write through NumPy or `.data`.
-        is_same = last_form == form and all(map(_equal, last_indices, indices))
-        if is_same and _is_intact(reading.pattern):
-            return reading
+        if last_form == form and all(map(_equal, last_indices, indices)):
+            with contextlib.suppress(RuntimeError):  # an earlier caller may have written to it
+                verify(reading.pattern, thorough=False)
+                return reading
     indices = tuple(tensor.clone() for tensor in indices)
     reading = _read(form, indices)
     known[form.layout] = (form, indices, reading)
@@ -68,17 +118,8 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second)
 
 
-def _is_intact(pattern: SparsityPattern) -> bool:
-    """An earlier caller holds this pattern too, and may have written to it."""
-    try:
-        verify(pattern, thorough=False)
-    except RuntimeError:
-        return False
-    return True
-
-
 def _read(form: Form, indices: tuple[Tensor, ...]) -> Reading:
-    shape = form.stacked_shape
+    shape = as_matrix_shape((form.count * form.shape[-2], form.shape[-1]))
     if form.layout == torch.sparse_csr and len(form.shape) == 2:
         with contextlib.suppress(ValueError):  # unsorted, or else rejected below
             return Reading(SparsityPattern(indices[0], indices[1], shape), None)

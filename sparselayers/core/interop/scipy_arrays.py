@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparselayers.core.interop.form import Form
-from sparselayers.core.interop.reading import read
+from sparselayers.core.interop.reading import Form, read
 from sparselayers.core.pattern import SparsityPattern, derived
 from sparselayers.core.torch_compat import lasting_tensors, uncompiled
 

@@ -13,11 +13,11 @@ from sparselayers.core.pattern import (
     SparsityPattern,
     borrowed_pattern,
     derived,
-    is_stand_in,
     trusted_pattern,
     verify,
     verify_for_kernel,
 )
+from sparselayers.core.positions import block_diagonal, transposed
 from sparselayers.core.torch_compat import lasting_tensors
 
 # Shuffled mini-batches of the same patterns never repeat, so only the latest lists are kept.
@@ -28,7 +28,7 @@ _lock = threading.RLock()
 
 def stacked(patterns: Sequence[SparsityPattern]) -> SparsityPattern:
     """Patterns of one shape, each below the last. Computed once for a list that is reused."""
-    if torch.compiler.is_compiling() or any(map(is_stand_in, patterns)):
+    if torch.compiler.is_compiling() or any(each._is_stand_in for each in patterns):
         return _stack(patterns)
     for pattern in patterns:
         verify(pattern, thorough=False)
@@ -82,3 +82,20 @@ def unstacked(stack: SparsityPattern, count: int) -> list[SparsityPattern]:
         ]
 
     return derived(stack, ("unstacked", count), build)
+
+
+def prepare_like(new: SparsityPattern, old: SparsityPattern) -> None:
+    """Derive what backward derived from `old`, if a CUDA graph has captured that.
+
+    torch.compile records again without a warm-up when only its inputs' addresses have changed.
+    What is missing then becomes part of the graph, and is derived at every replay.
+    """
+    for key, known in list(old._derived.items()):
+        match key:
+            case (("unstacked", int(count)), _) if any(part._is_captured for part in known):
+                for parts in zip(unstacked(new, count), known, strict=True):
+                    prepare_like(*parts)
+            case ("block diagonal", int(count)) if old._is_captured and known:
+                transposed(block_diagonal(new, count))
+            case ("transposed", _) if old._is_captured:
+                transposed(new)

@@ -29,7 +29,7 @@ from sparselayers.core.torch_compat import IncompatibleKeys
 from sparselayers.integrations.hf.folder import LOADER_KEY, LOADER_NAME, mark_config, write_folder
 from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion import events
-from sparselayers.nn.conversion.stock_view import as_stock
+from sparselayers.nn.conversion.convert import as_stock
 from sparselayers.nn.slot import Slot, is_converted
 
 _is_saving_model = ContextVar("_is_saving_model", default=False)

@@ -26,8 +26,7 @@ from sparselayers.integrations.peft import layers, saving  # noqa: F401  (it wra
 from sparselayers.integrations.peft.config import SAVED_TYPE, MaskedLoraConfig, unsupported_option
 from sparselayers.integrations.wrapping import Stock, wrap
 from sparselayers.nn.conversion.change import has_stock_class
-from sparselayers.nn.conversion.convert import check_is_module
-from sparselayers.nn.conversion.stock_view import as_stock
+from sparselayers.nn.conversion.convert import as_stock, check_is_module
 from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, converted_slots, is_converted
 

@@ -21,7 +21,7 @@ from sparselayers.core.pattern import fingerprint
 from sparselayers.core.process import finish
 from sparselayers.integrations.peft.config import MaskedLoraConfig
 from sparselayers.nn.conversion.adapters import MASKED_ADAPTERS
-from sparselayers.nn.conversion.stock_view import as_stock
+from sparselayers.nn.conversion.convert import as_stock
 from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, is_converted
 

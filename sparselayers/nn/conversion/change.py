@@ -19,17 +19,24 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.utils.prune import BasePruningMethod
 from torch.optim import Optimizer
 
-from sparselayers.core.device.succession import prepare_like
+from sparselayers.core.interop.stacking import prepare_like
 from sparselayers.core.matrix import check_values
-from sparselayers.core.pattern import SparsityPattern, is_stand_in, retire, verify
-from sparselayers.core.positions import positions_of, sources_between
+from sparselayers.core.pattern import SparsityPattern, retire, verify
+from sparselayers.core.positions import positions_of, scattered, sources_between
 from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.conversion import device_hooks, events, optimizer_state
 from sparselayers.nn.conversion.kinds import STOCK_CLASS
 from sparselayers.nn.conversion.optimizer_state import Move
-from sparselayers.nn.formats.quantized import FROZEN, Quantized, QuantizedWeight
-from sparselayers.nn.formats.weight import SparseWeight, Weight, modules_holding, weights_of
+from sparselayers.nn.formats.weight import (
+    FROZEN,
+    Quantized,
+    QuantizedWeight,
+    SparseWeight,
+    Weight,
+    modules_holding,
+    weights_of,
+)
 from sparselayers.nn.slot import Slot
 from sparselayers.ops.backends import AUTO
 
@@ -80,7 +87,7 @@ def change(
             pattern = pattern.to(parameter.device)
         # Ranks must agree on whether a pattern changed, even if only some are told to keep it.
         stays = old is not None and pattern == old
-        if not (stays or old is None or pattern is None or is_stand_in(pattern)):
+        if not (stays or old is None or pattern is None or pattern._is_stand_in):
             prepare_like(pattern, old)
         move = _move_to(pattern, slot, old, sources)
         if parameter is slot.parameter:
@@ -290,7 +297,7 @@ def has_stock_class(slot: Slot) -> bool:
 def intact_pattern(slot: Slot) -> SparsityPattern | None:
     """None for a weight that is dense or has no data, and for damaged indices."""
     try:
-        if not slot.is_sparse or is_stand_in(pattern := slot.pattern):
+        if not slot.is_sparse or (pattern := slot.pattern)._is_stand_in:
             return None
         verify(pattern)
     except (ValueError, RuntimeError):
@@ -304,7 +311,7 @@ def _move_to(
     """What carries a tensor that is laid out like the present parameter over to the new one."""
     layout = slot.layout
     if pattern is None:
-        return lambda values: layout.as_stock(_scattered(slot.pattern, values)).contiguous()
+        return lambda values: layout.as_stock(scattered(slot.pattern, values)).contiguous()
     if not slot.is_sparse:
         positions = functools.cache(lambda: positions_of(pattern))
         return lambda stock: layout.as_matrix(stock).take(positions().to(stock.device))
@@ -315,13 +322,6 @@ def _move_to(
     return lambda values: values.index_select(0, places.to(values.device)).masked_fill_(
         is_new.to(values.device), 0
     )
-
-
-def _scattered(pattern: SparsityPattern, values: Tensor) -> Tensor:
-    matrix = values.new_zeros(pattern.shape)
-    if not values.is_meta:
-        matrix.view(-1).index_copy_(0, positions_of(pattern).to(values.device), values)
-    return matrix
 
 
 def _moving(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -13,15 +14,16 @@ from sparselayers.core.process import finish
 from sparselayers.nn.conversion import events
 from sparselayers.nn.conversion.adapters import refuse_masked_adapters
 from sparselayers.nn.conversion.change import (
+    Holding,
     change,
     check_can_change,
+    form_with,
     has_stock_class,
     steps_to_dequantize,
+    temporarily,
 )
-from sparselayers.nn.conversion.kinds import KINDS, STOCK_CLASS, kind_of
 from sparselayers.nn.conversion.obstacles import why_not_format
 from sparselayers.nn.conversion.optimizer_state import as_optimizers
-from sparselayers.nn.entries import largest_in
 from sparselayers.nn.slot import Slot, converted_slots, is_converted, slots_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -68,49 +70,34 @@ def densify(model: _Model, *, optimizer: Optimizer | None = None) -> _Model:
     return model
 
 
-def sparse_copy(cls: type[_Model], source: nn.Module, sparsity: float | None) -> _Model:
-    kinds = [kind for kind in KINDS if issubclass(cls, kind.layer)]
-    kind = kind_of(source) if isinstance(source, nn.Module) else None
-    if kind is None or kind not in kinds or is_converted(source):
-        wanted = " or ".join(each.stock.__name__ for each in kinds if each.stock)
-        raise TypeError(f"expected an nn.{wanted}, got {type(source).__name__}.")
-    if reason := kind.why_not(source):
-        raise ValueError(f"{reason}.")
-    layer: Any = _blank_copy(source, with_weights=False)
-    for path, module in layer.named_modules():
-        for slot in slots_of(module):
-            change(slot, *largest_in(Slot(source.get_submodule(path), slot.name), sparsity))
-    if cls is not kind.layer:  # a subclass has its own constructor to run
-        converted, like = layer, next(layer.parameters())
-        options = {"sparsity": 1.0, "device": like.device, "dtype": like.dtype}
-        with torch.random.fork_rng(devices=[]):
-            layer = cls(**kind.settings(source), **options).train(source.training)
-        layer.load_state_dict(converted.state_dict(), strict=False)
-        for key, parameter in converted.named_parameters():
-            layer.get_parameter(key).requires_grad_(parameter.requires_grad)
-    result: _Model = layer
-    return result
+def as_stock(model: nn.Module, *, with_values: bool = False) -> AbstractContextManager[None]:
+    """Let our layers be stock modules for a while, for a tool that knows no others.
 
+    The modules stay the same objects, so hooks and closures see the change. Optimizers and patterns
+    are left alone. Unless `with_values`, a weight has only its shape, dtype and device.
+    """
+    made: dict[object, Holding] = {}
 
-def stock_copy(layer: nn.Module) -> nn.Module:
-    if Slot(layer).kind.stock is None and STOCK_CLASS not in vars(layer):
-        raise TypeError(f"no stock module does what a {type(layer).__name__} does.")
-    return _blank_copy(layer, with_weights=True)
+    def holding(slot: Slot) -> Holding:
+        # Tied weights stay tied. Layers may also share values and have patterns of their own.
+        key = (id(slot.parameter), slot.layout, id(getattr(slot.module, slot.keys[-1])))
+        if key not in made:
+            with torch.inference_mode(False):
+                if with_values:
+                    weight = slot.stock_tensor().detach().contiguous()
+                else:
+                    weight = slot.parameter.detach().new_zeros(()).expand(slot.layout.stock_shape)
+                made[key] = Holding(nn.Parameter(weight, requires_grad=False))
+        return made[key]
 
+    def stock_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
+        given = {slot.name: holding(slot) for slot in slots_of(module) if slot.converted}
+        stock, attributes = form_with(module, given)
+        if (cls := Slot(module).kind.traceable_for(stock)) is not stock:
+            attributes.pop("forward", None)  # accelerate's would call the stock class's
+        return cls, attributes
 
-def _blank_copy(source: nn.Module, *, with_weights: bool) -> nn.Module:
-    """A plain stock module with copies of the parameters. Weights may be left without data."""
-    with torch.device("meta"):
-        blank = Slot(source).kind.blank(source)
-    for path, module in blank.named_modules():
-        weights = [] if with_weights else [slot.name for slot in slots_of(module)]
-        for key, _ in list(module.named_parameters(recurse=False)):
-            slot = Slot(source.get_submodule(path), key)
-            tensor = slot.stock_tensor()
-            is_trained = (slot.parameter if slot.is_quantized else tensor).requires_grad
-            data = tensor.detach().to("meta" if key in weights else tensor.device, copy=True)
-            setattr(module, key, nn.Parameter(data.contiguous(), is_trained))
-    return blank.train(source.training)
+    return temporarily({each: stock_form(each) for each in model.modules() if is_converted(each)})
 
 
 def adapt_parents(model: nn.Module) -> None:

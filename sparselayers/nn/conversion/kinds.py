@@ -52,10 +52,6 @@ class Kind:
         """Which option of this module torch's exporter gets wrong."""
         return None
 
-    def has_stock_forward(self, module: nn.Module) -> bool:
-        """Whether a subclass's own forward is known to compute what the stock one does."""
-        return False
-
     def why_not(self, module: Any) -> str | None:
         """Which option of this stock module the sparse layer does not offer."""
         return None

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from sparselayers.core.validation import VALUE_DTYPES
 from sparselayers.nn.conversion.change import has_stock_class
 from sparselayers.nn.conversion.device_hooks import OFFLOADED, is_offloaded, runs_own_forward
+from sparselayers.nn.conversion.plain_forward import has_plain_forward
 from sparselayers.nn.formats.weight import SparseWeight, Weight, weights_of
 from sparselayers.nn.slot import Slot
 
@@ -98,7 +99,7 @@ def _why_not_stock(slot: Slot) -> str | None:
         or not name.startswith("_")
         if name not in _HARMLESS_OVERRIDES
     ]
-    if "forward" in lost and slot.kind.has_stock_forward(module):
+    if "forward" in lost and has_plain_forward(module):
         lost = [name for name in lost if name != "forward"]
     if lost:
         return f"{cls.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import holds_data, is_any_autocast_enabled, is_direct
 from sparselayers.functional.convolution import convolution_of
-from sparselayers.nn.formats.quantized import Quantized, QuantizedWeight
-from sparselayers.nn.formats.weight import Receiver, register_format
+from sparselayers.nn.formats.weight import Quantized, QuantizedWeight, Receiver, register_format
 from sparselayers.ops import int8
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends import packed as packing
 from sparselayers.ops.backends.geometry import Geometry
-from sparselayers.ops.backends.packed_header import remember_header
 
 _LARGEST = 127
 _FACTORS = "input_factors"  # a row for each piece, and a column for each input feature or channel
@@ -149,12 +147,12 @@ class Int8Weight(QuantizedWeight):
     def prepare(self, module: nn.Module) -> None:
         for piece in self.buffers_in(module)[1:]:
             if holds_data(piece) and not piece.is_cpu:
-                remember_header(piece)
+                packing.remember_header(piece)
 
     def receiver(self, original: Any) -> Receiver:
         def receive(key: str, copied: Tensor) -> Tensor:
             if key != self.keys[1]:
-                remember_header(copied, original._buffers[key])
+                packing.remember_header(copied, original._buffers[key])
             return copied
 
         return receive

@@ -1,4 +1,4 @@
-"""The table of weight formats, and its first row: a CSR pattern with a 1-D Parameter."""
+"""The table of weight formats, the CSR format, and the base of the quantised ones."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,18 +15,22 @@ from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import (
     SparsityPattern,
     derived,
-    is_stand_in,
     pattern_of,
     stand_in,
     verify_for_kernel,
 )
-from sparselayers.core.torch_compat import holds_data
+from sparselayers.core.torch_compat import holds_data, is_any_autocast_enabled
 from sparselayers.functional.convolution import convolution
 from sparselayers.functional.linear import linear_of
+from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.nn.conversion.optimizer_state import was_moved
 from sparselayers.ops.backends import AUTO
 from sparselayers.ops.backends.geometry import Geometry
 
+FROZEN = (
+    "a quantised weight cannot be trained or changed. Do that before sl.quantize, or make the "
+    "weights float again with sl.densify, on the model or on that layer alone."
+)
 FORMATS: dict[str, type[Weight]] = {}
 Receiver = Callable[[str, Tensor], Tensor]
 _Format = TypeVar("_Format", bound="type[Weight]")
@@ -193,7 +197,7 @@ class SparseWeight(Weight):
             pattern, device = own, copied.device
             if device != own.device:
                 pattern = derived(own, ("on", device), lambda: own.to(device))
-            self.pattern = None if is_stand_in(pattern) else pattern
+            self.pattern = None if pattern._is_stand_in else pattern
             return pattern.crow_indices if key == self.keys[1] else pattern.col_indices
 
         return receive
@@ -231,10 +235,65 @@ class SparseWeight(Weight):
             )
 
 
+class Quantized(NamedTuple):
+    """A quantised matrix in a form that owes nothing to the kernels."""
+
+    mask: Tensor | None  # None if it is dense
+    values: Tensor  # as a matrix
+    extras: Mapping[str, Tensor]  # such as scales, by their names in a file
+
+    @property
+    def nnz(self) -> int:
+        return self.values.numel() if self.mask is None else int(self.mask.count_nonzero())
+
+
+class QuantizedWeight(Weight):
+    """A frozen weight in buffers. Its Parameter, the `placeholder`, is the float weight's, emptied.
+
+    That keeps the dtype and the device, and shows when an optimizer expects to train the weight.
+    """
+
+    is_quantized, pickled = True, ("nnz",)
+    extras: ClassVar[Sequence[str]] = ()  # those that every weight has
+    optional_extras: ClassVar[Mapping[str, int]] = {}  # with the file version that each needs
+    forwards: ClassVar[Mapping[str, Callable[..., Tensor]]] = {}  # faster ones, by a kind's name
+    nnz = 0
+
+    def pack(self, matrix: Quantized) -> list[Tensor]:
+        """The buffers."""
+        raise NotImplementedError
+
+    def unpack(self, buffers: Sequence[Tensor]) -> Quantized:
+        """The reverse of `pack`. Raises ValueError if the buffers are damaged."""
+        raise NotImplementedError
+
+    @classmethod
+    def check_saved(cls, name: str, tensor: Tensor, sizes: tuple[int, int, int]) -> None:
+        """Raise ValueError for bad `values` or a bad extra. The sizes: pieces, rows and inputs."""
+
+    def is_rounding_of(self, matrix: Quantized, original: Tensor) -> bool:
+        """Whether the two differ by no more than rounding, so that they may be tied again."""
+        return False
+
+    def nnz_in(self, module: nn.Module) -> int:
+        return self.nnz
+
+    def operands(self, module: nn.Module, input: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
+        """The input and the bias of a product, checked and cast as for a float weight."""
+        check_dense("the input", input)
+        like = self.values_in(module)
+        if is_any_autocast_enabled():
+            input, like, bias = autocast(input), autocast(like), autocast(bias)
+        if input.dtype != like.dtype:
+            raise TypeError(
+                f"expected an input of the weight's dtype {like.dtype}, got {input.dtype}."
+            )
+        return input, bias
+
+
 def weights_of(module: nn.Module) -> dict[str, Any]:
     """Its weights that are not dense, all of which have the same format."""
-    weights: dict[str, Any] = vars(module).get("_sparse_weights", {})
-    return weights
+    return vars(module).get("_sparse_weights", {})
 
 
 def sparse_weights(module: nn.Module) -> dict[str, SparseWeight]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.interop.stacking import unstacked
-from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
+from sparselayers.core.pattern import SparsityPattern, stand_in
 from sparselayers.core.torch_compat import is_exporting
 from sparselayers.functional.attention import Attention
 from sparselayers.nn.conversion.kinds import Kind, register_kind
@@ -123,7 +123,7 @@ class SparseMultiheadAttention(CompositeLayer):
 
     def _has_parts(self, pattern: SparsityPattern) -> bool:
         if not torch.compiler.is_dynamo_compiling() or is_exporting():
-            return not is_stand_in(pattern)
+            return not pattern._is_stand_in
         own = self._sparse_weights[_PACKED].pattern
         is_own = own is not None and own.col_indices is pattern.col_indices
         return is_own and len(self._from_pattern) > 0
@@ -136,7 +136,7 @@ class SparseMultiheadAttention(CompositeLayer):
     def _pattern_changed(self, name: str) -> None:
         if name == _PACKED:
             pattern = self._sparse_weights[name].pattern_in(self)
-            self._from_pattern = () if is_stand_in(pattern) else unstacked(pattern, 3)
+            self._from_pattern = () if pattern._is_stand_in else unstacked(pattern, 3)
 
 
 @register_kind

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.layouts import Batch, read_batch
 from sparselayers.core.matrix import SparseMatrix
-from sparselayers.core.pattern import SparsityPattern, is_stand_in, stand_in
+from sparselayers.core.pattern import SparsityPattern, stand_in
 from sparselayers.core.positions import block_diagonal
 from sparselayers.core.validation import as_size
 from sparselayers.functional.operands import check_dense
@@ -109,7 +109,7 @@ class SparseBmm(SparseLayer):
 
     def _pattern_changed(self, name: str) -> None:
         pattern = self.pattern
-        keeps = pattern.col_indices.is_cpu and not is_stand_in(pattern)
+        keeps = pattern.col_indices.is_cpu and not pattern._is_stand_in
         self._from_pattern = block_diagonal(pattern, self.batch) if keeps else None
 
 

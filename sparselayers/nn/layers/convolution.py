@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +26,6 @@ from sparselayers.ops.backends.geometry import Geometry
 Sizes = int | Sequence[int]
 _SETTINGS = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
 _SETTINGS += ["groups", "padding_mode"]
-_NAME_IT = "Name `sparsity=`."
 _FUNCTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
@@ -114,7 +114,7 @@ class SparseConv(_Conv, SparseLayer):
         kind: Any = Slot(self).kind
         # torch checks the arguments and spells them out, and allocates nothing on this device.
         stock: Any = kind.stock(*channels, *sizes, groups, bias, padding_mode, device="meta")
-        geometry = _geometry_of(stock, kind.weight_rank - 2)
+        geometry = _geometry(kind.weight_rank - 2, *sizes, groups)
         geometry.check(geometry.extent)
         vars(self).update(vars(stock))  # nn.Module's constructor then starts its own part afresh
         super().__init__(tuple(stock.weight.shape), sparsity, pattern, device, dtype)
@@ -157,11 +157,10 @@ def _geometry(
     axes: int, kernel: Sizes, stride: Sizes, padding: str | Sizes, dilation: Sizes, groups: int
 ) -> Geometry:
     def spelled_out(name: str, sizes: Any) -> tuple[int, ...]:
-        given = sizes if isinstance(sizes, (tuple, Iterable)) else [sizes]
-        try:
-            each = tuple(map(operator.index, given))
-        except TypeError:
-            raise TypeError(f"expected integers for {name}, got {sizes}. {_NAME_IT}") from None
+        given = sizes if isinstance(sizes, Iterable) else [sizes]
+        if any(isinstance(size, float) for size in given):
+            raise TypeError(f"expected integers for {name}, got {sizes}. Name `sparsity=`.")
+        each = tuple(map(operator.index, given))
         if len(each) not in (1, axes):
             raise RuntimeError(f"expected 1 or {axes} numbers for {name}, got {sizes}.")
         return each * (axes // len(each))
@@ -174,19 +173,19 @@ def _geometry(
         totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
     else:
         raise RuntimeError(f"expected padding='valid', or 'same' with stride 1, got {padding!r}.")
-    sides = tuple([(total // 2, total - total // 2) for total in totals])
+    sides = tuple((total // 2, total - total // 2) for total in totals)
     return Geometry(kernel, stride, dilation, sides, groups)
 
 
-def _geometry_of(module: Any, axes: int) -> Geometry:
-    """From the attributes at each call, since models change them, as to dilate a backbone."""
-    sizes = (module.kernel_size, module.stride, module.padding, module.dilation)
-    return _geometry(axes, *sizes, module.groups)
+_remembered = functools.lru_cache(maxsize=1024)(_geometry)
 
 
 def _padded(module: Any, input: Tensor) -> tuple[Tensor, Geometry]:
     """The kernels pad with zeros. Any other padding is done first."""
-    geometry = _geometry_of(module, input.dim() - 2)
+    # Read at each call, since models change them, as to dilate a backbone.
+    sizes = (module.kernel_size, module.stride, module.padding, module.dilation)
+    can_remember = not torch.compiler.is_compiling() and {*map(type, sizes)} <= {tuple, int, str}
+    geometry = (_remembered if can_remember else _geometry)(input.dim() - 2, *sizes, module.groups)
     if module.padding_mode == "zeros":
         return input, geometry
     amounts = [size for sides in reversed(geometry.padding) for size in sides]

@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.positions import even_pattern
 from sparselayers.core.validation import as_size, nnz_for
 from sparselayers.functional.embedding import as_padding_idx, check_mode, embedding, embedding_bag
 from sparselayers.nn.conversion.kinds import Kind, register_kind
-from sparselayers.nn.layers.embedding_pattern import even_pattern
 from sparselayers.nn.layers.layer import SparseLayer
 from sparselayers.nn.slot import Slot
 
@@ -75,9 +75,11 @@ class SparseTable(SparseLayer):
         table = as_sparse(matrix)
         return cls._holding(table.shape, table, options)
 
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self._options, "sparse_grad")}
+
     def extra_repr(self) -> str:
-        names = (*self._options, "sparse_grad")
-        options = {name: getattr(self, name) for name in names}
+        options = self._settings()
         shown = [f"{k}={v!r}" for k, v in options.items() if v is not None and v is not False]
         sizes = f"{self.num_embeddings}, {self.embedding_dim}"
         return ", ".join([sizes, *shown, super().extra_repr()])
@@ -153,16 +155,8 @@ class SparseEmbeddingBag(SparseTable):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        return embedding_bag(
-            input,
-            self._matrix(),
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=self.padding_idx,
-            sparse_grad=self.sparse_grad,
-        )
+        options = self._settings() | {"per_sample_weights": per_sample_weights}
+        return embedding_bag(input, self._matrix(), offsets, **options)
 
 
 @register_kind

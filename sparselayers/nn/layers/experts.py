@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.pattern import is_stand_in
 from sparselayers.core.torch_compat import is_fx_tracing
 from sparselayers.functional.linear import linear_of
 from sparselayers.functional.operands import autocast
@@ -20,7 +19,7 @@ from sparselayers.nn.conversion.kinds import Kind, generated_class, kind_of, reg
 from sparselayers.nn.formats.weight import Layout, SparseWeight
 from sparselayers.nn.layers.layer import CompositeLayer
 from sparselayers.nn.module import SparseModule
-from sparselayers.nn.slot import slots_of
+from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.ops.grouped import Span, grouped_spmm, parts_of, runs_of
 
 # Known by name, since importing transformers takes seconds.
@@ -69,7 +68,7 @@ class _Experts(SparseModule):
     def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
         weight = self._sparse_weights.get(name)
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
-        if isinstance(weight, SparseWeight) and (is_traced or is_stand_in(weight.pattern_in(self))):
+        if isinstance(weight, SparseWeight) and (is_traced or weight.pattern_in(self)._is_stand_in):
             return self._traced_product(name, rows, bounds)
         if torch.jit.is_tracing():
             form = weight.format if weight else "dense"
@@ -86,7 +85,10 @@ class _Experts(SparseModule):
         if self._observers:
             pairs = zip(inputs.items(), outputs, strict=True)
             outputs = [self._observed(name, input, output, part) for (part, input), output in pairs]
-        return _padded(torch.cat(outputs), rows.shape[0])
+        output = torch.cat(outputs)
+        if not torch.compiler.is_compiling() and len(output) == len(rows):
+            return output
+        return nn.functional.pad(output, (0, 0, 0, rows.shape[0] - output.shape[0]))
 
     def _each_product(self, name: str, inputs: dict[int, Tensor]) -> list[Tensor]:
         if (weight := self._sparse_weights.get(name)) is None:
@@ -115,7 +117,7 @@ class _Experts(SparseModule):
 
     def _shape_of(self, name: str) -> tuple[int, ...]:
         weight = self._sparse_weights.get(name)
-        return (weight.layout if weight else _layout(self, tuple(getattr(self, name).shape))).shape
+        return (weight or Slot(self, name)).layout.shape
 
     def to_module(self) -> nn.Module:
         return densify(copy.deepcopy(self, {id(self.config): self.config}))
@@ -185,20 +187,8 @@ def _split(rows: Tensor, bounds: Tensor) -> Sequence[Tensor]:
     return rows.split(sizes)
 
 
-def _padded(rows: Tensor, count: int) -> Tensor:
-    if not torch.compiler.is_compiling() and len(rows) == count:
-        return rows
-    return nn.functional.pad(rows, (0, 0, 0, count - rows.shape[0]))
-
-
 def _weight_names(module: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
-
-
-def _layout(module: nn.Module, stock_shape: tuple[int, ...]) -> Layout:
-    count, rows, cols = stock_shape
-    rows, cols = (cols, rows) if module.is_transposed else (rows, cols)
-    return Layout((count, rows, cols), (count * rows, cols), bool(module.is_transposed), count)
 
 
 @functools.cache
@@ -211,6 +201,7 @@ def _layer_for(stock: type, layer: type) -> type[nn.Module]:
 class ExpertsKind(Kind):
     name, rule_type, layer, weight_rank = "experts", "Experts", SparseExperts, 3
     generic_layer, gains_unpruned, packs_each_part = _Experts, True, True
+    weight_names = staticmethod(_weight_names)
 
     def stock_base(self, cls: type) -> type[nn.Module] | None:
         """The class whose forward `use_experts_implementation` has wrapped."""
@@ -234,11 +225,10 @@ class ExpertsKind(Kind):
     def spared(self, model: nn.Module) -> dict[nn.Module, str]:
         return dict.fromkeys(routers(model), "`all` spares the routers of experts")
 
-    def weight_names(self, module: Any) -> Sequence[str]:
-        return _weight_names(module)
-
     def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
-        return _layout(module, stock_shape)
+        count, rows, cols = stock_shape
+        rows, cols = (cols, rows) if module.is_transposed else (rows, cols)
+        return Layout((count, rows, cols), (count * rows, cols), bool(module.is_transposed), count)
 
 
 def routers(model: nn.Module) -> set[nn.Module]:

@@ -151,8 +151,7 @@ class CompositeLayer(_FloatLayer):
     def _stored(self, name: str) -> Tensor:
         """A sparse weight's values, or else the tensor of that name."""
         weight = self._sparse_weights.get(name)
-        stored: Tensor = getattr(self, name) if weight is None else weight.values_in(self)
-        return stored
+        return getattr(self, name) if weight is None else weight.values_in(self)
 
     def _start_as(
         self, stock: nn.Module, sparsity: float, pattern: Patterns, device: Any, dtype: Any

@@ -12,7 +12,6 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
 from sparselayers.nn.conversion.kinds import STOCK_CLASS, Kind, register_kind
-from sparselayers.nn.conversion.plain_forward import has_plain_forward
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import SparseLayer
 from sparselayers.nn.module import SparseModule
@@ -107,9 +106,6 @@ class LinearKind(Kind):
     layer, stock = SparseLinear, nn.Linear
     generic_layer, gains_unpruned = _Linear, True
 
-    def has_stock_forward(self, module: nn.Module) -> bool:
-        return has_plain_forward(module)
-
     def settings(self, module: Any) -> dict[str, Any]:
         rows, cols = Slot(module).layout.shape
         return {"in_features": cols, "out_features": rows, "bias": module.bias is not None}
@@ -138,8 +134,7 @@ class Conv1DKind(LinearKind):
     def blank(self, module: Any) -> nn.Module:
         cls: Any = self.stock_base(vars(module).get(STOCK_CLASS, type(module)))
         settings = self.settings(module)
-        blank: nn.Module = cls(settings["out_features"], settings["in_features"])
-        return blank
+        return cls(settings["out_features"], settings["in_features"])
 
     def to_stock(self, attributes: dict[str, Any]) -> None:
         attributes.update(nf=attributes.pop("out_features"), nx=attributes.pop("in_features"))

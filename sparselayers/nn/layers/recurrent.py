@@ -22,7 +22,7 @@ from sparselayers.functional.operands import check_dense
 from sparselayers.nn.conversion.kinds import Kind, register_kind
 from sparselayers.nn.layers.layer import CompositeLayer, Patterns
 from sparselayers.ops.cells import CELLS
-from sparselayers.ops.recurrence import Results, Weight, recur, unrolled
+from sparselayers.ops.recurrence import Loop, Weight, recur, unrolled
 
 _SETTINGS = "input_size hidden_size num_layers bias batch_first dropout bidirectional"
 
@@ -130,9 +130,7 @@ class RecurrentLayer(CompositeLayer):
             rows = torch.cat(outputs, 1) if self.bidirectional else outputs[0]
         return rows, [torch.stack([last[at] for last in lasts]) for at in range(len(state))]
 
-    @uncompiled
-    def _uncompiled_layers(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
-        return self._layers(*arguments)
+    _uncompiled_layers = uncompiled(_layers)
 
     def _direction(
         self,
@@ -157,25 +155,23 @@ class RecurrentLayer(CompositeLayer):
             driven = self._product(f"weight_ih_{suffix}", rows, input_bias)
         # In 16 bits, rounding errors would pile up in the state.
         dtype, wide = driven.dtype, torch.promote_types(driven.dtype, torch.float32)
-        loop = (self.mode, reverse, batch_sizes, driven.to(wide), hidden.to(wide), memory.to(wide))
+        widened = [each.to(wide) for each in (driven, hidden, memory)]
+        loop = Loop(self.mode, reverse, batch_sizes, *widened)
         recurrent, projection = f"weight_hh_{suffix}", f"weight_hr_{suffix}"
-        results: Results
-        if self._can_fuse([recurrent, projection] if self.proj_size else [recurrent]):
+        names = [recurrent, projection] if self.proj_size else [recurrent]
+        is_plain = all(n in self._sparse_weights and n not in self._observers for n in names)
+        if is_plain and not (are_transforms_active() or is_forward_mode()):
             last = self._operand(projection, wide) if self.proj_size else None
             bias = None if bias is None else bias.to(wide)
-            results = recur(*loop, self._operand(recurrent, wide), bias, last)
+            results = recur(loop, self._operand(recurrent, wide), bias, last)
         else:
 
             def product(name: str, bias: Tensor | None, input: Tensor) -> Tensor:
                 return self._product(name, input.to(dtype), bias).to(wide)
 
             project = functools.partial(product, projection, None) if self.proj_size else None
-            results = unrolled(*loop, functools.partial(product, recurrent, bias), project)
+            results = unrolled(loop, functools.partial(product, recurrent, bias), project)
         return [each.to(dtype) for each in results]
-
-    def _can_fuse(self, names: list[str]) -> bool:
-        is_plain = all(n in self._sparse_weights and n not in self._observers for n in names)
-        return is_plain and not (are_transforms_active() or is_forward_mode())
 
     def _operand(self, name: str, dtype: torch.dtype) -> Weight:
         weight = self._sparse_weights[name]

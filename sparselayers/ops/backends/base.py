@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from sparselayers.core.device.reuse import one_call
+from sparselayers.core.caching import one_call
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_at
 from sparselayers.core.validation import VALUE_DTYPES
@@ -33,6 +33,7 @@ class Backend(ABC):
     """
 
     name: str
+    is_for_cuda = False  # elsewhere it runs only to be tested
     # The formats of weights that it multiplies, each with the dtypes of input that it takes.
     formats: ClassVar[dict[str, tuple[torch.dtype, ...]]] = {"csr": VALUE_DTYPES}
     # The share of non-zeros up to which `compress` and a product beat a wide dense product.
@@ -55,7 +56,7 @@ class Backend(ABC):
 
     def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
         """Whether to try it on a matrix, or on a stack of `blocks` multiplied along a diagonal."""
-        return True
+        return pattern.device.type == "cuda" or not self.is_for_cuda
 
     def product_dtype(self, operand: Tensor) -> torch.dtype:
         """What `spmm` would cast this operand to, for a caller that has to copy it anyway."""

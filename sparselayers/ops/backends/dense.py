@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from sparselayers.core.device.reuse import one_call, reused
+from sparselayers.core.caching import one_call, reused
 from sparselayers.core.pattern import SparsityPattern, derived_for_call, verify
 from sparselayers.core.positions import positions_of
 from sparselayers.core.torch_compat import autocast_off
 from sparselayers.core.validation import VALUE_DTYPES
-from sparselayers.ops.backends import dense_convolution
 from sparselayers.ops.backends.base import Backend, Operands
 from sparselayers.ops.backends.geometry import Convolution
 from sparselayers.ops.backends.native import conversion
@@ -46,16 +45,17 @@ class DenseBackend(Backend):
         return _gather(pattern, output.t() @ input if batch_first else output @ input.t())
 
     def convolve(self, pattern: SparsityPattern, operands: Operands, conv: Convolution) -> Tensor:
-        return dense_convolution.convolve(_weight(pattern, operands[0], conv), *operands[1:], conv)
+        return _convolve(_weight(pattern, operands[0], conv), *operands[1:], conv)
 
     def convolve_t(self, pattern: SparsityPattern, operands: Operands, conv: Convolution) -> Tensor:
-        return dense_convolution.convolve_t(_weight(pattern, operands[0], conv), operands[1], conv)
+        return convolve_t(_weight(pattern, operands[0], conv), operands[1], conv)
 
     def sample_convolution(
         self, pattern: SparsityPattern, operands: Operands, conv: Convolution
     ) -> Tensor:
-        shape = _weight_shape(pattern, conv)
-        gradient = dense_convolution.weight_gradient(shape, *operands[:2], conv)
+        output, input, _ = operands
+        weight = conv.empty(_weight_shape(pattern, conv), input)
+        gradient = _backward(output, _evened(input, conv), weight, conv, 1)
         if (places := _places_first(pattern, conv)) > 1:
             return conversion.gather(pattern, gradient.movedim(1, -1), places)
         return gradient.flatten() if _is_full(pattern) else _gather(pattern, gradient)
@@ -65,13 +65,70 @@ class DenseBackend(Backend):
         with one_call(), autocast_off():
             check_fit(packed, input, len(scales), conv)
             matrix = to_dense(packed, scales, input.dtype)
-            return dense_convolution.multiply(matrix, input, bias, conv)
+            return multiply(matrix, input, bias, conv)
+
+
+def multiply(
+    matrix: Tensor, input: Tensor, bias: Tensor | None, conv: Convolution | None
+) -> Tensor:
+    """The linear map, or the convolution with a matrix whose columns are channels-last."""
+    bias = None if bias is None else bias.to(input.dtype)
+    if conv is None:
+        return torch.nn.functional.linear(input, matrix, bias).contiguous()
+    return _convolve(as_kernels(matrix, conv), input, bias, conv)
+
+
+def as_kernels(matrix: Tensor, conv: Convolution) -> Tensor:
+    return matrix.unflatten(1, (*conv.geometry.kernel, -1)).movedim(-1, 1)
+
+
+def _convolve(weight: Tensor, input: Tensor, bias: Tensor | None, conv: Convolution) -> Tensor:
+    output = torch.convolution(_evened(input, conv), weight, bias, *_settings(conv))
+    return output.contiguous(memory_format=conv.memory_format)
+
+
+def convolve_t(weight: Tensor, output: Tensor, conv: Convolution) -> Tensor:
+    shape = conv.input_shape(output.shape[0], weight[0].numel())
+    surplus = _surplus(conv)
+    size = (n + sum(pair) for n, pair in zip(conv.size, surplus, strict=True))
+    # Only its shape and memory format are read, and untouched pages cost nothing.
+    input = conv.empty((*shape[:2], *size), output)
+    gradient = _backward(output, input, weight, conv, 0)
+    for axis, (length, (before, _)) in enumerate(zip(conv.size, surplus, strict=True)):
+        gradient = gradient.narrow(2 + axis, before, length)
+    return gradient.contiguous(memory_format=conv.memory_format)
+
+
+def _backward(
+    output: Tensor, input: Tensor, weight: Tensor, conv: Convolution, wanted: int
+) -> Tensor:
+    mask = [index == wanted for index in range(3)]
+    gradients: tuple[Tensor, ...] = torch.ops.aten.convolution_backward.default(
+        output, input, weight, None, *_settings(conv), mask
+    )
+    return gradients[wanted]
+
+
+def _settings(conv: Convolution) -> tuple[Any, ...]:
+    geometry = conv.geometry
+    padding = [min(pair) for pair in geometry.padding]
+    return geometry.stride, padding, geometry.dilation, False, [0] * len(padding), geometry.groups
+
+
+def _surplus(conv: Convolution) -> list[tuple[int, int]]:
+    """The padding that torch cannot add by itself, since it pads both ends alike."""
+    return [(a - min(a, b), b - min(a, b)) for a, b in conv.geometry.padding]
+
+
+def _evened(input: Tensor, conv: Convolution) -> Tensor:
+    amounts = [amount for pair in reversed(_surplus(conv)) for amount in pair]
+    return torch.nn.functional.pad(input, amounts) if any(amounts) else input
 
 
 def _weight(pattern: SparsityPattern, values: Tensor, conv: Convolution) -> Tensor:
     """In the input's memory format, which saves torch a copy."""
     if (places := _places_first(pattern, conv)) > 1:
-        return dense_convolution.as_kernels(conversion.scatter(pattern, values, places), conv)
+        return as_kernels(conversion.scatter(pattern, values, places), conv)
     matrix = values if _is_full(pattern) else _scatter(pattern, values)
     return matrix.reshape(_weight_shape(pattern, conv))
 

@@ -10,7 +10,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from sparselayers.core.device.reuse import one_call, reused
+from sparselayers.core.caching import one_call, reused
 from sparselayers.core.pattern import SparsityPattern, verify, verify_for_kernel
 from sparselayers.core.positions import transposed
 from sparselayers.ops.backends.base import Backend, Operands

@@ -40,9 +40,6 @@ class Geometry(NamedTuple):
         axes = zip(self.padded_size(size), self.extent, self.stride, strict=True)
         return tuple((n - extent) // stride + 1 for n, extent, stride in axes)
 
-    def in_channels(self, cols: int) -> int:
-        return cols // math.prod(self.kernel) * self.groups
-
     def check(self, size: Sequence[int]) -> None:
         """Raise as torch does, unless this convolution can take images of `size`."""
         lengths = {len(each) for each in (self.kernel, self.stride, self.dilation, self.padding)}
@@ -98,7 +95,7 @@ class Convolution(NamedTuple):
         return self.input_shape(batch, cols), output, batch * math.prod(output[2:])
 
     def input_shape(self, batch: int, cols: int) -> tuple[int, ...]:
-        return batch, self.geometry.in_channels(cols), *self.size
+        return batch, cols // math.prod(self.geometry.kernel) * self.geometry.groups, *self.size
 
     def output_shape(self, batch: int, rows: int) -> tuple[int, ...]:
         return batch, rows, *self.geometry.output_size(self.size)

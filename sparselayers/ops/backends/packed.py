@@ -21,15 +21,24 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from sparselayers.core.torch_compat import assert_async, lasting_tensors
+from sparselayers.core.caching import reused
+from sparselayers.core.torch_compat import (
+    assert_async,
+    holds_data,
+    lasting_tensors,
+    version_if_counted,
+)
 from sparselayers.core.validation import check_features
 from sparselayers.ops.backends.geometry import Convolution, checked_shapes
-from sparselayers.ops.backends.packed_header import header_numbers
 
 # The last byte is the version.
 _TAG, _TAG_WITH_FACTORS = (int.from_bytes(b"SLINT8\0" + end, "little") for end in (b"\1", b"\2"))
-_HEADER_BYTES, _SPARE_BYTES, _STRIP = 64, 64, 16
+_HEADER_BYTES, _HEADER_NUMBERS, _SPARE_BYTES, _STRIP = 64, 5, 64, 16
+# By a device's storage and a place in it: the tensor's version when it was read, and its header.
+_headers = WeakIdKeyDictionary()
+_CHANGED = "the packed int8 weight was changed in place. Load or quantise the model again."
 DAMAGED = "the packed int8 weight is damaged: {}. Load or quantise the model again."
 
 
@@ -225,11 +234,6 @@ def shape_of(packed: Tensor) -> tuple[int, int]:
     return _header(packed)[1:3]
 
 
-def layout_of(packed: Tensor) -> str:
-    """The layout's name: dense, 8:16, 4:16, 1x4 or bitmask."""
-    return _header(packed)[0].name
-
-
 def _layout_for(mask: Tensor) -> _Fixed | _Masked:
     if not mask.numel():
         return _DENSE
@@ -255,7 +259,7 @@ def _header(packed: Tensor) -> tuple[_Fixed | _Masked, int, int, int, int]:
     """The layout, the rows, the columns, and the bytes of the values and of the factors."""
     if packed.dtype != torch.uint8 or packed.dim() != 1 or len(packed) < _HEADER_BYTES:
         raise ValueError(DAMAGED.format(f"it is {packed.dtype} of shape {tuple(packed.shape)}"))
-    tag, layout, rows, cols, value_bytes = header_numbers(packed)
+    tag, layout, rows, cols, value_bytes = _header_numbers(packed)
     is_known = tag in (_TAG, _TAG_WITH_FACTORS)
     if not is_known and (tag ^ _TAG) % 2**56 == 0:
         raise ValueError(
@@ -266,6 +270,35 @@ def _header(packed: Tensor) -> tuple[_Fixed | _Masked, int, int, int, int]:
         raise ValueError(DAMAGED.format("its header makes no sense"))
     factor_bytes = 0 if tag == _TAG else 4 * (cols + -cols % _LAYOUTS[layout].group)
     return _LAYOUTS[layout], rows, cols, value_bytes, factor_bytes
+
+
+def _header_numbers(packed: Tensor) -> list[int]:
+    """A device is asked only once, and from then on asserts that they are the same."""
+    if packed.is_cpu or not holds_data(packed):
+        return _head(packed).tolist()
+    headers = _headers.get(packed.untyped_storage(), {})
+    version, numbers = headers.get(packed.storage_offset(), (None, None))
+    if numbers is None or version != version_if_counted(packed):
+        return remember_header(packed)
+
+    def assert_same() -> None:  # a write through `.data` leaves the version as it was
+        pairs = zip(_head(packed), numbers, strict=True)
+        assert_async(torch.stack([found == number for found, number in pairs]).all(), _CHANGED)
+
+    reused(packed, "header", assert_same)
+    return numbers
+
+
+def remember_header(packed: Tensor, original: Tensor | None = None) -> list[int]:
+    """Read it ahead of a CUDA graph, or take it from the `original` that `packed` is a copy of."""
+    numbers = _head(packed).tolist() if original is None else _header_numbers(original)
+    headers = _headers.setdefault(packed.untyped_storage(), {})
+    headers[packed.storage_offset()] = version_if_counted(packed), numbers
+    return numbers
+
+
+def _head(packed: Tensor) -> Tensor:
+    return packed[: 8 * _HEADER_NUMBERS].clone().view(torch.int64)
 
 
 def _read(packed: Tensor, *, may_wait: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -31,10 +31,7 @@ _INSTALL = (
 
 
 class TorchSparseBackend(FeatureMajorBackend):
-    name = "torch_sparse"
-
-    def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
-        return pattern.device.type == "cuda"
+    name, is_for_cuda = "torch_sparse", True
 
     def why_missing(self, device: torch.device) -> str | None:
         return _why_missing(device)
@@ -58,7 +55,8 @@ class TorchSparseBackend(FeatureMajorBackend):
     def sample(self, pattern: SparsityPattern, left: Tensor, right: Tensor) -> Tensor:
         widest = _widest_call(pattern)
         lefts, rights = left.split(widest, dim=1), right.split(widest, dim=1)
-        rows, cols = (indices.split(MAX_WARPS) for indices in _coordinates(pattern))
+        row = derived_for_call(pattern, "torch_sparse rows", lambda: row_indices(pattern))
+        rows, cols = row.split(MAX_WARPS), _csr_indices(pattern)[1].split(MAX_WARPS)
         with _current_device_kept(left.device):
             parts = [
                 functools.reduce(Tensor.add_, map(functools.partial(_sddmm, *at), lefts, rights))
@@ -68,8 +66,7 @@ class TorchSparseBackend(FeatureMajorBackend):
 
 
 def _spmm(row: Tensor | None, crow: Tensor, col: Tensor, values: Tensor, dense: Tensor) -> Tensor:
-    result: Tensor = torch.ops.torch_sparse.spmm_sum(row, crow, col, values, None, None, dense)
-    return result
+    return torch.ops.torch_sparse.spmm_sum(row, crow, col, values, None, None, dense)
 
 
 def _sddmm(row: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -114,11 +111,6 @@ def _csr_indices(pattern: SparsityPattern) -> tuple[Tensor, Tensor]:
         return crow.to(torch.int64, copy=True), col.to(torch.int64, copy=True)
 
     return derived_for_call(pattern, "torch_sparse", build)
-
-
-def _coordinates(pattern: SparsityPattern) -> tuple[Tensor, Tensor]:
-    rows = derived_for_call(pattern, "torch_sparse rows", lambda: row_indices(pattern))
-    return rows, _csr_indices(pattern)[1]
 
 
 @functools.cache

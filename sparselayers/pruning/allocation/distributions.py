@@ -11,8 +11,14 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from sparselayers.core.device.ranking import Contenders, compete
-from sparselayers.core.ranking import comparable, keep_largest, share_out, without_nan
+from sparselayers.core.ranking import (
+    Contenders,
+    comparable,
+    compete,
+    keep_largest,
+    share_out,
+    without_nan,
+)
 from sparselayers.core.validation import nnz_for
 from sparselayers.nn.entries import Entries
 from sparselayers.pruning.allocation.structures import blocks_of

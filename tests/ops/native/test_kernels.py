@@ -57,7 +57,8 @@ def test_plans_take_a_few_bytes_for_each_entry():
     torch.set_num_threads(2)
     layer = sl.SparseLinear(768, 3072, sparsity=0.9)
     step(layer, torch.randn(512, 768), torch.randn(512, 3072))
-    assert 8 * layer.nnz <= handle_of(layer.pattern).plan_bytes() <= 11 * layer.nnz
+    handle = handle_of(layer.pattern)
+    assert 8 * layer.nnz <= handle.c.sl_pattern_bytes(handle.address) <= 11 * layer.nnz
 
 
 def assert_step_is_exact(mask, rows, dtype, scales=(1, 1, 1)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from typing import ClassVar
 
@@ -11,11 +12,15 @@ from torch import Tensor
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend, Operands
 from sparselayers.ops.backends.geometry import Convolution, Shape
-from sparselayers.ops.backends.native import conversion, images, int8, library
+from sparselayers.ops.backends.native import conversion, images, library
 from sparselayers.ops.backends.native.handle import Dense, call
+from sparselayers.ops.backends.native.library import DTYPE_CODES
+from sparselayers.ops.backends.packed import DAMAGED, check_fit
 
 # Filling the dense matrix takes about as long as multiplying it by this many more columns.
 _SCATTER_COLUMNS = 32
+_pack_int8_product = struct.Struct("7q6P").pack  # sl_int8_product
+_FEW_CHANNELS = 16
 
 
 class NativeBackend(Backend):
@@ -28,7 +33,6 @@ class NativeBackend(Backend):
     convolve = staticmethod(images.convolve)
     convolve_t = staticmethod(images.convolve_t)
     sample_convolution = staticmethod(images.sample_convolution)
-    multiply_int8 = staticmethod(int8.multiply)
 
     def why_unfit(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> str | None:
         if pattern._col.dtype is torch.int64:
@@ -51,7 +55,7 @@ class NativeBackend(Backend):
         return [f"instruction set: {library.instruction_set() or 'none'} (available: {runnable})"]
 
     def compress(self, matrix: Tensor, limit: int) -> tuple[SparsityPattern, Tensor] | None:
-        if matrix.dtype in library.DTYPE_CODES and all(0 < size < 2**31 for size in matrix.shape):
+        if matrix.dtype in DTYPE_CODES and all(0 < size < 2**31 for size in matrix.shape):
             return conversion.compress(matrix, limit)
         return super().compress(matrix, limit)
 
@@ -90,6 +94,48 @@ class NativeBackend(Backend):
         dense = input.numel() // cols, input.data_ptr(), 1, cols, output.data_ptr(), 1, rows, 0
         call("sl_multiply", pattern, values, bias, dense)
         return output
+
+    def multiply_int8(self, packed: Tensor, operands: Operands, conv: Convolution | None) -> Tensor:
+        scales, input, bias = operands
+        rows, dtype, in_c = scales.numel(), input.dtype, None
+        # With few channels in a group, the kernels can fill a vector only along an image's rows.
+        if conv is None or input.shape[1] < _FEW_CHANNELS * conv.geometry.groups:
+            input = input.contiguous()
+        if conv is None:
+            *leading, cols = input.shape
+            result = input.new_empty(*leading, rows)
+        else:
+            cols = check_fit(packed, input, rows, conv)
+            shape, strides, in_c = images.prepare(conv, rows, False, input.shape[0], input.stride())
+            result = input.new_empty_strided(shape, strides)
+        bias_dtype = dtype
+        if bias is not None and bias.dtype is not dtype:
+            bias, bias_dtype = bias.float(), torch.float32
+        # Named, so that the copies outlive the call.
+        packed, bias = packed.contiguous(), None if bias is None else bias.contiguous()
+        scales = (scales if scales.dtype is torch.float32 else scales.float()).contiguous()
+        product = _pack_int8_product(
+            torch.get_num_threads(),
+            DTYPE_CODES[dtype],
+            DTYPE_CODES[bias_dtype],
+            rows,
+            cols,
+            input.numel() // cols,
+            packed.nbytes,
+            packed.data_ptr(),
+            scales.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            input.data_ptr(),
+            result.data_ptr(),
+            0 if in_c is None else ctypes.addressof(in_c),
+        )
+        if status := library.library().c.sl_int8_multiply(product):
+            # The kernels compare the header with these sizes far sooner than Python reads it.
+            check_fit(packed, input, rows, conv)
+            if status == library.BAD_INDICES:
+                raise ValueError(DAMAGED.format("its sections contradict each other"))
+            library.check(status)
+        return result
 
 
 def _empty(features: int, like: Tensor, batch_first: bool) -> Tensor:

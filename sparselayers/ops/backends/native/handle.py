@@ -35,9 +35,6 @@ class Handle:
         # At exit another thread may still be inside a kernel.
         weakref.finalize(self, self.c.sl_pattern_destroy, created).atexit = False
 
-    def plan_bytes(self) -> int:
-        return int(self.c.sl_pattern_bytes(self.address))
-
     def addresses(self, pattern: SparsityPattern) -> tuple[int, int]:
         # The kernels notice new contents, but not a tensor that was resized or swapped in place.
         crow, col = pattern._crow, pattern._col

@@ -22,10 +22,7 @@ _OLDEST_TRITON, _OLDEST_GPU = (3, 6), (8, 0)
 
 
 class TritonBackend(Backend):
-    name = "triton"
-
-    def is_worth_timing(self, pattern: SparsityPattern, blocks: int) -> bool:
-        return pattern.device.type == "cuda"
+    name, is_for_cuda = "triton", True
 
     def why_missing(self, device: torch.device) -> str | None:
         if device.type == "cuda" or (device.type == "cpu" and _is_interpreted()):

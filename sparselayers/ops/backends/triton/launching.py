@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from typing import Any
 
@@ -20,12 +21,9 @@ _launching = threading.Lock()
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Run on the device of the first argument. Triton itself would take the current one."""
     device = arguments[0].device
-    with _launching:
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                kernel[grid](*arguments, **OPTIONS, **constants)
-        else:
-            kernel[grid](*arguments, **OPTIONS, **constants)
+    is_other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    with _launching, torch.cuda.device(device) if is_other else contextlib.nullcontext():
+        kernel[grid](*arguments, **OPTIONS, **constants)
 
 
 def blocks_of(size: int, block: int) -> int:

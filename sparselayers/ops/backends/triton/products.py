@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sparselayers.core.device.reuse import reused
+from sparselayers.core.caching import reused
 from sparselayers.core.pattern import (
     SparsityPattern,
     assert_unchanged,
@@ -21,19 +21,18 @@ from sparselayers.ops.backends.triton.launching import in_rows
 
 
 def spmm(pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
-    values, dense, bias = operands[0].contiguous(), in_rows(operands[1]), operands[2]
-    bias = None if bias is None else bias.contiguous()
+    values, dense, bias = operands
+    operands = values.contiguous(), in_rows(dense), None if bias is None else bias.contiguous()
     if not takes_tiles(pattern, dense, batch_first):
-        return _gathered(pattern, (values, dense, bias), batch_first)
-    rows = pattern.shape[0]
-    return tiles.multiply(_bitmap(pattern), values, dense, bias, rows, batch_first, False)
+        return _gathered(pattern, operands, batch_first)
+    return tiles.multiply(_bitmap(pattern), operands, pattern.shape[0], batch_first, False)
 
 
 def spmm_t(pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
     values, dense = operands[0], in_rows(operands[1])
     if takes_tiles(pattern, dense, batch_first):  # they read either way, and keep nothing
-        bitmap, cols = _bitmap(pattern), pattern.shape[1]
-        return tiles.multiply(bitmap, values.contiguous(), dense, None, cols, batch_first, True)
+        operands = values.contiguous(), dense, None
+        return tiles.multiply(_bitmap(pattern), operands, pattern.shape[1], batch_first, True)
     transpose, values = transposed_with(pattern, values)
     return _gathered(transpose, (values, dense, None), batch_first)
 

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.triton.bitmap import entry_at, shape_of
 from sparselayers.ops.backends.triton.gathering import is_wide
 from sparselayers.ops.backends.triton.language import (
@@ -67,15 +68,10 @@ def _constants(batch_first: bool, *operands: Tensor) -> dict[str, Any]:
 
 
 def multiply(
-    bitmap: Tensor,
-    values: Tensor,
-    dense: Tensor,
-    bias: Tensor | None,
-    outputs: int,
-    batch_first: bool,
-    transposed: bool,
+    bitmap: Tensor, operands: Operands, outputs: int, batch_first: bool, transposed: bool
 ) -> Tensor:
     """The product with the matrix or its transpose, either of which has `outputs` rows."""
+    values, dense, bias = operands
     inputs, width = dense.shape[::-1] if batch_first else dense.shape
     block = PRODUCT_BLOCKS[dense.element_size()]
     result = dense.new_empty((width, outputs) if batch_first else (outputs, width))

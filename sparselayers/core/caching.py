@@ -1,8 +1,10 @@
-"""What CUDA graphs and streams ask of tensors that outlive a call."""
+"""Keep derived tensors: for one call, or for longer as CUDA graphs and streams ask."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,7 +14,6 @@ from torch import Tensor
 from sparselayers.core.torch_compat import are_graph_trees_loaded, lasting_tensors
 
 _Built = TypeVar("_Built")
-_kept: list[Tensor] = []
 _QUEUED = "queued"  # a cache's key for the events that may not have happened yet
 
 
@@ -42,11 +43,6 @@ def built_to_last(build: Callable[[], _Built], like: Tensor) -> _Built:
         return thread.submit(on_the_callers_stream).result()
 
 
-def keep_for_replays(*tensors: Tensor) -> None:
-    """Never free these small tensors, since nothing tells when the last graph is gone."""
-    _kept.extend(tensors)
-
-
 def note_queued(cache: dict[Hashable, Any], like: Tensor) -> None:
     """Call it once an entry's work is queued, and before another thread can find the entry."""
     if like.is_cuda:
@@ -60,3 +56,30 @@ def follow_queued(cache: dict[Hashable, Any], like: Tensor) -> None:
             events.discard(event)
         elif like.is_cuda:
             torch.cuda.current_stream(like.device).wait_event(event)
+
+
+class _Call(threading.local):
+    made: dict[Hashable, tuple[Any, object]] | None = None
+
+
+_call = _Call()
+
+
+@contextlib.contextmanager
+def one_call() -> Iterator[None]:
+    """Let the products inside share their checks and temporary indices. No user code may run."""
+    outer = _call.made
+    try:
+        _call.made = {} if outer is None else outer
+        yield
+    finally:
+        _call.made = outer
+
+
+def reused(owner: object, key: Hashable, build: Callable[[], _Built]) -> _Built:
+    """`build()`, which inside `one_call` runs once for this owner and key."""
+    if (made := _call.made) is None:
+        return build()
+    if (id(owner), key) not in made:
+        made[id(owner), key] = build(), owner  # alive, so that nothing else gets its id
+    return made[id(owner), key][0]

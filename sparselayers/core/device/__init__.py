@@ -1,1 +1,0 @@
-"""What differs for tensors that are not on the CPU."""
