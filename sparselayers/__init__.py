@@ -3,7 +3,7 @@
 import importlib as _importlib
 import types as _types
 
-from sparselayers import functional
+from sparselayers import functional, nn
 from sparselayers import old_paths as _old_paths
 from sparselayers.checkpoint import load, load_state_dict, save
 from sparselayers.core.errors import CheckpointError, RecipeError
@@ -18,18 +18,7 @@ from sparselayers.inference.tuning import tune
 from sparselayers.integrations import hooks as _hooks
 from sparselayers.integrations.averaging import ema_multi_avg_fn
 from sparselayers.integrations.onnx import export_onnx
-from sparselayers.nn import (
-    SparseBmm,
-    SparseConv1d,
-    SparseConv2d,
-    SparseConv3d,
-    SparseEmbedding,
-    SparseEmbeddingBag,
-    SparseGRU,
-    SparseLinear,
-    SparseLSTM,
-    SparseMultiheadAttention,
-)
+from sparselayers.nn import *  # noqa: F403
 from sparselayers.nn.conversion.convert import densify
 from sparselayers.nn.module import SparseModule
 from sparselayers.ops.backends import use_backend
@@ -49,18 +38,8 @@ __all__ = [
     "Recipe",
     "RecipeError",
     "Report",
-    "SparseBmm",
-    "SparseConv1d",
-    "SparseConv2d",
-    "SparseConv3d",
-    "SparseEmbedding",
-    "SparseEmbeddingBag",
-    "SparseGRU",
-    "SparseLSTM",
-    "SparseLinear",
     "SparseMatrix",
     "SparseModule",
-    "SparseMultiheadAttention",
     "SparsityPattern",
     "as_sparse",
     "build",
@@ -80,6 +59,7 @@ __all__ = [
     "tune",
     "use_backend",
 ]
+__all__ += nn.__all__
 
 _hooks.connect()
 _old_paths.register()

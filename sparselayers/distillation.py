@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import hashlib
 import math
@@ -16,18 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import tree_flatten, tree_map_only
-from sparselayers.pruning.calibration import batches
+from sparselayers.pruning import batches
 from sparselayers.pruning.calibration.blocks import outermost_blocks
+from sparselayers.pruning.fidelity import outputs as results
 from sparselayers.pruning.fidelity.losses import OUTPUT_LOSSES, relative_error
-from sparselayers.pruning.fidelity.outputs import (
-    Output,
-    OutputKind,
-    check_kind,
-    first_tensor,
-    read_outputs,
-    real_rows,
-)
 from sparselayers.pruning.methods.moments import widened
+from sparselayers.pruning.selection.matching import closest
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.recipe.values import matches
 
@@ -37,7 +30,7 @@ Lesson = LessonCache = SimpleNamespace  # what pickles of version 0.1.0 name as 
 class ModelOutputs(NamedTuple):
     """All tensors are (rows, features), without padding."""
 
-    outputs: dict[str, Output]
+    outputs: dict[str, results.Output]
     blocks: dict[str, list[Tensor]]
     loss: Tensor | None  # the model's own, on the batch's labels
 
@@ -82,7 +75,7 @@ class Distillation:
         block_weight: float = 40.0,
         label_weight: float = 0.0,
         blocks: str | Sequence[str] | None = None,
-        outputs: OutputKind | None = None,
+        outputs: results.OutputKind | None = None,
         cache_gb: float = 0.0,
     ) -> None:
         for name, module in (("model", model), ("teacher", teacher)):
@@ -93,13 +86,13 @@ class Distillation:
                 "the teacher shares trainable parameters with the model, so it would change with "
                 "it. Make it with copy.deepcopy(model), before pruning."
             )
-        _check_number("temperature", temperature)
-        _check_number("block_weight", block_weight)
-        _check_number("label_weight", label_weight)
-        _check_number("cache_gb", cache_gb)
+        weights = {"block_weight": block_weight, "label_weight": label_weight}
+        for name, value in {"temperature": temperature, **weights, "cache_gb": cache_gb}.items():
+            if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+                raise ValueError(f"expected {name} to be a finite number from 0, got {value!r}.")
         if temperature == 0:
             raise ValueError("expected a temperature above 0, got 0. Use 1 for plain logits.")
-        check_kind(outputs)
+        results.check_kind(outputs)
         self._model, self._teacher = model, unwrapped(teacher).eval()
         self._temperature, self._outputs = temperature, outputs
         self._block_weight, self._label_weight = block_weight, label_weight
@@ -187,7 +180,7 @@ class Distillation:
         masks, states = batches.token_masks(model, arguments), dict[str, list[Tensor]]()
 
         def keep(name: str, block: nn.Module, inputs: Any, output: Any) -> None:
-            if (state := first_tensor(output)) is not None:
+            if (state := results.first_tensor(output)) is not None:
                 # The next layer may overwrite it, as ReLU(inplace=True) does.
                 states.setdefault(name, []).append(state.clone())
 
@@ -196,9 +189,9 @@ class Distillation:
                 block = unwrapped(model).get_submodule(name)
                 hooks.enter_context(block.register_forward_hook(functools.partial(keep, name)))
             output = batches.prepare_call(model, arguments, cast=cast)()
-        rows = tree_map_only(Tensor, lambda state: real_rows(state, masks), states)
+        rows = tree_map_only(Tensor, lambda state: results.real_rows(state, masks), states)
         loss = output.get("loss") if isinstance(output, Mapping) else None
-        return ModelOutputs(read_outputs(model, output, masks, self._outputs), rows, loss)
+        return ModelOutputs(results.read_outputs(model, output, masks, self._outputs), rows, loss)
 
     def _teacher_outputs(self, arguments: Any) -> ModelOutputs:
         key = _digest(arguments) if self._capacity else None
@@ -259,11 +252,6 @@ def _alike(own: Tensor, wanted: Tensor, what: str) -> tuple[Tensor, Tensor]:
     return own, wanted.to(own)
 
 
-def _check_number(name: str, value: float) -> None:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"expected {name} to be a finite number from 0, got {value!r}.")
-
-
 def _named_blocks(model: nn.Module, patterns: str | Sequence[str]) -> list[str]:
     """The outermost modules that each pattern matches."""
     names = [name for name, _ in model.named_modules()][1:]
@@ -271,8 +259,7 @@ def _named_blocks(model: nn.Module, patterns: str | Sequence[str]) -> list[str]:
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         found = [name for name in names if matches(pattern, name)]
         if not found:
-            closest = difflib.get_close_matches(pattern, names, n=1, cutoff=0)
-            advice = f" Closest: {closest[0]!r}." if closest else ""
+            advice = f" {closest(pattern, names)}" if names else ""
             raise ValueError(f"the block {pattern!r} matches no module of the teacher.{advice}")
         outer = None
         for name in found:  # a parent comes just before its descendants

@@ -16,6 +16,7 @@ _OF_PUBLIC_CLASSES = ("errors", "matrix", "pattern", "pruner", *(f"nn.{each}" fo
 _MOVED = dict.fromkeys(_OF_PUBLIC_CLASSES, "") | {
     "averaging": "integrations.averaging",
     "hf.callback": "integrations.hf.callback",
+    "integrations.lightning": "lightning",
     "nn.int8_weight": "nn.formats.int8",
     "nn.weight": "nn.formats.weight",
     "pruning.distillation": "distillation",

@@ -8,7 +8,7 @@ from torch import nn
 import sparselayers as sl
 from sparselayers.nn.conversion.change import change
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration import prune_sequentially
+from sparselayers.pruning.calibration.sequential import prune_sequentially
 from sparselayers.pruning.methods import METHODS, Job
 
 

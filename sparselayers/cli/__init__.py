@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import io
+import linecache
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -28,12 +30,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), logging_progress(say):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            status: int = arguments.run(arguments)
+            status = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would complain again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (CommandError, ImportError, OSError, TypeError, ValueError) as error:  # a bad input
+    except (CommandError, ImportError, OSError, TypeError, ValueError) as error:
+        if isinstance(error, TypeError | ValueError) and not _is_refusal(error):
+            raise
         missing = str(error.name).partition(".")[0] if type(error) is ModuleNotFoundError else ""
         fix = f'. Run: pip install "sparselayers[{_EXTRAS[missing]}]"' if missing in _EXTRAS else ""
         print(f"error: {error}{fix}", file=sys.stderr)
@@ -42,6 +46,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return 130
     return status
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether a check of the input raised it. Any other is a bug, and keeps its traceback."""
+    *_, (frame, number) = traceback.walk_tb(error.__traceback__)
+    is_checker = str(frame.f_globals.get("__name__")).startswith(("sparselayers", "transformers"))
+    statement = linecache.getline(frame.f_code.co_filename, number).strip()
+    return is_checker and statement.startswith("raise ")
 
 
 def _parser() -> argparse.ArgumentParser:

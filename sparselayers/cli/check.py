@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 
 import torch
 import yaml
@@ -24,39 +25,30 @@ class RecipeDumper(yaml.SafeDumper):
 
 
 RecipeDumper.add_representer(str, RecipeDumper.represent_text)
+as_yaml = partial(yaml.dump, Dumper=RecipeDumper, sort_keys=False)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", help="a YAML or JSON file")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     recipe = Recipe.load(arguments.recipe)
     notes = _match_rules(recipe) if recipe.model else []
     if recipe.prune and not recipe.model:
         notes = ["Without a `model:` section, targets are checked only when a model is pruned."]
-    print(yaml.dump(recipe.to_dict(), Dumper=RecipeDumper, sort_keys=False, width=100), end="")
+    print(as_yaml(recipe.to_dict(), width=100), end="")
     for note in [*(likely_typos(recipe) or ["The recipe is valid."]), *notes]:
         print(f"# {note}")
-    return 0
 
 
 def _match_rules(recipe: Recipe) -> list[str]:
     model = _model_without_memory(recipe)
     selection = select_by_rules(model, recipe.prune, ())
-    notes = {
-        target.module: f"pruned by rule {number}"
-        for rule, targets in selection.groups
-        for number, written in enumerate(recipe.prune, 1)
-        for target in targets
-        if written is rule
-    }
+    numbers = {id(rule): number for number, rule in enumerate(recipe.prune, 1)}
+    notes = {each.module: f"pruned by rule {numbers[id(rule)]}" for rule, each in selection.pairs}
     notes |= {module: f"skipped: {reason}" for module, reason in selection.skipped.items()}
-    return [
-        f"Layer {name} is {notes[module]}."
-        for name, module in model.named_modules()
-        if module in notes
-    ]
+    return [f"Layer {name} is {notes[m]}." for name, m in model.named_modules() if m in notes]
 
 
 def _model_without_memory(recipe: Recipe) -> nn.Module:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from sparselayers.checkpoint.files import as_path
 from sparselayers.cli import options
 from sparselayers.cli.data import samples
 from sparselayers.inference.comparison import compare
@@ -14,9 +13,7 @@ from sparselayers.inference.comparison import compare
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dense", help=options.MODEL_HELP)
     parser.add_argument("other", help="the same for the pruned or quantised model")
-    parser.add_argument(
-        "--data", required=True, type=as_path, metavar="PATH", help=samples.DATA_HELP
-    )
+    options.add_path(parser, "--data", samples.DATA_HELP, required=True)
     samples.add_text_arguments(parser)
     parser.add_argument(
         "--samples",
@@ -27,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     options.check_exists(arguments.data)
-    from sparselayers.cli import pretrained, sentence_files  # slow, and other commands need neither
+    from sparselayers.cli import pretrained  # takes seconds, which other commands need not
 
     dense = pretrained.Pretrained(arguments.dense, arguments.device)
     other = pretrained.Pretrained(arguments.other, arguments.device)
@@ -38,6 +35,5 @@ def run(arguments: argparse.Namespace) -> int:
     found = samples.read(arguments.data, dense, arguments, arguments.samples, scoring=True)
     batches = found.as_batches(found.items[: arguments.samples or found.to_score])
     if dense.encoder is not None:
-        models = dense.encoder, sentence_files.load_encoder(other.source, other.model)
+        models = dense.encoder, pretrained.load_encoder(other.source, other.model)
     print(replace(compare(*models, batches), bytes=sizes))
-    return 0

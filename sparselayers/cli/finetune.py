@@ -11,27 +11,18 @@ from sparselayers.cli.console import CommandError
 from sparselayers.cli.data.folders import entries_of, splits_named_by
 from sparselayers.cli.training.settings import settings_of
 
+_DATA_HELP = (
+    "text, a table of texts and labels, a folder of images for each class, or a folder with parts "
+    "named train and validation"
+)
+_EVAL_HELP = "what to score on (default: the validation part of --data, or a held-out sample)"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    parser.add_argument("--out", required=True, type=as_path, metavar="DIR", help="where to save")
-    parser.add_argument(
-        "--data",
-        required=True,
-        type=as_path,
-        metavar="PATH",
-        help="text, a table of texts and labels, a folder of images for each class, or a folder "
-        "with parts named train and validation",
-    )
-    parser.add_argument(
-        "--eval",
-        type=as_path,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="PATH",
-        help="what to score on (default: the validation part of --data, or a held-out sample)",
-    )
+    options.add_path(parser, "--out", "where to save", metavar="DIR", required=True)
+    options.add_path(parser, "--data", _DATA_HELP, required=True)
+    options.add_path(parser, "--eval", _EVAL_HELP, nargs="+", action="extend", default=[])
     parser.add_argument("--teacher", metavar="MODEL", help="what to distil from (default: MODEL)")
     parser.add_argument(
         "--dtype", choices=options.DTYPES, help="what to save and score in (default: the model's)"
@@ -42,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     # Everything that can be checked without the model comes before its download.
     recipe = options.read_recipe(arguments)
     settings = settings_of(recipe)
@@ -56,7 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
     from sparselayers.cli.training import session  # takes seconds, which other commands need not
 
     session.finetune(arguments, recipe, settings)
-    return 0
 
 
 def _check_apart(out: Path, data: Path, *, has_splits: bool) -> None:

@@ -9,10 +9,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.box import SIMPLE_HEAD
-from rich.console import Console
-from rich.table import Table
-
 from sparselayers.checkpoint.contents import Checkpoint, SavedWeight
 from sparselayers.checkpoint.decoding import decode
 from sparselayers.checkpoint.files import as_path, read_tensors
@@ -20,6 +16,7 @@ from sparselayers.cli.console import printable
 from sparselayers.cli.plot import add_plot_argument, check_image_name, plot_patterns
 from sparselayers.integrations.hf.folder import weight_files
 from sparselayers.nn.conversion.kinds import kinds_by_name
+from sparselayers.pruning.report import text_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plot_argument(parser, "the patterns", "patterns.png")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     if arguments.plot is not None:
         check_image_name(arguments.plot)
     files = weight_files(arguments.file) if arguments.file.is_dir() else [arguments.file]
@@ -48,7 +45,6 @@ def run(arguments: argparse.Namespace) -> int:
         sparse = {name: layer for name, layer in layers.items() if _is_sparse(layer)}
         plot_patterns(sparse, arguments.plot)
         print(f"Drew the patterns into {arguments.plot}", file=sys.stderr)
-    return 0
 
 
 def _is_sparse(weight: SavedWeight) -> bool:
@@ -92,24 +88,13 @@ def _counts(layers: Sequence[SavedWeight]) -> dict[str, Any]:
 
 
 def _print(facts: dict[str, Any]) -> None:
-    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column("layer", overflow="fold")
-    for title in ("type", "shape", "dtype", "nnz", "sparsity"):
-        table.add_column(title, justify="right" if title in ("nnz", "sparsity") else "left")
+    rows = []
     for name, layer in facts["layers"].items():
-        table.add_row(
-            printable(name) or "(the model)",
-            layer["type"],
-            "x".join(map(str, layer["shape"])),
-            layer["dtype"],
-            f"{layer['nnz']:,}",
-            f"{layer['sparsity']:.2%}",
-        )
-    table.add_row("all sparse layers", "", "", "", f"{facts['nnz']:,}", f"{facts['sparsity']:.2%}")
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 1000  # a pipe has no edge, and grep needs a row on one line
-    console.print(table)
+        form = layer["type"], "x".join(map(str, layer["shape"])), layer["dtype"]
+        counts = f"{layer['nnz']:,}", f"{layer['sparsity']:.2%}"
+        rows.append((printable(name) or "(the model)", *form, *counts))
+    rows.append(("all sparse layers", "", "", "", f"{facts['nnz']:,}", f"{facts['sparsity']:.2%}"))
+    print(text_table(["layer", "type", "shape", "dtype", "nnz", "sparsity"], rows, 4, ruled=False))
     print(
         f"{facts['dense_elements']:,} more numbers in dense tensors. "
         f"{facts['file_bytes']:,} bytes, format {facts['format_version']}, checksum correct."

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from sparselayers.checkpoint.encoding import VERSIONS
-from sparselayers.checkpoint.files import staging_folder
+from sparselayers.checkpoint.files import as_path, staging_folder
 from sparselayers.cli.console import CommandError, say
 from sparselayers.inference.quantization import quantize
 from sparselayers.pruning.report import LargerThanDense
@@ -18,6 +18,15 @@ from sparselayers.recipe import Recipe, as_recipe
 
 DTYPES = ("float32", "bfloat16", "float16")
 MODEL_HELP = "a name on the Hugging Face Hub, or a local folder"
+
+
+def add_path(parser: argparse.ArgumentParser, name: str, help: str, **options: Any) -> None:
+    parser.add_argument(name, type=as_path, help=help, **{"metavar": "PATH", **options})
+
+
+def add_count(parser: argparse.ArgumentParser, name: str, default: int, help: str) -> None:
+    help = f"{help} (default: {default})"
+    parser.add_argument(name, type=count, default=default, metavar="N", help=help)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,16 +53,13 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, help="what to work in (default: the model's)")
 
 
-def is_quantizing(arguments: argparse.Namespace) -> bool:
-    return bool(arguments.quantize or arguments.quantize_dense)
-
-
 def read_recipe(arguments: argparse.Namespace) -> Recipe:
     """Read --recipe, and check it and the other arguments of `add_model_arguments`."""
     recipe = as_recipe(arguments.recipe)
     if not recipe.prune:
         raise CommandError(f"{recipe.location}: there is no `prune:` section. Add a rule.")
-    if is_quantizing(arguments):
+    arguments.quantize |= arguments.quantize_dense
+    if arguments.quantize:
         if arguments.format == 1:
             raise CommandError("format 1 cannot hold a quantised model. Leave out --format 1.")
         warnings.simplefilter("ignore", LargerThanDense)  # `main` restores the filters
@@ -61,7 +67,7 @@ def read_recipe(arguments: argparse.Namespace) -> Recipe:
 
 
 def quantize_if_asked(model: nn.Module, arguments: argparse.Namespace, batches: Any) -> None:
-    if is_quantizing(arguments):
+    if arguments.quantize:
         say("Quantising")
         quantize(model, dense=arguments.quantize_dense, calibration=batches)
 

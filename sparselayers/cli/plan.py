@@ -8,14 +8,14 @@ import textwrap
 from pathlib import Path
 
 import torch
-import yaml
 
-from sparselayers.checkpoint.files import as_path, staging_folder
+from sparselayers.checkpoint.files import staging_folder
 from sparselayers.cli import options
-from sparselayers.cli.check import RecipeDumper
+from sparselayers.cli.check import as_yaml
 from sparselayers.cli.console import CommandError, printable, say
 from sparselayers.cli.data import samples
 from sparselayers.cli.plot import add_plot_argument, check_image_name, plot_errors
+from sparselayers.core.errors import listed
 from sparselayers.pruning.allocation.planning import DEFAULT_METHOD, Plan, check_goal, make_plan
 from sparselayers.pruning.methods import METHODS
 from sparselayers.recipe import Recipe, Rule
@@ -31,9 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--speedup", type=_multiple, metavar="X", help="of inference on this machine, such as 2"
     )
     samples.add_calibration_arguments(parser)
-    parser.add_argument(
-        "--out", type=as_path, metavar="FILE", help="where to write the recipe (default: print it)"
-    )
+    options.add_path(parser, "--out", "the recipe to write (default: print it)", metavar="FILE")
     add_plot_argument(parser, "each layer's error against its sparsity", "plan.png")
     parser.add_argument(
         "--method",
@@ -52,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_device_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     # Everything that can be checked without the model comes before its download.
     goal = {"sparsity": arguments.sparsity, "speedup": arguments.speedup}
     check_goal(**goal)
@@ -70,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     plan = make_plan(model, batches, **goal, method=arguments.method, ignore=arguments.ignore)
     summary = _summary(plan, arguments.device)
     comments = textwrap.wrap(printable(f"For {arguments.model}. {summary}"), 98)
-    text = "".join(f"# {line}\n" for line in comments) + _as_yaml(plan.recipe)
+    text = "".join(f"# {line}\n" for line in comments) + _one_line_a_rule(plan.recipe)
     if arguments.out is None:
         print(text, end="")
     else:
@@ -79,7 +77,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot is not None:
         plot_errors(plan, arguments.plot)
         say(f"Drew the errors into {arguments.plot}")
-    return 0
 
 
 def _multiple(text: str) -> float:
@@ -127,22 +124,13 @@ def _summary(plan: Plan, device: str) -> str:
         where = f"with threads: {torch.get_num_threads()}" if device == "cpu" else f"on {device}"
         sentences.append(f"Inference measured {plan.speedup:.2f} times as fast ({where}).")
     if left:
-        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
-        sentences.append(f"No rule for {', '.join(left[:3])}{more}.")
+        sentences.append(f"No rule for {listed(left, 3)}.")
     return " ".join(sentences)
 
 
-def _as_yaml(recipe: Recipe) -> str:
-    """A line for each rule, without the keys that are at their default."""
+def _one_line_a_rule(recipe: Recipe) -> str:
+    """Keys that are at their default are left out."""
     (usual,) = Recipe(prune=(Rule(sparsity=0.0),)).to_dict()["prune"]
-    lines = [
-        yaml.dump(
-            {key: value for key, value in rule.items() if value != usual[key]},
-            Dumper=RecipeDumper,
-            default_flow_style=True,
-            sort_keys=False,
-            width=10_000,
-        )
-        for rule in recipe.to_dict()["prune"]
-    ]
+    rules = ({k: v for k, v in rule.items() if v != usual[k]} for rule in recipe.to_dict()["prune"])
+    lines = (as_yaml(rule, default_flow_style=True, width=10_000) for rule in rules)
     return f"version: {recipe.version}\nprune:\n" + "".join(f"  - {line}" for line in lines)

@@ -1,32 +1,29 @@
-"""Load and save what the commands work on. No code from a repository is run."""
+"""Load and save what the commands work on: a model, its processor, and the files in which
+sentence-transformers keeps its pooling and prompts. No code from a repository is run.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import json
 import os
 import shutil
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
-from sparselayers.cli import sentence_files
+from sparselayers.checkpoint.files import as_path
 from sparselayers.cli.console import CommandError, failing_with, say
 from sparselayers.hf import from_pretrained
+from sparselayers.integrations.hf import folder as hf_folder
 from sparselayers.integrations.hf.compressed import sparsity_format
-from sparselayers.integrations.hf.folder import (
-    CONFIG_NAME,
-    REFUSAL,
-    is_marked,
-    model_files,
-    weight_files,
-    write_folder,
-)
 from sparselayers.integrations.hf.pretrained import exported_class, local_folder
 from sparselayers.pruning.report import summary
 
@@ -38,6 +35,9 @@ _PROCESSOR_FILES = (
     "audio_tokenizer_config.json",
 )
 _UNKNOWN_CLASS = (OSError, ValueError, LookupError, TypeError, AttributeError, ImportError)
+_MODULES_NAME = "modules.json"
+_SENTENCE_CONFIG = "config_sentence_transformers.json"
+_SENTENCE_SETTINGS = (_MODULES_NAME, _SENTENCE_CONFIG, "sentence_*_config.json")
 
 
 class Pretrained:
@@ -47,20 +47,20 @@ class Pretrained:
         say(f"Loading {source}")
         self.source, self.model = source, load_model(source, device, dtype)
         self.processor = load_processor(source)
-        self._sentence_files = sentence_files.of_model(source)
+        self._sentence_files = _sentence_files_of(source)
 
     @functools.cached_property
     def encoder(self) -> Any:
         """The SentenceTransformer that runs the model, or None if it is no sentence encoder."""
-        is_encoder = sentence_files.describe_an_encoder(self._sentence_files)
-        return sentence_files.load_encoder(self.source, self.model) if is_encoder else None
+        file = self._sentence_files.get(_SENTENCE_CONFIG)
+        kind = json.loads(file.read_bytes()).get("model_type") if file else None
+        is_encoder = self._sentence_files and kind in (None, "SentenceTransformer")
+        return load_encoder(self.source, self.model) if is_encoder else None
 
     def check_alike(self, other: Pretrained) -> None:
         """Refuse a model with other token ids or class order, which would run without an error."""
-        own, theirs = (
-            [name.casefold() for _, name in sorted(side.model.config.id2label.items())]
-            for side in (self, other)
-        )
+        labels = (sorted(side.model.config.id2label.items()) for side in (self, other))
+        own, theirs = ([name.casefold() for _, name in each] for each in labels)
         if own != theirs and sorted(own) == sorted(theirs):
             raise CommandError(f"{other.source} has the model's classes in another order.")
         has_both = hasattr(self.processor, "get_vocab") and other.processor is not None
@@ -70,13 +70,14 @@ class Pretrained:
     def stored_bytes(self) -> int:
         """The size of a sparse model's files, or of the tensors that a dense one uses."""
         if summary(self.model).layers:
-            return sum(file.stat().st_size for file in weight_files(local_folder(self.source)))
+            files = hf_folder.weight_files(local_folder(self.source))
+            return sum(file.stat().st_size for file in files)
         tensors = {id(each): each for each in self.model.state_dict(keep_vars=True).values()}
         return sum(tensor.nbytes for tensor in tensors.values())
 
     def save(self, out: Path, format: int | None) -> None:
         """Replace the model in `out`, with what goes with it, and touch nothing else."""
-        old = [*processor_files(out), *sentence_files.in_folder(out).values()]
+        old = [*processor_files(out), *_sentence_files_in(out).values()]
         # What lies behind a link to another folder is not ours to remove.
         old = [file for file in old if file.parent.resolve().is_relative_to(out.resolve())]
         old += out.glob(RESULTS_NAME)  # the figures of the model that goes
@@ -92,7 +93,7 @@ class Pretrained:
                 if target.is_file() and target not in old:
                     raise _would_overwrite(out, target)
 
-        write_folder(self.model, out, format=format, write_more=write_more, obsolete=old)
+        hf_folder.write_folder(self.model, out, format=format, write_more=write_more, obsolete=old)
 
 
 def load_model(source: str, device: str, dtype: str | None = None) -> Any:
@@ -107,7 +108,7 @@ def load_model(source: str, device: str, dtype: str | None = None) -> Any:
         raise CommandError(f"expected {source} to be a folder with a config.json, got none.")
     with failing_with(f"cannot load {source}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if is_marked(vars(config)) or sparsity_format(vars(config)):
+        if hf_folder.is_marked(vars(config)) or sparsity_format(vars(config)):
             return from_pretrained(source).to(device, dtype and getattr(torch, dtype))
         # AutoModel would drop the head, such as a classifier, without a word.
         model_class: Any = exported_class(config.architectures)
@@ -166,22 +167,64 @@ def _saved_class(settings: Path, key: str) -> Any:
 
 
 def check_replaceable(out: Path) -> None:
-    config = out / CONFIG_NAME
-    is_ours = config.is_file() and REFUSAL.encode() in config.read_bytes()
-    others = [*model_files(out), *out.glob("model*.safetensors"), *processor_files(out)]
-    others += sentence_files.in_folder(out).values()
-    if others and not is_ours:
+    others = [*hf_folder.model_files(out), *out.glob("model*.safetensors"), *processor_files(out)]
+    others += _sentence_files_in(out).values()
+    if others and not hf_folder.has_marked_config(out):
         raise _would_overwrite(out, others[0])
 
 
 def _would_overwrite(out: Path, file: Path) -> CommandError:
-    return CommandError(
-        f"--out {out} would overwrite {file}, which is not part of a pruned model. "
-        "Give another folder."
-    )
+    problem = f"--out {out} would overwrite {file}, which is not part of a pruned model."
+    return CommandError(f"{problem} Give another folder.")
 
 
 def how_to_load(out: Path) -> str:
-    if (out / sentence_files.MODULES_NAME).exists():
+    if (out / _MODULES_NAME).exists():
         return "Run `import sparselayers.hf`, and load it with sentence-transformers as before."
     return f"Load it with sl.hf.from_pretrained({str(out)!r})."
+
+
+def _sentence_files_of(source: str) -> dict[str, Path]:
+    """The sentence-transformers files of a folder or a Hub model, by their relative names."""
+    if as_path(source).is_dir():
+        return _sentence_files_in(as_path(source))
+    modules = cached_file(source, _MODULES_NAME, _raise_exceptions_for_missing_entries=False)
+    if modules is None:
+        return {}
+    patterns = [
+        *_SENTENCE_SETTINGS,
+        *(f"{glob.escape(name)}/*" for name in _subfolders(Path(modules))),
+    ]
+    return _sentence_files_in(Path(snapshot_download(source, allow_patterns=patterns)))
+
+
+def load_encoder(source: str, model: Any) -> Any:
+    """The SentenceTransformer of `source`, with `model` in place of its own transformer."""
+    from sentence_transformers import SentenceTransformer
+
+    with failing_with(f"cannot load {source}"):
+        encoder = SentenceTransformer(os.path.expanduser(source), device="cpu")
+    del encoder[0].model
+    for module in encoder:
+        module.to(model.device, model.dtype)
+    encoder[0].model = model.base_model
+    return encoder.eval()
+
+
+def _sentence_files_in(folder: Path) -> dict[str, Path]:
+    if not (folder / _MODULES_NAME).is_file():
+        return {}
+    files = [file for pattern in _SENTENCE_SETTINGS for file in folder.glob(pattern)]
+    for name in _subfolders(folder / _MODULES_NAME):
+        files += (folder / name).rglob("*")
+    return {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
+
+
+def _subfolders(modules: Path) -> list[str]:
+    """The folders of the modules that follow the transformer, such as its pooling."""
+    with failing_with(f"{modules}: expected a JSON list of modules, each with a path, got"):
+        paths = [PurePosixPath(module["path"]) for module in json.loads(modules.read_bytes())]
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts or {"\\", ":"} & set(str(path)):
+            raise CommandError(f"{modules}: expected a path inside its folder, got {str(path)!r}.")
+    return [str(path) for path in paths if path.parts]

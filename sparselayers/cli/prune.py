@@ -12,25 +12,22 @@ from sparselayers.checkpoint.files import as_path
 from sparselayers.cli import options
 from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.data import samples
+from sparselayers.core.errors import warn
 from sparselayers.integrations.hf.folder import WEIGHTS_NAME
-from sparselayers.pruning.calibration.batches import evaluating
-from sparselayers.pruning.fidelity.held_out import Split
 from sparselayers.pruning.fidelity.scores import Reference
-from sparselayers.pruning.one_shot import sparsify
+from sparselayers.pruning.one_shot import Split, sparsify
 from sparselayers.pruning.report import summary
 from sparselayers.recipe import Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    parser.add_argument(
-        "--out", type=as_path, metavar="DIR", help="where to save (default: MODEL-sparse-RECIPE)"
-    )
+    options.add_path(parser, "--out", "where to save (default: MODEL-sparse-RECIPE)", metavar="DIR")
     samples.add_calibration_arguments(parser)
     options.add_device_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     # Everything that can be checked without the model comes before its download.
     recipe, data = options.read_recipe(arguments), arguments.calibration
     out = arguments.out or _default_out(arguments)
@@ -46,8 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         batches, held_out = found.split(arguments)
         scored = model if source.encoder is None else source.encoder
         if held_out:
-            with evaluating(scored):
-                reference = Reference(scored, dict(enumerate(found.as_batches(held_out))))
+            reference = Reference(scored, dict(enumerate(found.as_batches(held_out))))
     say("Pruning")
     report = sparsify(model, recipe, calibration=Split(batches) if batches else None)
     if not report.layers:
@@ -57,20 +53,18 @@ def run(arguments: argparse.Namespace) -> int:
     source.save(out, arguments.format)
     print(summary(model))
     if reference is not None:
-        with evaluating(scored):
-            print(f"Fidelity on held-out data: {reference.score(scored)}.")
+        print(f"Fidelity on held-out data: {reference.score(scored)}.")
     else:
         print("The fidelity is not measured: that takes --calibration with ten samples or more.")
     size = filesize.decimal((out / WEIGHTS_NAME).stat().st_size)
     print(f"Saved {size} in {out}. {pretrained.how_to_load(out)}")
-    return 0
 
 
 def _default_out(arguments: argparse.Namespace) -> Path:
     """Such as resnet-50-sparse-0.5, so that another recipe does not replace the result."""
     model = as_path(arguments.model).resolve().name
     recipe = re.sub(r"\.(ya?ml|json)$", "", Path(arguments.recipe).name)
-    name = f"{model}-sparse-{recipe}{'-int8' * options.is_quantizing(arguments)}"
+    name = f"{model}-sparse-{recipe}{'-int8' * arguments.quantize}"
     return Path(re.sub(r"[^\w.]+", "-", name).strip("-"))
 
 
@@ -83,9 +77,7 @@ def _check_recipe(recipe: Recipe, data: Path | None) -> None:
                 f"Add --calibration with text, a table or a folder of images.{hint}"
             )
         if rule.schedule is not None or rule.regrow is not None:
-            say(
-                f"warning: {rule.location}: nothing is trained here, so steps are ignored. "
-                "`sparselayers finetune` follows them."
-            )
+            fix = "`sparselayers finetune` follows them."
+            warn(f"{rule.location}: nothing is trained here, so steps are ignored. {fix}")
     if data is not None:
         options.check_exists(data)

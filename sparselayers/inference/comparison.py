@@ -10,20 +10,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from rich import filesize
 from torch import nn
 
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import is_compiler_loaded
 from sparselayers.nn.conversion.convert import check_is_module
-from sparselayers.pruning.calibration.batches import (
-    as_batches,
-    evaluating,
-    first_float,
-    prepare_call,
-)
+from sparselayers.pruning.batches import as_batches, evaluating, first_float, prepare_call
 from sparselayers.pruning.fidelity.outputs import OutputKind, check_kind
 from sparselayers.pruning.fidelity.scores import Fidelity, Reference
-from sparselayers.pruning.report import markdown_table, summary
+from sparselayers.pruning.report import summary, text_table
 from sparselayers.pruning.timing import time_call, time_in_turns
 
 _TIMED_BATCHES, _ROUNDS, _FEWEST_SECONDS = 4, 5, 0.1
@@ -58,15 +54,13 @@ class Comparison:
         self, other: str = "other", rows: Sequence[tuple[str, str, str]] = (), first: str = "dense"
     ) -> str:
         """`first` and `other` head the columns. `rows`, of a title and two cells, go on top."""
-        from rich import filesize  # imported late, as in the report
-
         cells = [
             *((*row, "") for row in rows),
             _row("parameters", self.parameters, "{:,}".format, "smaller", "larger"),
             _row("size", self.bytes, filesize.decimal, "smaller", "larger"),
             _row("time per batch", self.seconds, lambda t: f"{t * 1e3:.2f} ms", "faster", "slower"),
         ]
-        return f"{markdown_table(['', first, other, 'change'], cells)}\nFidelity: {self.match}."
+        return f"{text_table(['', first, other, 'change'], cells)}\nFidelity: {self.match}."
 
     def __repr__(self) -> str:
         return self.table()
@@ -117,16 +111,14 @@ def compare(
 
 def _seconds(dense: nn.Module, other: nn.Module, batches: Sequence[Any]) -> tuple[float, float]:
     """For each model, the mean of the batches' median times."""
-    cast = first_float(dense).dtype != first_float(other).dtype
-    count = min(len(batches), _TIMED_BATCHES)
 
-    def timer(model: nn.Module, batch: Any, cast: bool) -> float:
+    def timer(model: nn.Module, batch: Any) -> float:
+        cast = first_float(model).dtype != first_float(dense).dtype
         return time_call(prepare_call(model, batch, cast=cast), [first_float(model).device])
 
-    timers: list[Callable[[], float]] = []
-    for number in range(count):  # spread over all the batches, since they may be sorted by length
-        batch = batches[(2 * number + 1) * len(batches) // (2 * count)]
-        timers += [partial(timer, dense, batch, False), partial(timer, other, batch, cast)]
+    count = min(len(batches), _TIMED_BATCHES)  # spread over all, which may be sorted by length
+    timed = [batches[(2 * number + 1) * len(batches) // (2 * count)] for number in range(count)]
+    timers = [partial(timer, model, batch) for batch in timed for model in (dense, other)]
     rounds = track(range(_ROUNDS), "Timing")
     times = time_in_turns(dict(enumerate(timers)), rounds, _FEWEST_SECONDS / _ROUNDS)
     medians = [statistics.median(each) for each in times.values()]

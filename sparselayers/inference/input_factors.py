@@ -17,9 +17,10 @@ from torch.nn import functional as F
 
 from sparselayers.nn.formats.int8 import by_input, rounded
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import evaluating, token_masks, try_batch
+from sparselayers.pruning.batches import evaluating, token_masks, try_batch
 from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.products import Product
+from sparselayers.pruning.calibration.statistics import rows_by_part
 
 # Factors are held only if they divide the squared error by this much. Without data that is an
 # estimate, which rests on an assumption about the inputs.
@@ -56,12 +57,9 @@ def sample_inputs(
 
     def record(product: Product) -> None:
         slot = firsts[product.slot]
-        parts = range(slot.pieces) if product.part is None else [product.part]
         size = max(_SAMPLE_ROWS // slot.pieces, _FEWEST_SAMPLE_ROWS)
-        for chunk in () if product.is_transposed else product.rows(masks):
-            for part, rows in zip(parts, chunk.expand(len(parts), -1, -1), strict=True):
-                if len(rows):
-                    samples[slot].setdefault(part, InputSample(size, rows.shape[1])).add(rows)
+        for part, rows in () if product.is_transposed else rows_by_part(product, masks):
+            samples[slot].setdefault(part, InputSample(size, rows.shape[1])).add(rows)
 
     with evaluating(model), capture_products(list(firsts), record):
         for number, batch in enumerate(batches):

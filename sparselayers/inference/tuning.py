@@ -15,12 +15,11 @@ from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.nn.conversion.change import install
-from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot, sparse_slots
 from sparselayers.ops.backends import forced_backend, use_backend
 from sparselayers.ops.backends.choice import worth_timing
-from sparselayers.pruning.calibration.batches import check_batch, evaluating, prepare_call
+from sparselayers.pruning.batches import check_batch, evaluating, prepare_call
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.pruning.timing import time_call, time_in_turns
 
@@ -53,11 +52,10 @@ def tune(model: nn.Module, example_input: Any) -> dict[str, str]:
         >>> list(sl.tune(model, torch.randn(8, 64)))
         ['0']
     """
-    check_is_module(model)
+    model = unwrapped(model)
     check_batch(example_input, "the example input")
     if forced := forced_backend():
         raise RuntimeError(f"use_backend({forced!r}) would override sl.tune: call it outside.")
-    model = unwrapped(model)
     names = {slot: slot.label(path) for path, slot in sparse_slots(model) if not slot.kind.is_table}
     if not names:
         raise ValueError(

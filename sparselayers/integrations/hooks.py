@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-import warnings
 
 import torch
 from torch.nn.modules import module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sparselayers.core.errors import warn
 from sparselayers.integrations import ddp, fsdp, optimizers
 from sparselayers.nn.conversion import events, optimizer_state
 
@@ -43,9 +43,8 @@ def load_integration(name: str) -> None:
     try:
         importlib.import_module(f"sparselayers.integrations.{name}")
     except (ImportError, AttributeError) as error:
-        warnings.warn(
-            f"this release of {needs[0].partition('.')[0]} cannot work with sparse layers: {error}",
-            stacklevel=2,
+        warn(
+            f"this release of {needs[0].partition('.')[0]} cannot work with sparse layers: {error}"
         )
     except BaseException:
         _pending[name] = needs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder
+from sparselayers.core.errors import warn
 from sparselayers.nn.conversion.adapters import refuse_masked_adapters
 from sparselayers.nn.conversion.convert import as_stock, check_is_module
 from sparselayers.nn.conversion.device_hooks import is_offloaded
@@ -85,10 +85,9 @@ def export_onnx(
         onnx_ir.save(program.model, stage / target.name, "protobuf", data_file)
         publish_folder(stage, target.parent, (), target.name)
     if not any(stored_sparsely):
-        warnings.warn(
+        warn(
             f"no weight has enough zeros to gain from sparse storage, so {target.name} is as large "
-            "as a dense file. Prune more than half of the weights first, with sl.sparsify.",
-            stacklevel=2,
+            "as a dense file. Prune more than half of the weights first, with sl.sparsify."
         )
 
 
@@ -111,9 +110,8 @@ def _store_sparsely(graph: Any, weight: Any, prefix: str) -> bool:
     first = graph[0]
 
     def stored(name: str, array: Any) -> Any:
-        graph.register_initializer(
-            value := ir.val(f"{prefix}_{name}", const_value=ir.tensor(array))
-        )
+        value = ir.val(f"{prefix}_{name}", const_value=ir.tensor(array))
+        graph.register_initializer(value)
         return value
 
     def node(op: str, *inputs: Any, output: Any = None, **attributes: Any) -> Any:
@@ -136,14 +134,12 @@ def _check_exportable(model: nn.Module) -> None:
     refuse_masked_adapters(model, "export")
     for path, slot in converted_slots(model):
         if reason := _why_not_exportable(slot):
-            raise ValueError(
-                f"cannot export {slot.label(path) or 'the model'!r} to ONNX: {reason}."
-            )
+            name = slot.label(path) or "the model"
+            raise ValueError(f"cannot export {name!r} to ONNX: {reason}.")
     if any(quantized_slots(model)):
-        warnings.warn(
+        warn(
             "int8 layers are exported with float weights and their inputs are not rounded, so the "
-            "outputs will differ a little. Export before sl.quantize, which gains nothing in ONNX.",
-            stacklevel=3,
+            "outputs will differ a little. Export before sl.quantize, which gains nothing in ONNX."
         )
 
 

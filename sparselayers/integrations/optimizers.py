@@ -19,14 +19,14 @@ from sparselayers.nn.conversion import optimizer_state
 from sparselayers.nn.conversion.optimizer_state import misfit, per_weight, was_moved
 from sparselayers.nn.formats.weight import _holders, modules_holding
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.pruning.training.resuming import check_has_pruner
+from sparselayers.pruning.training.resuming import check_has_pruner, parameters_of
 
 
 def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     # A compiled step leaves its graph for this hook only if it trains a sparse weight. The
     # compiler guards on `was_moved`, so a step that was compiled before pruning is traced again.
     if torch.compiler.is_compiling():
-        held = _held_by(optimizer)
+        held = parameters_of(optimizer)
         if not (any(map(was_moved, held)) or _any_sparse(*map(id, held))):
             return None
     return _before_step(optimizer, args, kwargs)
@@ -107,14 +107,14 @@ def _check_buckets(optimizer: Any) -> None:
     if not getattr(optimizer, "parameters_as_bucket_view", False):
         return
     buckets = {each.untyped_storage().data_ptr() for row in optimizer._buckets for each in row}
-    moved = (each for each in _held_by(optimizer) if was_moved(each) and each.requires_grad)
+    moved = (each for each in parameters_of(optimizer) if was_moved(each) and each.requires_grad)
     if any(each.untyped_storage().data_ptr() not in buckets for each in moved):
         raise RuntimeError(optimizer_state.why_fixed(optimizer))
 
 
 def _check_weight_decay(optimizer: Optimizer, seen_dense: set[int]) -> None:
     """Refuse groups that were chosen by `ndim`, as timm's are, and took `values` for a bias."""
-    if not any(map(modules_holding, _held_by(optimizer))):
+    if not any(map(modules_holding, parameters_of(optimizer))):
         return
     if any(float(state.get("step", 1)) for state in optimizer.state.values() if state):
         return  # a run that resumes keeps the groups that it began with
@@ -141,7 +141,3 @@ def _check_weight_decay(optimizer: Optimizer, seen_dense: set[int]) -> None:
 def _sparse_slots(parameter: Tensor) -> list[Slot]:
     slots = (slot for module in modules_holding(parameter) for slot in slots_of(module))
     return [slot for slot in slots if slot.is_sparse and slot.parameter is parameter]
-
-
-def _held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +9,13 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from sparselayers.checkpoint import convert_as_saved
-from sparselayers.core.errors import RecipeError
+from sparselayers.core.errors import RecipeError, warn
 from sparselayers.recipe import Recipe
 
 
 def convert_before_loading(model: nn.Module) -> RemovableHandle:
     """Let `load_state_dict` first convert the layers that the state has sparse or int8."""
-    handle: RemovableHandle = model.register_load_state_dict_pre_hook(_convert)
-    return handle
+    return model.register_load_state_dict_pre_hook(_convert)
 
 
 def _convert(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
@@ -39,11 +37,15 @@ def check_ends_in_time(recipe: Recipe, steps: float) -> None:
             )
 
 
+def warn_if_late(step: int, cause: str) -> None:
+    if step:
+        warn(f"{cause} without pruning, so the recipe's steps count from its step {step}.")
+
+
 def warn_if_interrupted(step: int, end: int) -> None:
     """A time limit or a callback may stop a run, which is then resumed."""
     if step < end:
-        warnings.warn(
+        warn(
             f"training was stopped at step {step} of a schedule that ends at step {end}, so the "
-            "model is not fully pruned. Resume the run to finish it.",
-            stacklevel=2,
+            "model is not fully pruned. Resume the run to finish it."
         )

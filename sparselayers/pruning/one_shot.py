@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
+import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparselayers.core.collectives import meet
-from sparselayers.core.errors import RecipeError
+from sparselayers.core.errors import RecipeError, warn
 from sparselayers.core.positions import pattern_of_mask
 from sparselayers.core.process import finish
-from sparselayers.nn.conversion.convert import adapt_parents, check_is_module
+from sparselayers.core.torch_compat import tree_leaves, tree_map_only
+from sparselayers.nn.conversion.convert import adapt_parents
 from sparselayers.nn.conversion.events import replica_group
 from sparselayers.nn.conversion.optimizer_state import as_optimizers
 from sparselayers.nn.entries import largest_in
-from sparselayers.pruning.calibration import as_batches
-from sparselayers.pruning.fidelity.held_out import Split, hold_out
+from sparselayers.pruning.batches import as_arguments, as_batches, evaluating, samples_in, try_batch
+from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
+from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.report import Report, summary, warn_if_larger
 from sparselayers.pruning.selection import targets
@@ -28,6 +30,13 @@ from sparselayers.pruning.selection.masks import Masks, read_masks
 from sparselayers.pruning.selection.targets import Selection
 from sparselayers.pruning.updates import Goal, Update
 from sparselayers.recipe import RecipeLike, as_recipe
+
+_ONE_IN = 10
+_ROUNDING = 0.03  # of a result, between two batch sizes in 16 bits
+_TOO_FEW = (
+    f"it takes {_ONE_IN} samples, or {_ONE_IN} batches where the samples do not lie along the "
+    "first dimension of every input."
+)
 
 
 def sparsify(
@@ -63,7 +72,6 @@ def sparsify(
         >>> report.sparsity, report.metric, report.fidelity > 0.7
         (0.5, 'R2', True)
     """
-    check_is_module(model)
     model, optimizers = targets.unwrapped(model), as_optimizers(optimizer)
     checked_masks, goals = read_masks(model, masks, optimizers), None
     if recipe is None:
@@ -75,8 +83,7 @@ def sparsify(
     split = None if calibration is None else hold_out(model, calibration)
     batches = batches_for(selection, None if split is None else split.batches)
     seed, group = seed_for(selection), replica_group(model)
-    update = Update(model, optimizers, batches, seed, 0, group, selection.targets)
-    convert(update, selection, checked_masks, goals)
+    convert(Update(model, optimizers, batches, seed, 0, group), selection, checked_masks, goals)
     warn_if_larger(model)
     return summary(model) if split is None else split.report(model)
 
@@ -118,17 +125,27 @@ def convert(
 ) -> None:
     """Apply the masks, then prune to the goals. Without any, drop just the targets' zeros."""
     if masks and any(r.reconstruct or METHODS[r.method].fits_dense for r in selection.rules):
-        warnings.warn(
+        warn(
             "masks are applied first, so `admm` and `reconstruct` aim at the masked model and do "
-            "not make up for them. For that, give a function as `method` that scores by the mask.",
-            stacklevel=3,
+            "not make up for them. For that, give a function as `method` that scores by the mask."
         )
+
+    def apply_masks() -> None:
+        for target, mask in masks.items():
+            slot = target.slot
+            kept = slot.layout.as_matrix(mask.to(slot.parameter.device))
+            values = None if slot.is_sparse else slot.layout.as_matrix(slot.stock_tensor())[kept]
+            update.change(target, pattern_of_mask(kept), values)
+
+    def drop_zeros() -> None:
+        for target in selection.targets:
+            update.change(target, *largest_in(target.slot, None))
+
     meet(update.group)
     try:
-        masking = replace(update, targets=list(masks))
-        masking.on_first_rank(masking.targets, lambda: _apply_masks(masking, masks))
+        update.on_first_rank(list(masks), apply_masks)
         if goals is None:
-            update.on_first_rank(update.targets, lambda: _drop_zeros(update))
+            update.on_first_rank(selection.targets, drop_zeros)
         else:
             update.prune(goals)
     finally:
@@ -136,14 +153,84 @@ def convert(
     selection.record_skipped(masks)
 
 
-def _apply_masks(update: Update, masks: Masks) -> None:
-    for target, mask in masks.items():
-        slot = target.slot
-        kept = slot.layout.as_matrix(mask.to(slot.parameter.device))
-        values = None if slot.is_sparse else slot.layout.as_matrix(slot.stock_tensor())[kept]
-        update.change(slot, pattern_of_mask(kept), values)
+@dataclass(frozen=True)
+class Split:
+    """The batches to calibrate on, and the dense outputs for the rest or why there are none."""
+
+    batches: list[Any]
+    reference: Reference | str = ""
+
+    def report(self, model: nn.Module) -> Report:
+        """The model's summary, with the fidelity that it has by now."""
+        found: Any = self.reference
+        try:
+            found = found if isinstance(found, str) else found.score(model)
+        except UnreadableOutput as error:  # such as a detector's, which finds other objects
+            found = str(error)
+        return replace(summary(model), held_out=found)
 
 
-def _drop_zeros(update: Update) -> None:
-    for target in update.targets:
-        update.change(target.slot, *largest_in(target.slot, None))
+def hold_out(model: nn.Module, calibration: Iterable[Any] | Split) -> Split:
+    """Set a random tenth of the samples aside, and record the model's outputs for them."""
+    if isinstance(calibration, Split):
+        return calibration
+    batches = as_batches(calibration)
+    try:
+        with evaluating(model):
+            kept, held = _split(model, batches)
+        return Split(kept, Reference(model, held) if held else _TOO_FEW)
+    except UnreadableOutput as error:
+        return Split(batches, str(error))
+
+
+def _split(model: nn.Module, batches: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+    samples = [samples_in(model, batch) for batch in batches]
+    several = [n for n, own in enumerate(samples) if len(own) > 1 and _is_stack(model, batches[n])]
+    can_cut = all(_are_independent(model, n, batches[n], samples[n]) for n in several[:1])
+    divisible, units = set(several if can_cut else ()), []
+    for number, own in enumerate(samples):
+        units += [(number, [each]) for each in own] if number in divisible else [(number, own)]
+    random.Random(0).shuffle(units)
+    left, chosen = sum(map(len, samples)) // _ONE_IN, dict[int, set[int]]()
+    for number, unit in units:
+        if 0 < len(unit) <= left:
+            left -= len(unit)
+            chosen.setdefault(number, set()).update(unit)
+    kept, held = dict(enumerate(batches)), {}
+    for number, own in sorted(chosen.items()):
+        if rest := [each for each in samples[number] if each not in own]:
+            kept[number] = _take(model, batches[number], rest)
+            held[number] = _take(model, batches[number], sorted(own))
+        else:
+            held[number] = kept.pop(number)
+    return list(kept.values()), held
+
+
+def _is_stack(model: nn.Module, batch: Any) -> bool:
+    """Whether all the batch's data is in ordinary tensors of one length."""
+    leaves = tree_leaves(as_arguments(model, batch))
+    tensors = [each for each in leaves if isinstance(each, Tensor) and each.dim()]
+    is_plain = all(isinstance(leaf, Tensor | bool | int | float | str | None) for leaf in leaves)
+    is_plain = is_plain and not any(each.is_nested or each.is_sparse_csr for each in tensors)
+    return is_plain and len({len(each) for each in tensors}) == 1
+
+
+def _are_independent(model: nn.Module, number: int, batch: Any, samples: list[int]) -> bool:
+    """Whether a sample's output is the same without its neighbour, unlike a time step's."""
+
+    def rows_for(positions: list[int]) -> Tensor:
+        rows = outputs_of(model, number, _take(model, batch, positions))["main"].rows
+        return rows.float().nan_to_num(0, 0, 0)
+
+    try:
+        both, alone = rows_for(samples[:2]), rows_for(samples[1:2])
+    except ValueError:
+        try_batch(model, number, batch)  # raises if the batch is at fault
+        return False
+    is_like = len(both) > len(alone) > 0 and both.shape[1] == alone.shape[1]
+    return is_like and bool((both[-len(alone) :] - alone).norm() <= _ROUNDING * alone.norm())
+
+
+def _take(model: nn.Module, batch: Any, positions: list[int]) -> Any:
+    arguments = as_arguments(model, batch)
+    return tree_map_only(Tensor, lambda each: each[positions] if each.dim() else each, arguments)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import io
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from rich import filesize
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sparselayers.nn.conversion.convert import SKIP_NOTE, check_is_module
+from sparselayers.core.errors import listed, warn
+from sparselayers.nn.conversion.convert import SKIP_NOTE
 from sparselayers.nn.slot import Slot, converted_slots, is_converted, quantized_slots, sparse_slots
 from sparselayers.pruning.fidelity.scores import Fidelity
 from sparselayers.pruning.selection.targets import unwrapped
@@ -120,8 +121,6 @@ class Report:
         vars(self).update(state, layers=layers, dense=dense, held_out=held_out)
 
     def __repr__(self) -> str:
-        from rich import filesize
-
         head = f"Removed {self.removed:.1%} of the model" if self.layers else "No sparse layers."
         sizes = f"{self.dense_parameters:,} -> {self.parameters:,} parameters"
         if self.bytes:
@@ -145,8 +144,7 @@ class Report:
         sizes = {reason: sum(each.numel for each in own) for reason, own in groups.items()}
         lines = []
         for reason in sorted(groups, key=lambda each: -sizes[each]):
-            first, *rest = (weight.name for weight in groups[reason])
-            names = f"{first} and {len(rest)} more" if rest else first
+            names = listed([weight.name for weight in groups[reason]])
             share = sizes[reason] and f" ({sizes[reason] / self.dense_parameters:.1%} of the model)"
             lines.append(f"Left dense: {names}{share or ''}: {reason}.")
         return lines
@@ -158,18 +156,20 @@ class Report:
             cells = (layer.type, shape, f"{layer.nnz:,}", f"{layer.sparsity:.1%}")
             rows.append((" = ".join([_shown(name), *layer.tied]), *cells))
         rows.append(("sparse layers", "", "", f"{self.nnz:,}", f"{self.sparsity:.1%}"))
-        return markdown_table(["layer", "type", "shape", "nnz", "sparsity"], rows, left=2)
+        return text_table(["layer", "type", "shape", "nnz", "sparsity"], rows, left=2)
 
 
-def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+def text_table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1, ruled: bool = True
+) -> str:
     """In ASCII, for any locale and any log. The first `left` columns are aligned left."""
-    # Imported late, since rich would add a quarter to the package's own import time.
+    # Imported late, since these would add a quarter to the package's own import time.
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    table = Table(box=box.MARKDOWN if ruled else None, show_edge=False, pad_edge=False)
     for number, heading in enumerate(headings):
         table.add_column(Text(heading), justify="left" if number < left else "right")
     for row in rows:
@@ -196,7 +196,6 @@ def summary(model: nn.Module) -> Report:
         >>> sl.summary(sl.SparseLinear(64, 32, sparsity=0.75)).nnz
         512
     """
-    check_is_module(model)
     model = unwrapped(model)
     parameters = {id(each): each for each in model.parameters() if not is_lazy(each)}
     holders, copies = _converted_weights(model, parameters)
@@ -295,11 +294,9 @@ def warn_if_larger(model: nn.Module, final: Mapping[Slot, float] | None = None) 
         file_growth += (math.ceil(rows * cols / 8) if gone else 0) - gone * values.itemsize
     if size <= dense_size + slack:
         return
-    from rich import filesize  # imported late, as in the report
-
     width = min(slot.parameter.itemsize for slot in slots.values())
     quantizing = ", or drop the indices for inference with sl.quantize(model) or --quantize"
-    warnings.warn(
+    warn(
         f"pruning leaves the model {size / dense_size - 1:.1%} larger than the dense one in memory "
         f"({filesize.decimal(size)} against {filesize.decimal(dense_size)})"
         f"{', and larger on file too' if file_growth > 0 else ''}. A sparse layer holds a "
@@ -307,5 +304,4 @@ def warn_if_larger(model: nn.Module, final: Mapping[Slot, float] | None = None) 
         f"{_INDEX_BYTES / (width + _INDEX_BYTES):.0%} sparsity. Prune further"
         f"{quantizing if any(slot.kind.generic_layer for slot in slots.values()) else ''}.",
         LargerThanDense,
-        stacklevel=3,
     )

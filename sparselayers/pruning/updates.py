@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparselayers.core.collectives import agree, average_
+from sparselayers.core.errors import warn
 from sparselayers.core.indexing import indices_of
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
@@ -24,8 +23,8 @@ from sparselayers.nn.entries import Entries, count_of, entries_of, preferring
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.allocation import distributions, structures
 from sparselayers.pruning.allocation.sensitivity import share_by_error
-from sparselayers.pruning.calibration import prune_sequentially
-from sparselayers.pruning.calibration.reconstruct import Training, write
+from sparselayers.pruning.calibration.reconstruct import write
+from sparselayers.pruning.calibration.sequential import prune_sequentially
 from sparselayers.pruning.methods import GROWTHS, METHODS, Job, Method
 from sparselayers.pruning.methods.random import Random
 from sparselayers.pruning.selection.targets import Target
@@ -47,7 +46,6 @@ class Update:
     seed: int
     step: int
     group: Any
-    targets: Sequence[Target]
 
     def prune(self, goals: Sequence[Goal]) -> None:
         """Bring each rule's targets to a sparsity. All are sparse layers afterwards."""
@@ -74,7 +72,7 @@ class Update:
             if count:
                 generator = self._generator(target, _REGROWTH)
                 pattern, sources = growth.grow(weight, count, generator, gradient)
-                self.change(target.slot, pattern, None, sources)
+                self.change(target, pattern, None, sources)
 
         if self.group is not None and (count == 0 or not self._is_first_rank()):
             for _ in gradient:  # every rank takes part in each average
@@ -97,44 +95,48 @@ class Update:
         elif not agree(None, device, self.group).item():
             raise RuntimeError("pruning failed on the first rank, whose error says why.")
         for target in targets:
-            self._copy_from_first_rank(target.slot)
+            self._copy_from_first_rank(target)
 
     def change(
         self,
-        slot: Slot,
+        target: Target,
         pattern: SparsityPattern,
         values: Tensor | None,
         sources: Tensor | None = None,
     ) -> None:
-        tied = () if slot.is_sparse else self._ties[slot]
+        slot, tied = target.slot, () if target.slot.is_sparse else target.tied
         change(slot, pattern, values, sources=sources, optimizers=self.optimizers, tied=tied)
 
-    @functools.cached_property
-    def _ties(self) -> dict[Slot, tuple[Slot, ...]]:
-        return {target.slot: target.tied for target in self.targets if not target.slot.is_sparse}
-
     def _prune(self, goals: Sequence[Goal]) -> None:
-        jobs, others, trainings, tables = [], [], {}, set()
-        measured = self._measured_counts(goals)
-        for rule, targets, sparsity in goals:
-            present = [count_of(target.slot) for target in targets]
-            counts = self._counts(rule, targets, present, sparsity, measured)
-            for target, before, nnz in zip(targets, present, counts, strict=True):
-                if nnz < before and rule.reconstruct and not target.slot.kind.is_table:
-                    trainings[target.slot] = Training(
-                        rule.reconstruct.epochs, rule.reconstruct.rate
-                    )
-                job = job_for(rule, target, nnz) if nnz < before and self.batches else None
+        jobs, others, trainings = [], [], {}
+        owners = {each.slot: (rule, each) for rule, targets, _ in goals for each in targets}
+        sensitive = [
+            ([job_for(rule, target, 0) for target in targets], sparsity)
+            for rule, targets, sparsity in goals
+            if rule.distribution == SENSITIVITY
+        ]
+
+        def scores(job: Job) -> Entries:
+            return self._scores(job.method, owners[job.slot][1], entries_of(job.slot))
+
+        measured = share_by_error(self.model, sensitive, self.batches, scores)
+        for goal in goals:
+            rule, targets, _ = goal
+            for target, nnz in zip(targets, self._counts(goal, measured), strict=True):
+                shrinks = nnz < count_of(target.slot)
+                if shrinks and rule.reconstruct and not target.slot.kind.is_table:
+                    trainings[target.slot] = rule.reconstruct
+                job = job_for(rule, target, nnz) if shrinks and self.batches else None
                 if job and job.method.is_calibrated:
                     jobs.append(job)
-                    tables |= {target.slot} if keeps_rows(rule, target) else set()
-                elif nnz < before or not target.slot.is_sparse:
+                elif shrinks or not target.slot.is_sparse:
                     others.append((rule, target, nnz))
 
         def apply(job: Job, pattern: SparsityPattern, values: Tensor) -> None:
-            if job.slot in tables:
+            rule, target = owners[job.slot]
+            if keeps_rows(rule, target):
                 pattern, values = _with_every_row(job, pattern, values)
-            self.change(job.slot, pattern, values)
+            self.change(target, pattern, values)
 
         def prune_others() -> None:
             for each in others:
@@ -142,40 +144,19 @@ class Update:
 
         prune_sequentially(self.model, jobs, self.batches, apply, trainings, prune_others)
 
-    def _measured_counts(self, goals: Sequence[Goal]) -> dict[Slot, int]:
-        rules = [
-            ([job_for(rule, target, 0) for target in targets], sparsity)
-            for rule, targets, sparsity in goals
-            if rule.distribution == SENSITIVITY
-        ]
-        target_of = {target.slot: target for _, targets, _ in goals for target in targets}
-
-        def scores(job: Job) -> Entries:
-            return self._scores(job.method, target_of[job.slot], entries_of(job.slot))
-
-        return share_by_error(self.model, rules, self.batches, scores)
-
-    def _counts(
-        self,
-        rule: Rule,
-        targets: Sequence[Target],
-        present: list[int],
-        sparsity: float,
-        measured: dict[Slot, int],
-    ) -> list[int]:
+    def _counts(self, goal: Goal, measured: dict[Slot, int]) -> list[int]:
+        rule, targets, sparsity = goal
+        present = [count_of(target.slot) for target in targets]
         least = [_minimum_nnz(rule, target) for target in targets]
         if rule.distribution == SENSITIVITY:
-            shares = zip(targets, present, least, strict=True)
-            return [min(count, max(measured[each.slot], floor)) for each, count, floor in shares]
+            return distributions.within(least, [measured[each.slot] for each in targets], present)
         structure, shapes = rule.structure, [target.slot.layout.matrix_shape for target in targets]
         block = (structure.n, structure.m) if structure.kind == "block" else (1, 1)
         if structure.kind == "n:m" and sparsity == rule.sparsity:
             return [_count_at_n_of_m(rule, target) for target in targets]
         if rule.distribution == "global":
-            scores = (
-                self._scores(METHODS[rule.method], target, entries_of(target.slot))
-                for target in targets
-            )
+            method = METHODS[rule.method]
+            scores = (self._scores(method, each, entries_of(each.slot)) for each in targets)
             if structure.kind == "block":
                 pairs = zip(scores, targets, strict=True)
                 scores = (structures.by_position(s, t.slot.layout.positions)[0] for s, t in pairs)
@@ -190,10 +171,9 @@ class Update:
         else:
             if method.goes_by_values and not (entries.values[0] or entries.values.any()):
                 # All would tie, and only the first few outputs would keep any weight.
-                warnings.warn(
+                warn(
                     f"{target.name!r} holds only zeros, so the {nnz} weights that it keeps are "
-                    "chosen at random. Train it before it is pruned, or list it under `ignore`.",
-                    stacklevel=2,
+                    "chosen at random. Train it before it is pruned, or list it under `ignore`."
                 )
                 method = Random()
             scores = self._scores(method, target, entries)
@@ -204,7 +184,7 @@ class Update:
                 mask = structures.keep(scores, nnz, *structure, target.slot.layout.positions)
             kept = indices_of(mask)
         values = None if target.slot.is_sparse else entries.values.index_select(0, kept)
-        self.change(target.slot, entries.pattern_of(kept), values, kept)
+        self.change(target, entries.pattern_of(kept), values, kept)
 
     def _scores(self, method: Method, target: Target, entries: Entries) -> Entries:
         scores = method.scores(target.slot, entries, self._generator(target, _PRUNING), target.name)
@@ -228,12 +208,12 @@ class Update:
             if tensor.dim() == 1 and tensor.is_floating_point() and id(tensor) not in values:
                 write(tensor, agree(tensor, tensor.device, self.group))
 
-    def _copy_from_first_rank(self, slot: Slot) -> None:
-        device, is_first = slot.parameter.device, self._is_first_rank()
+    def _copy_from_first_rank(self, target: Target) -> None:
+        slot, is_first = target.slot, self._is_first_rank()
         own = [getattr(slot.module, key) for key in slot.sparse.keys] if is_first else [None] * 3
-        values, crow, col = (agree(tensor, device, self.group) for tensor in own)
+        values, crow, col = (agree(tensor, slot.parameter.device, self.group) for tensor in own)
         if not is_first:
-            self.change(slot, SparsityPattern(crow, col, slot.layout.matrix_shape), values)
+            self.change(target, SparsityPattern(crow, col, slot.layout.matrix_shape), values)
 
 
 def job_for(rule: Rule, target: Target, nnz: int) -> Job:
@@ -266,27 +246,20 @@ def _with_every_row(
     chosen = torch.searchsorted(old.positions(), positions_of(pattern))
     sizes = old.values.abs().float()
     scores = (sizes - 2 * sizes.max()).index_copy_(0, chosen, values.abs().float())
-    mask = structures.keep_in_every_row(
-        replace(old, values=scores), job.nnz, job.structure, job.n, job.m
-    )
-    kept = indices_of(mask)
+    ranked = replace(old, values=scores)
+    kept = indices_of(structures.keep_in_every_row(ranked, job.nnz, job.structure, job.n, job.m))
     return old.pattern_of(kept), old.values.index_copy(0, chosen, values)[kept]
 
 
 def _count_at_n_of_m(rule: Rule, target: Target) -> int:
-    entries = entries_of(target.slot)
+    entries, _ = structures.by_position(entries_of(target.slot), target.slot.layout.positions)
     present = len(entries.values)
-    count = structures.count_within_n_of_m(
-        structures.by_position(entries, target.slot.layout.positions)[0],
-        rule.structure.n,
-        rule.structure.m,
-    )
+    count = structures.count_within_n_of_m(entries, rule.structure.n, rule.structure.m)
     if present >= nnz_for(entries.shape[0] * entries.shape[1], rule.sparsity):
         return count
     if count < present:
-        warnings.warn(
+        warn(
             f"{target.name!r} is already sparser than {rule.structure} and is left as it is, "
-            "though it does not have that structure.",
-            stacklevel=2,
+            "though it does not have that structure."
         )
     return present

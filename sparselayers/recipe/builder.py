@@ -57,15 +57,10 @@ def build(recipe: RecipeLike) -> nn.Sequential:
 
 
 def _layer_classes() -> dict[str, type[nn.Module]]:
-    candidates = {name: getattr(sparse_nn, name) for name in sparse_nn.__all__} | vars(nn)
-    return {
-        name: candidate
-        for name, candidate in candidates.items()
-        if isinstance(candidate, type)
-        and issubclass(candidate, nn.Module)
-        and candidate.forward is not nn.Module.forward
-        and name not in _WRAPPERS
-    }
+    names = {name: getattr(sparse_nn, name) for name in sparse_nn.__all__} | vars(nn)
+    classes = {k: c for k, c in names.items() if isinstance(c, type) and issubclass(c, nn.Module)}
+    usable = {name: cls for name, cls in classes.items() if cls.forward is not nn.Module.forward}
+    return {name: cls for name, cls in usable.items() if name not in _WRAPPERS}
 
 
 def _arguments(layer: LayerSpec, classes: dict[str, type[nn.Module]]) -> dict[str, Any]:
@@ -93,11 +88,9 @@ def _constructor_parameters(layer_class: type[nn.Module]) -> dict[str, inspect.P
     # RNN, LSTM and GRU declare only *args and **kwargs, which they hand to their base class.
     recurrent = issubclass(layer_class, nn.RNNBase)
     signature = inspect.signature((nn.RNNBase if recurrent else layer_class).__init__)
-    parameters = {
-        name: item
-        for name, item in list(signature.parameters.items())[1:]
-        if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY) and name[0] != "_"
-    }
+    _, *items = signature.parameters.values()
+    named = (each for each in items if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    parameters = {each.name: each for each in named if not each.name.startswith("_")}
     if recurrent:
         mode = parameters.pop("mode")
         if layer_class is nn.RNN:

@@ -3,6 +3,7 @@
 A new key needs a plain default, which also serves for pickles made before it existed.
 """
 
+import math
 import numbers
 import re
 from collections.abc import Mapping
@@ -30,6 +31,7 @@ _DEFAULTS_OF_VERSION_1: dict[str, Any] = {
     "keep_rows": False,
 }
 _DEFAULT_UPDATE_COUNT = 20
+_EXPONENTS = {"cubic": 3, "linear": 1}  # cubic: Zhu and Gupta 2017
 _EARLIEST_STEP = {"start": 0, "end": 1, "every": 1}
 
 
@@ -59,10 +61,8 @@ def shares_in(section: object) -> dict[str, str]:
 
 def in_steps(section: Any, run: int) -> Any:
     """A `Schedule` or `Regrow` with its shares turned into steps of a run of `run` steps."""
-    steps = {
-        key: max(_EARLIEST_STEP[key], round(values.as_share(text) * run))
-        for key, text in shares_in(section).items()
-    }
+    shares = {key: values.as_share(text) for key, text in shares_in(section).items()}
+    steps = {key: max(_EARLIEST_STEP[key], round(share * run)) for key, share in shares.items()}
     return replace(section, **steps) if steps else section
 
 
@@ -77,7 +77,7 @@ class Schedule:
     `end` is required. `every` defaults to a twentieth of the span, and at least 1.
     """
 
-    type: Annotated[str, one_of("cubic", "linear")] = "cubic"
+    type: Annotated[str, one_of(*_EXPONENTS)] = "cubic"
     start: Annotated[Any, partial(_as_step, minimum=0)] = 0
     end: Annotated[Any, partial(_as_step, minimum=0)] = OMITTED
     every: Annotated[Any, _as_every] = AUTO
@@ -260,6 +260,23 @@ class Rule:
         if self.distribution == SENSITIVITY:
             return f"`distribution: {SENSITIVITY}`"
         return "reconstruct" if self.reconstruct else None
+
+    def sparsity_at(self, step: int) -> float | None:
+        """The sparsity to prune to, if this is a pruning step. Step 0 is before training."""
+        plan = self.schedule
+        if step == (plan.end if plan else 0):
+            return self.sparsity
+        if plan is None or step not in range(plan.start, plan.end, plan.every):
+            return None
+        remaining = 1 - (step - plan.start) / (plan.end - plan.start)
+        return self.sparsity + (plan.initial - self.sparsity) * remaining ** _EXPONENTS[plan.type]
+
+    def regrowth_at(self, step: int) -> float:
+        """The share of weights to move: `fraction` at first, then less along a cosine."""
+        plan = self.regrow
+        if plan is None or step % plan.every or not 0 < step <= plan.end:
+            return 0.0
+        return plan.fraction * (1 + math.cos(math.pi * (step - plan.every) / plan.end)) / 2
 
     def location_of(self, pattern: str) -> str:
         """Where an entry of `targets` or `ignore` was written."""

@@ -190,3 +190,9 @@ def test_doctor_fails_on_a_wrong_gradient(command, monkeypatch):
     status, out, _ = command("doctor")
     assert status == 1
     assert verdicts(out)["dense"].startswith("FAILED")
+
+
+def test_a_bug_keeps_its_traceback(command, monkeypatch):
+    monkeypatch.setattr("sparselayers.cli.doctor._check_backends", lambda: True)
+    with pytest.raises(TypeError, match="positional argument"):
+        command("doctor")

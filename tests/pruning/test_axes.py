@@ -11,7 +11,6 @@ from pruning.models import largest
 from sparselayers.core.ranking import keep_largest, share_out
 from sparselayers.pruning.allocation import distributions
 from sparselayers.pruning.allocation.structures import select
-from sparselayers.pruning.training import schedules
 from sparselayers.recipe import Rule
 
 
@@ -89,12 +88,12 @@ def test_erk_meets_the_total_and_neither_empties_nor_grows_a_layer(layers, spars
 
 def test_a_schedule_ends_at_its_end_even_between_updates():
     rule = Rule(sparsity=0.5, schedule={"start": 3, "end": 14, "every": 5})
-    steps = [step for step in range(30) if schedules.sparsity_at(step, rule) is not None]
+    steps = [step for step in range(30) if rule.sparsity_at(step) is not None]
     assert steps == [3, 8, 13, 14]
 
 
 def test_regrowth_starts_at_its_fraction_and_fades():
     rule = Rule(sparsity=0.5, regrow={"fraction": 0.4, "every": 10, "end": 40})
-    shares = {step: schedules.regrowth_at(step, rule) for step in range(60)}
+    shares = {step: rule.regrowth_at(step) for step in range(60)}
     moved = {step: share for step, share in shares.items() if share}
     assert moved == pytest.approx({10: 0.4, 20: 0.34142, 30: 0.2, 40: 0.05858}, abs=1e-5)

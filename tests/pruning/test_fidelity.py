@@ -12,9 +12,9 @@ from torch import nn
 
 import sparselayers as sl
 from sparselayers.pruning import report, timing
-from sparselayers.pruning.calibration.batches import tensors_in
+from sparselayers.pruning.batches import tensors_in
 from sparselayers.pruning.fidelity import scores as fidelity
-from sparselayers.pruning.fidelity.held_out import hold_out
+from sparselayers.pruning.one_shot import hold_out
 
 BERT = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 

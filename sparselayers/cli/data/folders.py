@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from sparselayers.cli.console import CommandError, say
+from sparselayers.core.errors import warn
 
-_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
+_SYSTEM_FILE = re.compile(r"(?is)\..*|~\$.*|.*~|__macosx|thumbs\.db|desktop\.ini")  # or an editor's
 # The test set comes last: it may be published without its labels.
 _SPLITS = {
     "train": "train(ing)?",
@@ -24,18 +24,13 @@ _SPLIT_WORDS = {
 }
 
 
-def _is_system_file(name: str) -> bool:
-    """Whether an operating system or an editor left this file or folder."""
-    return name.startswith((".", "~$")) or name.endswith("~") or name.casefold() in _SYSTEM_FILES
-
-
 def by_name(paths: Iterable[Path]) -> list[Path]:
     """Sort paths alike on every system. On Windows they would compare without case."""
     return sorted(paths, key=lambda path: path.parts)
 
 
 def entries_of(folder: Path) -> list[Path]:
-    return by_name(entry for entry in folder.iterdir() if not _is_system_file(entry.name))
+    return by_name(entry for entry in folder.iterdir() if not _SYSTEM_FILE.fullmatch(entry.name))
 
 
 def subfolders_of(path: Path) -> list[Path]:
@@ -54,10 +49,9 @@ def find_files(path: Path, suffixes: Collection[str]) -> list[Path]:
     if not found:
         raise CommandError(f"expected {', '.join(sorted(suffixes))} files in {path}, got none.")
     if others := by_name(set(files) - set(found)):
-        warnings.warn(
+        warn(
             f"{path}: left out {len(others)} of {len(files)} files, whose types are not read, "
-            f"such as {others[0].name}.",
-            stacklevel=2,
+            f"such as {others[0].name}."
         )
     return found
 

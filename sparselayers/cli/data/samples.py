@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 
-from sparselayers.checkpoint.files import as_path
 from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.data import tables
 from sparselayers.cli.data.folders import find_files, split_by_name
-from sparselayers.cli.options import count
+from sparselayers.cli.options import add_count, add_path
 from sparselayers.core.progress import track
 
 DATA_HELP = "text, a table of texts, or a folder of these or of images"
@@ -36,27 +35,14 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="of a table; give it twice for pairs (default: found by name)",
     )
-    parser.add_argument(
-        "--window-length",
-        type=count,
-        default=256,
-        metavar="TOKENS",
-        help="tokens in a window or a text, up to the model's limit (default: 256)",
-    )
+    add_count(parser, "--window-length", 256, "tokens in a window or text, up to the model's limit")
 
 
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--calibration", type=as_path, metavar="PATH", help=DATA_HELP)
+    add_path(parser, "--calibration", DATA_HELP)
     add_text_arguments(parser)
-    parser.add_argument(
-        "--windows",
-        type=count,
-        default=32,
-        help="windows to calibrate on, or texts with as many tokens (default: 32)",
-    )
-    parser.add_argument(
-        "--images", type=count, default=128, help="images to calibrate on (default: 128)"
-    )
+    add_count(parser, "--windows", 32, "windows to calibrate on, or texts with as many tokens")
+    add_count(parser, "--images", 128, "images to calibrate on")
 
 
 @dataclass(frozen=True)
@@ -78,10 +64,8 @@ class Samples:
         kept, held_out = self.items[: min(wanted, end)], self.items[end:]
         say(f"Took {len(kept):,} {self.unit} to calibrate on, and held out {len(held_out):,}")
         # The settings of sentence-transformers, such as a prompt's length, are no model inputs.
-        return [
-            {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
-            for batch in self.as_batches(kept)
-        ], held_out
+        batches = self.as_batches(kept)
+        return [{k: v for k, v in each.items() if torch.is_tensor(v)} for each in batches], held_out
 
 
 def read(
@@ -99,8 +83,7 @@ def read(
         )
     to_train, to_score = split_by_name(find_files(path, tables.TEXT_SUFFIXES), path)
     files = to_score if scoring and to_score else to_train
-    tokenizer = tokenizer_of(processor)
-    length = window_length(model, tokenizer, arguments.window_length)
+    tokenizer, length = tokenizer_of(model, processor, arguments.window_length)
     columns = tables.text_columns(arguments.text_column, "--text-column")
     takes_rows = not (model.can_generate() or model.config.is_encoder_decoder)
     is_classifier = name.endswith("ForSequenceClassification")
@@ -115,31 +98,25 @@ def read(
             whole += tables.read_joined(file, columns, tokenizer, limit) + "\n\n"
     items = windows_of(whole[:limit].rstrip(), tokenizer, length)
     keys = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
-    return Samples(
-        items,
-        "windows",
-        lambda chosen: [dict.fromkeys(keys, torch.tensor([window])) for window in chosen],
-        _WINDOWS,
-    )
+
+    def as_batches(windows: Sequence[Any]) -> list[Batch]:
+        return [dict.fromkeys(keys, torch.tensor([window])) for window in windows]
+
+    return Samples(items, "windows", as_batches, _WINDOWS)
 
 
-def tokenizer_of(processor: Any) -> Any:
-    """A copy of the tokenizer: truncation would stay set on the original, and be saved."""
+def tokenizer_of(model: Any, processor: Any, wanted: int) -> tuple[Any, int]:
+    """A copy of the tokenizer, and the `wanted` length or else the most that the model takes."""
     tokenizer = getattr(processor, "tokenizer", processor)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise CommandError("reading text needs the model's tokenizer.json, which is missing.")
-    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer = copy.deepcopy(tokenizer)  # truncation would stay set on the original, and be saved
     tokenizer.truncation_side = "right"
-    return tokenizer
-
-
-def window_length(model: Any, tokenizer: Any, wanted: int) -> int:
-    """`wanted`, or the most tokens that the model takes."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or wanted
-    length: int = min(wanted, tokenizer.model_max_length, positions if positions > 0 else wanted)
+    length = min(wanted, tokenizer.model_max_length, positions if positions > 0 else wanted)
     if length <= tokenizer.num_special_tokens_to_add():
         raise CommandError(f"a window of {length} tokens leaves no room for text. Lengthen it.")
-    return length
+    return tokenizer, length
 
 
 def windows_of(text: str, tokenizer: Any, length: int) -> list[list[int]]:

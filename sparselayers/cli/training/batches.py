@@ -15,7 +15,7 @@ from sparselayers.cli.console import CommandError
 from sparselayers.cli.training.settings import count_of
 from sparselayers.cli.training.tasks import Task
 from sparselayers.core.progress import track
-from sparselayers.pruning.calibration.batches import prepare_call
+from sparselayers.pruning.batches import prepare_call
 
 _BATCH_SIZE = 16
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000

@@ -11,7 +11,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,8 @@ def identity_of(
     settings = dataclasses.asdict(training.task.settings)
     del settings["eval_every"], settings["save_every"], settings["max_length"]  # it shapes the data
     (settings["distill"] or {}).pop("cache_gb", None)
-    model, teacher = (
-        os.path.realpath(source) if os.path.exists(source) else source
-        for source in (command.model, command.teacher or command.model)
-    )
+    sources = command.model, command.teacher or command.model
+    model, teacher = (os.path.realpath(each) if os.path.exists(each) else each for each in sources)
     return {
         "model": model,
         "teacher": teacher,
@@ -120,10 +118,6 @@ class Checkpoints(TrainerCallback):
 
     @contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-
         def ask_to_stop(number: int, frame: object) -> None:
             # The workers of torchrun may get one Ctrl-C twice: from the terminal and from it.
             if self._is_asked_to_stop and not distributed.is_torchelastic_launched():
@@ -131,12 +125,10 @@ class Checkpoints(TrainerCallback):
             self._is_asked_to_stop = True
             say("Saving after this step. Press Ctrl-C again to stop without saving.")
 
-        before = [signal.signal(number, ask_to_stop) for number in _SIGNALS]
-        try:
+        with ExitStack() as stack:
+            for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+                stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))
             yield
-        finally:
-            for number, handler in zip(_SIGNALS, before, strict=True):
-                signal.signal(number, handler)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.should_save and not state.global_step:

@@ -6,7 +6,6 @@ import argparse
 import dataclasses
 import gc
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from sparselayers.cli.training import resuming, trainer
 from sparselayers.cli.training.batches import Batches, hold_out
 from sparselayers.cli.training.settings import Distill, Settings, setting_error
 from sparselayers.cli.training.tasks import Task, task_of
+from sparselayers.core.errors import listed, warn
 from sparselayers.distillation import Distillation
 from sparselayers.hf import PruningCallback
 from sparselayers.inference.comparison import compare
@@ -61,9 +61,8 @@ def _train_and_save(
     training, scoring = _read_data(command, task_of(model, processor, settings))
     trainer.freeze(model, recipe, settings)
     trainer.set_length(arguments, settings, len(training))
-    teacher = settings.distill and Pretrained(
-        command.teacher or command.model, "cpu", settings.distill.dtype
-    )
+    distill = settings.distill
+    teacher = distill and Pretrained(command.teacher or command.model, "cpu", distill.dtype)
     identity = resuming.identity_of(command, recipe, training, arguments.world_size)
     identity["model's contents"] = resuming.checksum(model, processor)
     if teacher and command.teacher is not None:
@@ -79,8 +78,8 @@ def _train_and_save(
     ]
     with checkpoints.writing():
         run = trainer.Trainer(model, arguments, training, callbacks)
-        if teacher and settings.distill:
-            _distil(run, teacher.model, recipe, settings.distill)
+        if teacher and distill:
+            _distil(run, teacher.model, recipe, distill)
         steps = f"{arguments.max_steps:,} steps on {arguments.device}"
         say(f"Resuming from {checkpoint}" if checkpoint else f"Training for {steps}")
         with checkpoints.stopping_on_signals():
@@ -113,8 +112,7 @@ def _read_data(command: argparse.Namespace, task: Task) -> tuple[Batches, dict[s
         sets[to_score[0].relative_to(command.data).parts[0]] = to_score
     scored = {path.resolve() for paths in sets.values() for path in paths}
     to_train = [path for path in to_train if path.resolve() not in scored] or to_train
-    more = f" and {len(to_train) - 5:,} more" if len(to_train) > 5 else ""
-    say(f"Reading {', '.join(map(str, to_train[:5]))}{more}")
+    say(f"Reading {listed(to_train, 5)}")
     examples = task.read(to_train)
     scoring = {name: task.read(paths) for name, paths in sets.items()}
     if not scoring or task.settings.held_out is not None:
@@ -129,16 +127,11 @@ def _distil(run: trainer.Trainer, teacher: Any, recipe: Recipe, settings: Distil
     arguments = run.args
     batches_seen = arguments.max_steps * arguments.gradient_accumulation_steps
     batches_repeat = batches_seen * arguments.world_size > len(run.batches)
+    given = dataclasses.asdict(settings) | {"blocks": settings.blocks or None}
+    given["cache_gb"] = settings.cache_gb if batches_repeat else 0
+    del given["dtype"]
     try:
-        Distillation(
-            run.model,
-            teacher,
-            temperature=settings.temperature,
-            block_weight=settings.block_weight,
-            label_weight=settings.label_weight,
-            blocks=settings.blocks or None,
-            cache_gb=settings.cache_gb if batches_repeat else 0,
-        ).attach(run)
+        Distillation(run.model, teacher, **given).attach(run)
     except ValueError as error:
         raise setting_error(recipe, str(error), "distill") from None
 
@@ -178,9 +171,8 @@ def _compare(
     text = json.dumps(results, indent=2) + "\n"
     (command.out / pretrained.RESULTS_NAME).write_text(text, encoding="utf-8")
     if sizes[1] > sizes[0] or result.seconds[1] > result.seconds[0]:
-        warnings.warn(
+        warn(
             "the pruned model is larger or slower than the one it came from. Sparse layers pay "
-            "from about 70% sparsity on, and only where they are most of the model.",
-            stacklevel=2,
+            "from about 70% sparsity on, and only where they are most of the model."
         )
     print(f"\nSaved. {pretrained.how_to_load(command.out)}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from sparselayers.cli.console import CommandError
 from sparselayers.cli.data import folders, images, samples, tables
 from sparselayers.cli.data.labels import Labels
 from sparselayers.cli.training.settings import Settings
+from sparselayers.core.errors import warn
 from sparselayers.core.progress import track
 
 _LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target")
@@ -41,6 +41,7 @@ class Task(ABC):
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         self.settings = settings
+        self._texts = tables.text_columns(settings.text_column, "`train: {text_column: NAME}`")
 
     def find(self, path: Path) -> list[Path]:
         """What `read` takes, for a file or a folder."""
@@ -73,14 +74,13 @@ class LanguageModelling(Task):
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
-        self._tokenizer = samples.tokenizer_of(processor)
         length = settings.max_length or _WINDOW_LENGTH
-        self._length = samples.window_length(model, self._tokenizer, length)
+        self._tokenizer, self._length = samples.tokenizer_of(model, processor, length)
 
     def read(self, paths: Sequence[Path]) -> pa.Table:
-        parts, columns = [], _text_columns(self.settings)
+        parts = []
         for file in paths:
-            for piece in _pieces(tables.read_joined(file, columns, self._tokenizer)):
+            for piece in _pieces(tables.read_joined(file, self._texts, self._tokenizer)):
                 windows = samples.windows_of(piece, self._tokenizer, self._length)
                 if rows := [each for each in windows if len(each) > 1]:  # else nothing is predicted
                     parts.append(_table_of_tokens({"input_ids": rows}))
@@ -134,9 +134,8 @@ class TextClassification(_Classification):
 
     def __init__(self, model: Any, processor: Any, settings: Settings) -> None:
         super().__init__(model, processor, settings)
-        self._tokenizer = samples.tokenizer_of(processor)
         length = settings.max_length or _NO_LIMIT
-        self._length = samples.window_length(model, self._tokenizer, length)
+        self._tokenizer, self._length = samples.tokenizer_of(model, processor, length)
         # A decoder finds the last token of a text by its config's padding.
         padding = getattr(model.config, "pad_token_id", None)
         if padding is None:
@@ -155,8 +154,7 @@ class TextClassification(_Classification):
                     f"expected a table of texts and labels, in a file that ends in "
                     f"{', '.join(tables.READERS)}; got {file}. Save or rename it so."
                 )
-            columns = [_text_columns(self.settings), label_column]
-            for where, (*cells, label) in tables.read_table(file, columns):
+            for where, (*cells, label) in tables.read_table(file, [self._texts, label_column]):
                 if not any(cells):
                     raise CommandError(f"{where}: the text is missing. Remove the row.")
                 labels.append(self._labels.index_of(label, where))
@@ -168,10 +166,9 @@ class TextClassification(_Classification):
             cut += sum(bool(encoding.overflowing) for encoding in encoded.encodings)
             parts.append(_table_of_tokens(encoded, labels=labels[part]))
         if cut:
-            warnings.warn(
+            warn(
                 f"{paths[0]}: {cut:,} of {len(texts):,} texts are cut to {self._length} tokens, "
-                "which is the model's limit or `train: max_length`.",
-                stacklevel=2,
+                "which is the model's limit or `train: max_length`."
             )
         return pa.concat_tables(parts).combine_chunks()
 
@@ -249,10 +246,6 @@ def task_of(model: Any, processor: Any, settings: Settings) -> Task:
 def _table_of_tokens(encoded: Mapping[str, list[list[int]]], **more: list[int]) -> pa.Table:
     columns = {key: pa.array(rows, pa.large_list(pa.int32())) for key, rows in encoded.items()}
     return pa.table({**columns, "length": [*map(len, encoded["input_ids"])], **more})
-
-
-def _text_columns(settings: Settings) -> tables.Columns:
-    return tables.text_columns(settings.text_column, "`train: {text_column: NAME}`")
 
 
 def _pieces(whole: str) -> Iterator[str]:

@@ -57,6 +57,8 @@ def make_arguments(recipe: Recipe, settings: Settings, folder: Path, *, use_cpu:
         else:
             continue
         raise setting_error(recipe, problem, "trainer", key)
+    # A Mac's GPU does not count: it has no sparse kernels of ours, and its CPU has.
+    has_accelerator = torch.accelerator.is_available() and not torch.backends.mps.is_available()
     options: dict[str, Any] = {
         "output_dir": str(folder),
         "per_device_train_batch_size": 1,  # an item of `Batches` is a whole batch
@@ -64,7 +66,7 @@ def make_arguments(recipe: Recipe, settings: Settings, folder: Path, *, use_cpu:
         "learning_rate": settings.lr,
         "weight_decay": settings.weight_decay,
         "seed": settings.seed,
-        "use_cpu": use_cpu or not _has_accelerator(),  # else torchrun is not noticed
+        "use_cpu": use_cpu or not has_accelerator,  # else torchrun is not noticed
         "dataloader_pin_memory": False,
         "remove_unused_columns": False,
         "logging_nan_inf_filter": False,
@@ -75,11 +77,6 @@ def make_arguments(recipe: Recipe, settings: Settings, folder: Path, *, use_cpu:
         return _Arguments(**options | dict(settings.trainer))
     except (ImportError, TypeError, ValueError) as error:
         raise setting_error(recipe, str(error), "trainer") from None
-
-
-def _has_accelerator() -> bool:
-    """A Mac's GPU does not count: it has no sparse kernels of ours, and its CPU has."""
-    return torch.accelerator.is_available() and not torch.backends.mps.is_available()
 
 
 def _is_like(value: object, default: object) -> bool:
@@ -152,7 +149,6 @@ class Reporter(TrainerCallback):
 
     def __init__(self, name: str, scoring: Batches) -> None:
         self._name, self._scoring = name, scoring
-        self._first_step, self._began, self._last_line = 0, 0.0, 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not (report := summary(kwargs["model"])).layers:
@@ -162,13 +158,10 @@ class Reporter(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Processes must agree on when to log, and their clocks do not.
-        is_overdue = (
-            args.world_size == 1 and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
-        )
-        control.should_log |= (
-            is_overdue or self._scores_at(state) or state.global_step >= state.max_steps
-        )
-        control.should_log |= control.should_save  # a loss of NaN must not be saved
+        silence = time.monotonic() - self._last_line if args.world_size == 1 else 0
+        is_due = silence > _SECONDS_BETWEEN_LINES or state.global_step >= state.max_steps
+        # A loss of NaN must not be saved.
+        control.should_log |= is_due or self._scores_at(state) or control.should_save
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (loss := kwargs["logs"].get("loss")) is None:

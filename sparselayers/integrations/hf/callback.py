@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import uuid
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations import training
 from sparselayers.nn.conversion import events
 from sparselayers.nn.slot import sparse_slots
-from sparselayers.pruning.calibration import as_batches
+from sparselayers.pruning.batches import as_batches
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.pruning.training.pruner import Pruner
 from sparselayers.recipe import RecipeLike, as_recipe
@@ -68,12 +67,8 @@ class PruningCallback(TrainerCallback):
         model, saved = unwrapped(kwargs["model"]), state.stateful_callbacks.get(_STATE_KEY)
         if saved is not None:
             _check_resumed(model, saved["nnz"])
-        elif state.global_step > 0:
-            warnings.warn(
-                "this checkpoint was saved without pruning, so the recipe's steps count from its "
-                f"step {state.global_step}.",
-                stacklevel=2,
-            )
+        else:
+            training.warn_if_late(state.global_step, "this checkpoint was saved")
         steps = (saved["step"] if saved else 0) + state.max_steps - state.global_step
         recipe = self._recipe.for_run(max(steps, 1))
         training.check_ends_in_time(recipe, steps)

@@ -122,8 +122,7 @@ def check_holds_one_model(file: Path) -> None:
             continue
         # Earlier releases saved a model beside its dense original's pickle.
         is_original = other[0].suffix == ".bin" and other[0].stat().st_mtime < file.stat().st_mtime
-        config = file.parent / CONFIG_NAME
-        if not (is_original and config.exists() and REFUSAL.encode() in config.read_bytes()):
+        if not (is_original and has_marked_config(file.parent)):
             raise CheckpointError(
                 f"{file.parent}: expected the weights of one model, got those of two saves: "
                 f"{file.name} and {other[0].name}. Delete the earlier one."
@@ -167,6 +166,11 @@ def shard_names(index: Path) -> list[str]:
 def is_marked(entries: Mapping[str, Any]) -> bool:
     """Whether the entries of a config say that its model is sparse."""
     return str(entries.get(REFUSAL_KEY)).startswith(REFUSAL)
+
+
+def has_marked_config(folder: Path) -> bool:
+    config = folder / CONFIG_NAME
+    return config.is_file() and REFUSAL.encode() in config.read_bytes()
 
 
 def weight_counts(model: Any) -> list[tuple[str, int]]:

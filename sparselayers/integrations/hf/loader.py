@@ -93,9 +93,7 @@ class SparseLoader(HfQuantizer):
                 self._hide(model, weights.stock_keys(self._checkpoint), unused)
         self._converted = weights.converted_weights(self._checkpoint)
         # transformers empties these, even where the constructor has computed them.
-        constants = {
-            k: each for k, each in model.named_non_persistent_buffers() if not each.is_meta
-        }
+        constants = dict(model.named_non_persistent_buffers())
         # No hook runs once the model is initialised and before accelerate takes it over.
         vars(model)["eval"] = functools.partial(self._fill, model, dtypes, constants)
 
@@ -146,7 +144,8 @@ class SparseLoader(HfQuantizer):
         checkpoint = replace(self._checkpoint, state=saved | fresh)
         # Tensors on the meta device take the file's dtype.
         emptied = {key: each.to("meta") for key, each in model.named_buffers() if key in own}
-        for key, buffer in {**emptied, **constants}.items():
+        computed = {key: each for key, each in constants.items() if not each.is_meta}
+        for key, buffer in {**emptied, **computed}.items():
             _assign(model, key, buffer)
         with torch.device("cpu"):
             weights.tie_as_saved(model, checkpoint)
@@ -160,9 +159,7 @@ class SparseLoader(HfQuantizer):
                 tensor.data = tensor.data.to(dtype)
         move(model, self._device_map)
         if "disk" in self._device_map.values():
-            self._offloaded = {
-                key: saved.get(key, each) for key, each in model.state_dict().items()
-            }
+            self._offloaded = {key: saved.get(key, t) for key, t in model.state_dict().items()}
         return model.eval()
 
 

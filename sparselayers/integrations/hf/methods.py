@@ -32,6 +32,7 @@ from sparselayers.nn.conversion import events
 from sparselayers.nn.conversion.convert import as_stock
 from sparselayers.nn.slot import Slot, is_converted
 
+_OPTIONS = ("format", "max_shard_size", "variant")  # those that `write_folder` has too
 _is_saving_model = ContextVar("_is_saving_model", default=False)
 _converted_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -51,9 +52,8 @@ def _save_pretrained(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     before = _is_saving_model.set(True)
     try:
         if has_converted(self) and not getattr(self, "_hf_peft_config_loaded", False):
-            return _save(
-                self, inspect.signature(stock).bind(self, *args, **kwargs).arguments | kwargs
-            )
+            call = inspect.signature(stock).bind(self, *args, **kwargs)
+            return _save(self, call.arguments | kwargs)
         if vars(self.config).get(LOADER_KEY) == {"quant_method": LOADER_NAME}:
             delattr(self.config, LOADER_KEY)  # it was read from a sparse model's folder
         return stock(self, *args, **kwargs)
@@ -69,9 +69,7 @@ def _save(model: Any, given: Mapping[str, Any]) -> None:
         )
     if given.get("is_main_process", True):
         folder = as_path(given["save_directory"])
-        options = {
-            key: given[key] for key in ("format", "max_shard_size", "variant") if key in given
-        }
+        options = {key: given[key] for key in _OPTIONS if key in given}
         names = write_folder(model, folder, given.get("state_dict"), **options)
         if given.get("push_to_hub"):
             _upload(model, folder, names, given)

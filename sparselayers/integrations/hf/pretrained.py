@@ -165,13 +165,12 @@ def local_folder(name: str | os.PathLike[str]) -> Path:
 
 def _read_config(file: Path) -> dict[str, Any]:
     try:
-        entries = json.loads(file.read_bytes())
+        if isinstance(entries := json.loads(file.read_bytes()), dict):
+            return entries
+        cause = f"expected a JSON object, got {reprlib.repr(entries)}"
     except (OSError, ValueError, RecursionError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise CheckpointError(f"{file}: cannot read it: {cause}.") from None
-    if not isinstance(entries, dict):
-        raise CheckpointError(f"{file}: expected a JSON object, got {reprlib.repr(entries)}.")
-    return entries
+        cause = f"cannot read it: {getattr(error, 'strerror', None) or error}"
+    raise CheckpointError(f"{file}: {cause}.")
 
 
 def exported_class(architectures: object) -> type[PreTrainedModel] | None:

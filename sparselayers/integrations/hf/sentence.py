@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 from sentence_transformers.base.modules.module import Module
@@ -14,7 +15,5 @@ from sparselayers.integrations.wrapping import Stock, wrap
 @wrap(Module, "load_torch_weights")
 def _load_torch_weights(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     module = inspect.signature(stock).bind(*args, **kwargs).arguments.get("model")
-    if module is None:
-        return stock(*args, **kwargs)
-    with convert_before_loading(module):
+    with nullcontext() if module is None else convert_before_loading(module):
         return stock(*args, **kwargs)

@@ -32,9 +32,8 @@ def read_weights(files: Sequence[str | os.PathLike[str]]) -> dict[str, Tensor]:
             continue
         seen: dict[object, Tensor] = {}  # tied keys are unpickled as views of one storage
         for key, each in load_state_dict(file).items():
-            tensors[key] = seen.setdefault(
-                (each.data_ptr() or key, each.shape, each.stride()), each
-            )
+            view = (each.data_ptr() or key, each.shape, each.stride())
+            tensors[key] = seen.setdefault(view, each)
     return tensors
 
 
@@ -72,11 +71,8 @@ def adapted_checkpoint(
         )
 
     # What has another size is left to transformers, which raises or starts it afresh, as asked.
-    layers = {
-        label: saved
-        for label, saved in checkpoint.weights.items()
-        if saved.stock_key in slots and slots[saved.stock_key].layout.shape == saved.shape
-    }
+    shapes = {key: slot.layout.shape for key, slot in slots.items()}
+    layers = {k: w for k, w in checkpoint.weights.items() if shapes.get(w.stock_key) == w.shape}
     parts = {key for layer in layers.values() for key in layer.keys}
     state = {
         key: tensor

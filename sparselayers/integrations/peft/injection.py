@@ -21,6 +21,7 @@ from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import transformers_weight_conversion as conversion
 from torch import nn
 
+from sparselayers.core.errors import warn
 from sparselayers.integrations.hf.methods import has_converted
 from sparselayers.integrations.peft import layers, saving  # noqa: F401  (it wraps methods too)
 from sparselayers.integrations.peft.config import SAVED_TYPE, MaskedLoraConfig, unsupported_option
@@ -29,6 +30,7 @@ from sparselayers.nn.conversion.change import has_stock_class
 from sparselayers.nn.conversion.convert import as_stock, check_is_module
 from sparselayers.nn.formats.weight import sparse_weights
 from sparselayers.nn.slot import Slot, converted_slots, is_converted
+from sparselayers.pruning.batches import setting
 
 
 def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: Any) -> Any:
@@ -38,15 +40,14 @@ def get_peft_model(model: nn.Module, config: Any, adapter_name: str, **options: 
             f"expected a peft.LoraConfig, got {type(config).__name__}. peft.get_peft_model takes "
             "the other methods, for dense layers."
         )
-    is_wrapped = isinstance(model, peft.PeftModel)
     inner = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     config = copy.deepcopy(config)
     targets = _converted_targets(inner, _resolved(LoraModel, inner, config))
     if any(sparse_weights(_base_of(module)) for module in targets.values()):
         config = MaskedLoraConfig.like(config)
-    if not is_wrapped:
+    if not isinstance(model, peft.PeftModel):
         return peft.get_peft_model(model, config, adapter_name, **options)
-    model.add_adapter(adapter_name, config, **options)  # type: ignore[operator]
+    model.add_adapter(adapter_name, config, **options)
     return model
 
 
@@ -67,12 +68,9 @@ def _inject(
         return stock(self, model, adapter_name, *args, **kwargs)
     stocks = {type(slot.module): slot.kind.stock for _, slot in converted_slots(model)}
     ours = {cls: lora for cls, each in stocks.items() if (lora := layers.LORA_LAYERS.get(each))}
-    own: Any = config._custom_modules
-    try:  # ours are taken out again, since a config that held them could not be pickled
-        config._custom_modules = (own or {}) | ours
+    # Ours are taken out again, since a config that held them could not be pickled.
+    with setting(config, "_custom_modules", {**(config._custom_modules or {}), **ours}):
         result = stock(self, model, adapter_name, *args, **kwargs)
-    finally:
-        config._custom_modules = own
     for layer in model.modules():
         if isinstance(layer, LoraLayer) and "_checks_masks" not in vars(layer):
             layer.register_load_state_dict_pre_hook(layers.check_saved_mask)  # type: ignore[attr-defined]
@@ -97,12 +95,9 @@ def _converted_targets(model: nn.Module, config: Any) -> dict[str, nn.Module]:
         return {}
     wrapped = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
     inside = {part for each in wrapped for part in each.modules() if part is not each}
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if path and module not in inside and is_converted(_base_of(module))
-        if tuners_utils.check_target_module_exists(config, path)
-    }
+    named = {path: each for path, each in model.named_modules() if path and each not in inside}
+    paths = (path for path, each in named.items() if is_converted(_base_of(each)))
+    return {p: named[p] for p in paths if tuners_utils.check_target_module_exists(config, p)}
 
 
 def _check_targets(model: nn.Module, config: Any) -> None:
@@ -189,10 +184,9 @@ def _convert_config(stock: Stock, peft_config: Any, model: Any, conversions: Any
     added = set(getattr(peft_config, "target_parameters", None) or ()) - given
     if left := _converted_parameters(model, added):
         peft_config.target_parameters -= left
-        warnings.warn(
+        warn(
             f"sparse and int8 experts take no adapter, so their {' and '.join(sorted(left))} "
-            "are left as they are.",
-            stacklevel=3,
+            "are left as they are."
         )
 
 
@@ -211,11 +205,9 @@ def _merge(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     is_tied = getattr(config, "tie_word_embeddings", False)
     if is_adapted or not is_tied or not any(map(is_converted, tables)):
         return stock(self, *args, **kwargs)
-    try:  # peft would untie a table and a head whose dense weights have different addresses
-        self.model.config.tie_word_embeddings = False
+    # peft would untie a table and a head whose dense weights have different addresses.
+    with setting(config, "tie_word_embeddings", False):
         return stock(self, *args, **kwargs)
-    finally:
-        self.model.config.tie_word_embeddings = True
 
 
 @wrap(LoraModel, "add_weighted_adapter")

@@ -38,8 +38,7 @@ class _MaskedVariant(LoraVariant):
     @staticmethod
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
         update = module.masked_output(active_adapter, module.lora_dropout[active_adapter](x))
-        output: Tensor = result + update * module.scaling[active_adapter]
-        return output
+        return result + update * module.scaling[active_adapter]
 
 
 class ConvertedLora(lora.LoraLayer):
@@ -57,8 +56,7 @@ class ConvertedLora(lora.LoraLayer):
         self.lora_pattern = BufferDict(persistent=True)
         self._before_merge: dict[str, _Weights] = {}
         self._mask_if_asked(adapter_name, options["config"])
-        module: Any = self
-        module.register_state_dict_pre_hook(_note_pattern)
+        self.register_state_dict_pre_hook(_note_pattern)  # type: ignore[attr-defined]
 
     def update_layer(self, adapter_name: str, *args: Any, **options: Any) -> None:
         with as_stock(self.base_layer):
@@ -71,8 +69,7 @@ class ConvertedLora(lora.LoraLayer):
         drops = any(each.training and isinstance(each, nn.Dropout) for each in dropouts)
         is_one_product = names and not drops and all(name in self.lora_pattern for name in names)
         if not is_one_product or self.disable_adapters or self.merged or args or kwargs:
-            output: Tensor = super().forward(x, *args, **kwargs)  # type: ignore[misc]
-            return output
+            return super().forward(x, *args, **kwargs)  # type: ignore[misc]
         weights = self._weights()
         for name in names:
             weights = self._plus(weights, name)
@@ -97,7 +94,6 @@ class ConvertedLora(lora.LoraLayer):
                 raise ValueError(f"merging the adapter {name!r} gives weights that are not finite.")
             self._before_merge[name] = before
             self._store(merged, [*self.merged_adapters, name])
-        return None
 
     def unmerge(self) -> None:
         if not self.merged or self.merged_adapters[-1] not in self.lora_pattern:
@@ -107,7 +103,6 @@ class ConvertedLora(lora.LoraLayer):
                 weights = self._unmerged(name)
             self._store(weights, self.merged_adapters[:-1])
             del self._before_merge[name]
-        return None
 
     def _unmerged(self, name: str) -> _Weights:
         """Subtracting leaves rounding errors, so it serves only for weights changed since."""
@@ -268,10 +263,8 @@ def _call_with(layer: nn.Module, weights: Mapping[str, Any], input: Tensor) -> T
     """`layer(input)` with other tensors in place of its parameters."""
     given = {key: each for key, each in weights.items() if key in layer._parameters}
     if torch.compiler.is_dynamo_compiling():
-        output: Tensor = torch.func.functional_call(layer, given, input)
-        return output
+        return torch.func.functional_call(layer, given, input)
     # functional_call swaps the tensors in the layer itself, under any other thread that uses it.
     view = object.__new__(type(layer))
     vars(view).update(vars(layer), _parameters={**layer._parameters, **given})
-    output = type(layer).forward(view, input)
-    return output
+    return type(layer).forward(view, input)

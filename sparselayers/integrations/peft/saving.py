@@ -87,14 +87,11 @@ def _check_masks(model: Any, saved: Mapping[str, Any], loading: Iterable[str]) -
     """`loading` are the model's keys of the one adapter that is to be filled."""
 
     def place(key: str) -> str:  # the adapter may be of the same model with or without a head
-        return key.removeprefix(_SAVED_PREFIX).removeprefix(f"{model.base_model_prefix}.")
+        path = key.removeprefix(_SAVED_PREFIX).partition(".lora_")[0]
+        return path.removeprefix(f"{model.base_model_prefix}.")
 
-    adapted = {place(key).partition(".lora_")[0] for key in saved if ".lora_" in key}
-    masks = {
-        place(key).partition(".lora_")[0]: tensor
-        for key, tensor in saved.items()
-        if MASKED_ADAPTERS in key.split(".")
-    }
+    adapted = {place(key) for key in saved if ".lora_" in key}
+    masks = {place(key): each for key, each in saved.items() if MASKED_ADAPTERS in key.split(".")}
     keys = dict.fromkeys(loading)
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer) and place(path) in adapted:

@@ -1,16 +1,18 @@
 """Each weight's error against its sparsity, from trial prunings and the output's gradients.
 
 SPDY (Frantar and Alistarh 2022) searches for each layer's coefficient in the total error, with many
-runs of the whole model. Here a backward pass gives them all: the error of a change D is the mean of
-(G · D)² over the gradients G. It is summed row by row. The rows' errors hardly correlate, so each
-row is a sample of its own, and few batches suffice.
+runs of the whole model. Here one backward pass of a random direction gives them all, in one unit.
+For its gradient G and a small change D of a weight, the mean of (G · D)² is the error that D
+causes: the KL divergence of the predictions if the output has `logits`, and otherwise its squared
+error over its mean square. It is summed row by row. The rows' errors hardly correlate, so each row
+is a sample of its own, and few batches suffice.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,19 +20,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.errors import listed, warn
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.positions import positions_of, row_indices
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.entries import Entries, count_of
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.allocation.probing import check_batches, probe
+from sparselayers.pruning.batches import evaluating, random_subset, setting
 from sparselayers.pruning.calibration.analysis import check_finite
-from sparselayers.pruning.calibration.batches import random_subset
+from sparselayers.pruning.calibration.gains import random_signs
 from sparselayers.pruning.calibration.matrices import prune_matrix
+from sparselayers.pruning.calibration.replay import Snapshot
 from sparselayers.pruning.calibration.sequential import measure
 from sparselayers.pruning.calibration.statistics import InputStats, dense_matrix
+from sparselayers.pruning.fidelity.losses import class_divergence, relative_error
+from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 from sparselayers.pruning.methods import Job
+from sparselayers.pruning.methods.moments import widened
 
 Scorer = Callable[[Job], Entries]
 _TRIALS, MOST_BATCHES = 5, 64
@@ -38,6 +45,10 @@ _FIRST_TRIAL = 0.3  # the share of its present weights that a layer loses in it
 _TINY = 1e-300
 _SAMPLED_ROWS, _FEWEST_OF_A_PART = 32, 4
 _SAMPLED_WEIGHTS = 2**16  # so short rows, which cost little, are more
+# Gets a gradient like the slot's Parameter, and the factor that its squares are to be taken with.
+Receiver = Callable[[Tensor, float], None]
+_FEWEST_DIRECTIONS = 4
+_MASKED_LOGIT = 6e4  # stands for the infinite logit of a class that is ruled out, and fits float16
 
 
 @dataclass(frozen=True)
@@ -84,7 +95,7 @@ def measure_curves(
     for own in (numbers, sorted({*range(len(batches))} - {*numbers})):
         waiting = {slot: each.add for slot, each in trials.items() if not each.errors.any()}
         if waiting and own:
-            probe(model, waiting, {number: batches[number] for number in own})
+            _probe(model, waiting, {number: batches[number] for number in own})
     curves = {}
     for job in (job for job in jobs if trials[job.slot].errors.any()):
         errors = np.maximum.accumulate(trials[job.slot].errors.numpy(force=True))
@@ -100,12 +111,10 @@ def measure_curves(
             "so their sensitivity is unknown. Give batches that reach them, and a forward that "
             "does not detach them or run them under torch.no_grad()."
         )
-    if missed := [job.name for job in jobs if job.slot not in curves]:
-        others = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
-        warnings.warn(
-            f"the model's output for the calibration batches does not change with {missed[0]!r}"
-            f"{others}, so such layers {otherwise}. Give batches that reach them.",
-            stacklevel=2,
+    if missed := [repr(job.name) for job in jobs if job.slot not in curves]:
+        warn(
+            "the model's output for the calibration batches does not change with "
+            f"{listed(missed)}, so such layers {otherwise}. Give batches that reach them."
         )
     return curves
 
@@ -203,3 +212,70 @@ def _sample(job: Job, *, is_whole: bool) -> Tensor:
     wanted = math.ceil(max(rows / layout.parts, _FEWEST_OF_A_PART) / job.n)
     order = torch.randperm(runs.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
     return runs[:, order[:wanted].sort().values].reshape(-1)
+
+
+def _probe(
+    model: nn.Module, receivers: Mapping[Slot, Receiver], batches: Mapping[int, Any]
+) -> None:
+    """Give each slot's gradients for the batches to its receiver. The model stays as it is."""
+    repeats = math.ceil(_FEWEST_DIRECTIONS / len(batches))
+
+    def take(receive: Receiver, leaf: Tensor) -> None:
+        gradient, leaf.grad = leaf.grad, None  # so that only one is held at a time
+        if gradient is not None:
+            receive(widened(gradient.to_dense()), 1 / (rows * repeats * len(batches)))
+
+    # cuDNN has no backward pass for a recurrent layer in eval mode.
+    without_cudnn = setting(torch.backends.cudnn, "enabled", False)
+    with evaluating(model), Snapshot(model).swapped_in([model]), torch.enable_grad(), without_cudnn:
+        leaves = [slot.parameter.requires_grad_() for slot in receivers]
+        for receive, leaf in zip(receivers.values(), leaves, strict=True):
+            leaf.register_post_accumulate_grad_hook(functools.partial(take, receive))
+        for number, batch in track(batches.items(), "Measuring sensitivities"):
+            outputs, is_logits = _outputs(model, number, batch)
+            outputs = [output for output in outputs if output.requires_grad and len(output)]
+            rows, generator = sum(map(len, outputs)), torch.Generator().manual_seed(number)
+            draw = _along_logits if is_logits else _along_features
+            for left in reversed(range(repeats if outputs else 0)):
+                directions = [draw(widened(each.detach()), generator).to(each) for each in outputs]
+                torch.autograd.backward(outputs, directions, retain_graph=left > 0, inputs=leaves)
+
+
+def check_batches(model: nn.Module, batches: Mapping[int, Any]) -> None:
+    with evaluating(model):
+        for number, batch in batches.items():
+            _outputs(model, number, batch)
+
+
+def output_error(model: nn.Module, unpruned: Snapshot, number: int, batch: Any) -> float:
+    """The error that the gradients estimate, measured for one batch."""
+    with unpruned.swapped_in([model]):
+        wanted, is_logits = _outputs(model, number, batch)
+    loss = class_divergence if is_logits else relative_error
+    pairs = zip(_outputs(model, number, batch)[0], wanted, strict=True)
+    return sum(float(loss(a.float(), b.float(), 1)) for a, b in pairs if a.shape == b.shape)
+
+
+def _outputs(model: nn.Module, number: int, batch: Any) -> tuple[list[Tensor], bool]:
+    """The output as matrices with a row for each prediction, and whether they are logits."""
+    try:
+        outputs = outputs_of(model, number, batch).values()
+    except UnreadableOutput as error:
+        advice = "Pass the part of the model that computes its scores, as floating-point tensors."
+        raise ValueError(f"{error} {advice}") from None
+    logits = [rows.clamp_min(-_MASKED_LOGIT) for rows, kind in outputs if kind == "softmax"]
+    matrices = logits or [rows for rows, _ in outputs]
+    if not all(each.isfinite().all() for each in matrices):
+        raise ValueError(f"expected a finite output, but batch {number} gives NaN or infinity.")
+    return matrices, bool(logits)
+
+
+def _along_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Its covariance is half the softmax's Fisher information."""
+    probabilities = logits.softmax(1)
+    scaled = random_signs(probabilities, generator).mul_((probabilities / 2).sqrt_())
+    return scaled.addcmul_(probabilities, scaled.sum(1, keepdim=True), value=-1)
+
+
+def _along_features(output: Tensor, generator: torch.Generator) -> Tensor:
+    return random_signs(output, generator).div_(float(output.square().sum(1).mean().sqrt()) or 1.0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -31,10 +32,7 @@ _GUARANTEED_SHARE = 0.01
 def uniform(
     shapes: Shapes, present: Sequence[int], least: Sequence[int], sparsity: float, unit: int
 ) -> list[int]:
-    return [
-        min(count, max(floor, _budget([shape], sparsity, unit)))
-        for shape, count, floor in zip(shapes, present, least, strict=True)
-    ]
+    return within(least, [_budget([shape], sparsity, unit) for shape in shapes], present)
 
 
 def erk(
@@ -46,10 +44,7 @@ def erk(
     total = max(sum(floors), min(sum(caps), _budget(shapes, sparsity, unit) // unit))
 
     def shares(scale: float) -> list[float]:
-        return [
-            min(cap, max(floor, scale * sum(shape)))
-            for shape, floor, cap in zip(shapes, floors, caps, strict=True)
-        ]
+        return within(floors, [scale * sum(shape) for shape in shapes], caps)
 
     low, high = 0.0, float(max(caps))
     for _ in range(100):
@@ -119,7 +114,8 @@ def _floors(
     shapes: Shapes, present: Sequence[int], least: Sequence[int], sparsity: float, unit: int
 ) -> list[int]:
     shares = (int(_GUARANTEED_SHARE * _budget([shape], sparsity, unit) / unit) for shape in shapes)
-    return [
-        min(count, max(floor, unit, unit * share))
-        for count, floor, share in zip(present, least, shares, strict=True)
-    ]
+    return within(least, [unit * max(1, share) for share in shares], present)
+
+
+def within(lows: Sequence[int], wanted: Sequence[Any], highs: Sequence[int]) -> list[Any]:
+    return [min(high, max(low, each)) for low, each, high in zip(lows, wanted, highs, strict=True)]

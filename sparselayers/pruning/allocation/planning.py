@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,23 +12,22 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from sparselayers.core.errors import warn
 from sparselayers.core.progress import track
 from sparselayers.core.validation import nnz_for
-from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.entries import Entries, count_of, entries_of
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.allocation.budget import Options, cheapest
-from sparselayers.pruning.allocation.curves import Curve, measure_curves
-from sparselayers.pruning.allocation.probing import check_batches
+from sparselayers.pruning.allocation.curves import Curve, check_batches, measure_curves
 from sparselayers.pruning.allocation.sensitivity import LEAST_SHARE
 from sparselayers.pruning.allocation.speedups import falling, model_speedup, module_savings
-from sparselayers.pruning.calibration.batches import as_arguments, as_batches, tensors_in
+from sparselayers.pruning.batches import as_arguments, as_batches, tensors_in
 from sparselayers.pruning.methods import Job
 from sparselayers.pruning.selection.matching import prunable_kind
 from sparselayers.pruning.selection.targets import Target, select_by_rules, unwrapped
 from sparselayers.pruning.updates import job_for
 from sparselayers.recipe import Recipe, Rule
-from sparselayers.recipe.source import FieldError
+from sparselayers.recipe.source import under
 from sparselayers.recipe.values import as_fraction
 
 DEFAULT_METHOD = "admm"
@@ -138,7 +136,6 @@ def make_plan(
     method: str = DEFAULT_METHOD,
     ignore: Sequence[str] = (),
 ) -> Plan:
-    check_is_module(model)
     sparsity = check_goal(sparsity, speedup)
     model, batches = unwrapped(model), as_batches(calibration)
     highest = _HIGHEST_FOR_SPEED if sparsity is None else 1 - LEAST_SHARE * (1 - sparsity)
@@ -167,10 +164,8 @@ def check_goal(sparsity: Any, speedup: Any) -> float | None:
         if not 1 < float(speedup) < math.inf:
             raise ValueError(f"expected a speedup above 1, got {speedup}. 2 is twice as fast.")
         return None
-    try:
+    with under("sparsity"):
         share = as_fraction(sparsity)
-    except FieldError as error:
-        raise ValueError(f"sparsity: {error}") from None
     if share == 0:
         raise ValueError("expected a sparsity above 0, got 0. Write it like 0.7.")
     return share
@@ -179,12 +174,8 @@ def check_goal(sparsity: Any, speedup: Any) -> float | None:
 def _layers_of(model: nn.Module, targets: Sequence[Target]) -> list[Layer]:
     names = {module: name for name, module in model.named_modules()}
     # A rule for attention takes its projection too. Outer modules come last, and so they win.
-    outer = {
-        inner: module
-        for module in reversed(names)
-        if prunable_kind(module)
-        for inner in module.modules()
-    }
+    layers = filter(prunable_kind, reversed(names))
+    outer = {inner: module for module in layers for inner in module.modules()}
     layer_of: dict[nn.Module, Layer] = {}
     for target in targets:
         holders = [outer[slot.module] for slot in (target.slot, *target.tied)]
@@ -199,11 +190,8 @@ def _rules(sparsities: Mapping[Layer, float], method: str) -> tuple[Rule, ...]:
     def pattern(name: str) -> str:  # that matches this name alone; the model's own is empty
         return name if re.fullmatch(r"[\w.-]+", name) else f"re:^{re.escape(name)}$"
 
-    return tuple(
-        Rule(targets=tuple(map(pattern, layer.modules)), sparsity=sparsity, method=method)
-        for layer, sparsity in sparsities.items()
-        if sparsity
-    )
+    pruned = ((tuple(map(pattern, layer.modules)), s) for layer, s in sparsities.items() if s)
+    return tuple(Rule(targets=names, sparsity=each, method=method) for names, each in pruned)
 
 
 def _for_sparsity(
@@ -272,10 +260,9 @@ def _for_speedup(
 
     closest = min(trials, key=miss)
     if (closest.speedup or 1) < speedup * (1 - 2 * _LEEWAY):
-        warnings.warn(
+        warn(
             f"the plan measures a speedup of {closest.speedup:.2f}, short of {speedup:g}. "
-            f"{_IF_BUSY}",
-            stacklevel=4,
+            f"{_IF_BUSY}"
         )
     return closest
 

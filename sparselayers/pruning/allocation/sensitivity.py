@@ -19,12 +19,12 @@ from sparselayers.core.positions import positions_of
 from sparselayers.core.validation import nnz_for
 from sparselayers.nn.entries import count_of, entries_of
 from sparselayers.nn.slot import Slot
+from sparselayers.pruning.allocation import curves as measuring
 from sparselayers.pruning.allocation.budget import Options, cheapest
-from sparselayers.pruning.allocation.curves import MOST_BATCHES, Curve, Scorer, measure_curves
-from sparselayers.pruning.allocation.probing import output_error
-from sparselayers.pruning.calibration import prune_sequentially
-from sparselayers.pruning.calibration.batches import evaluating, random_subset
-from sparselayers.pruning.calibration.snapshot import Snapshot
+from sparselayers.pruning.allocation.curves import Curve, Scorer
+from sparselayers.pruning.batches import evaluating, random_subset
+from sparselayers.pruning.calibration.replay import Snapshot
+from sparselayers.pruning.calibration.sequential import prune_sequentially
 from sparselayers.pruning.methods import Job
 
 # A layer keeps at least this much of its uniform share, since the estimates are for small errors.
@@ -45,7 +45,8 @@ def share_by_error(
         if (total := _budget(jobs, sparsity)) < sum(counts[job.slot] for job in jobs):
             due.append(([_at_its_least(job, sparsity) for job in jobs], total, sparsity))
     everyone = [job for jobs, *_ in due for job in jobs if job.nnz < counts[job.slot]]
-    curves = measure_curves(model, everyone, batches, scores, "get the rule's own sparsity")
+    otherwise = "get the rule's own sparsity"
+    curves = measuring.measure_curves(model, everyone, batches, scores, otherwise)
     for jobs, total, sparsity in due:
         for job in jobs:
             if job.slot not in curves:
@@ -103,7 +104,7 @@ def _error_after(
 ) -> float:
     """The true output error at these counts: prune a snapshot on some batches, and run others."""
     jobs = [replace(job, nnz=nnz[job.slot]) for job in jobs if nnz[job.slot] < count_of(job.slot)]
-    numbers = random_subset(range(len(batches)), MOST_BATCHES)
+    numbers = random_subset(range(len(batches)), measuring.MOST_BATCHES)
     fitting = [batches[number] for number in numbers[::2]]
     validation = numbers[1::2][:_VALIDATION_BATCHES] or numbers
     calibrated = [job for job in jobs if job.method.is_calibrated]
@@ -118,7 +119,7 @@ def _error_after(
         unpruned = Snapshot(model)
         with Snapshot(model).swapped_in([model]):
             prune_sequentially(model, calibrated, fitting, _zero_the_rest, {}, prune_others)
-            return sum(output_error(model, unpruned, n, batches[n]) for n in validation)
+            return sum(measuring.output_error(model, unpruned, n, batches[n]) for n in validation)
 
 
 def _zero_the_rest(job: Job, pattern: SparsityPattern, values: Tensor) -> None:

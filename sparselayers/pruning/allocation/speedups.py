@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import tree_leaves, tree_map_only
-from sparselayers.pruning.calibration.batches import evaluating, prepare_call, without_fast_path
+from sparselayers.pruning.batches import evaluating, prepare_call, without_fast_path
 from sparselayers.pruning.one_shot import sparsify
 from sparselayers.pruning.timing import time_call, time_in_turns
 from sparselayers.recipe import Recipe, Rule
@@ -54,9 +54,7 @@ def module_savings(
         for module in modules:
             sort = (type(module), repr(module), *map(_signature, module.parameters()))
             hook = functools.partial(record, sort)
-            hooks.enter_context(
-                module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-            )
+            hooks.push(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
         prepare_call(model, batch)()
     saved = {module: np.zeros_like(sparsities) for module in modules}
     for own in track(calls.values(), "Timing layers"):
@@ -102,8 +100,7 @@ def _pruned(module: nn.Module, rules: Sequence[Rule]) -> nn.Module:
 def falling(seconds: Sequence[float]) -> np.ndarray:
     """Fewer weights never take longer, so a rise is noise, and is shared between its two ends."""
     low, high = np.minimum.accumulate(seconds), np.maximum.accumulate(seconds[::-1])[::-1]
-    mean: np.ndarray = (low + high) / 2
-    return mean
+    return (low + high) / 2
 
 
 def _signature(value: Any) -> object:

@@ -14,15 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparselayers.core.progress import track
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import (
-    as_arguments,
-    evaluating,
-    random_subset,
-    setting,
-    tensors_in,
-    token_masks,
-    try_batch,
-)
+from sparselayers.pruning import batches
 from sparselayers.pruning.calibration.blocks import BlockRouter, find_units
 from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.products import Product
@@ -68,8 +60,8 @@ class Block:
 class Analysis:
     """What one pass over the batches shows."""
 
-    def __init__(self, model: nn.Module, batches: Sequence[Any]) -> None:
-        self.model, self.batches, self.router = model, batches, BlockRouter()
+    def __init__(self, model: nn.Module, data: Sequence[Any]) -> None:
+        self.model, self.batches, self.router = model, data, BlockRouter()
         self.traces: list[Tracer] = []  # one for each batch
         self.uses: dict[Slot, Usage] = {}  # in the order in which they are first used
         self.blocks: list[Block] = []  # in the order in which they run
@@ -84,10 +76,11 @@ class Analysis:
         get thousands, and more images would only cost time and memory.
         """
         surplus = min((self._surplus(job, block) for job in jobs), default=1)
-        return random_subset(block.spans, max(math.ceil(len(block.spans) / surplus), fewest))
+        count = max(math.ceil(len(block.spans) / surplus), fewest)
+        return batches.random_subset(block.spans, count)
 
     def masks(self, number: int) -> list[Tensor]:
-        return token_masks(self.model, self.batches[number])
+        return batches.token_masks(self.model, self.batches[number])
 
     def _surplus(self, job: Job, block: Block) -> float:
         use = self.uses[job.slot]
@@ -100,27 +93,21 @@ class Analysis:
 
 @contextlib.contextmanager
 def analysed(
-    model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any], others: Iterable[Slot] = ()
+    model: nn.Module, jobs: Sequence[Job], data: Sequence[Any], others: Iterable[Slot] = ()
 ) -> Iterator[Analysis]:
     """Hold the model in eval mode with the router installed. `others` only get their blocks."""
     check_finite(jobs)
-    given = [tensors_in(as_arguments(model, batch)) for batch in batches]
+    given = [batches.tensors_in(batches.as_arguments(model, batch)) for batch in data]
     if all(each and not any(tensor.numel() for tensor in each) for each in given):
         raise ValueError("expected calibration data, but every batch is empty.")
-    slots, analysis = [*(job.slot for job in jobs), *others], Analysis(model, batches)
-    with evaluating(model):
+    slots, analysis = [*(job.slot for job in jobs), *others], Analysis(model, data)
+    with batches.evaluating(model):
         with capture_products():
-            units = find_units(model, slots, lambda: try_batch(model, 0, batches[0]))
+            units = find_units(model, slots, lambda: batches.try_batch(model, 0, data[0]))
         with analysis.router.installed(model, units):
             _trace(analysis, {job.slot: job.name for job in jobs})
             _find_blocks(analysis, jobs, slots, units)
             yield analysis
-
-
-def check_calibration(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Any]) -> None:
-    """Raise the errors that pruning would for bad weights and bad batches."""
-    with analysed(model, jobs, batches):
-        pass
 
 
 def check_finite(jobs: Sequence[Job]) -> None:
@@ -147,7 +134,7 @@ def _trace(analysis: Analysis, names: Mapping[Slot, str]) -> None:
         tracer.note_input(slot, input)
         if not tracer.is_in_step:
             analysis.loose.add(slot.module)
-        with setting(tracer, "is_paused", True):
+        with batches.setting(tracer, "is_paused", True):
             use.samples += input.size(0) if input.dim() >= len(slot.layout.shape) else 1
             for rows in product.rows(masks):
                 use.rows += rows.shape[1]
@@ -164,8 +151,8 @@ def _trace(analysis: Analysis, names: Mapping[Slot, str]) -> None:
             tracer, masks = Tracer(number == 0, norms.note_use), analysis.masks(number)
             analysis.traces.append(tracer)
             capturing = capture_products(list(names), before, after)
-            with setting(analysis.router, "step", tracer.step), tracer, capturing:
-                try_batch(analysis.model, number, batch)
+            with batches.setting(analysis.router, "step", tracer.step), tracer, capturing:
+                batches.try_batch(analysis.model, number, batch)
             if not_finite:
                 raise ValueError(
                     f"expected finite activations, but calibration batch {number} brings NaN or "

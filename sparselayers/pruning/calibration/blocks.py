@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import CALL_OVERRIDE, call_with_hooks
 from sparselayers.nn.slot import Slot, slots_of
-from sparselayers.pruning.calibration.batches import setting, tensors_in
+from sparselayers.pruning.batches import setting, tensors_in
 
 _CHAIN = nn.Sequential.forward
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from sparselayers.nn.slot import Slot
+from sparselayers.pruning.batches import is_out_of_memory
 from sparselayers.pruning.calibration.analysis import Block
-from sparselayers.pruning.calibration.batches import is_out_of_memory
 from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.products import Product
 from sparselayers.pruning.calibration.reconstruct import relative_errors

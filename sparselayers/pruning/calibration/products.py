@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import real_tokens
+from sparselayers.pruning.batches import real_tokens
 
 
 class Product(NamedTuple):

@@ -11,7 +11,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +20,11 @@ from torch.optim.adam import adam
 
 from sparselayers.core.process import finish
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
+from sparselayers.pruning.batches import real_tokens
 from sparselayers.pruning.calibration.analysis import Block
-from sparselayers.pruning.calibration.batches import real_tokens
-from sparselayers.pruning.calibration.replay import BlockRunner
-from sparselayers.pruning.calibration.snapshot import Snapshot
+from sparselayers.pruning.calibration.replay import BlockRunner, Snapshot
 from sparselayers.pruning.methods.moments import widened
+from sparselayers.recipe import Reconstruct
 
 _FEWEST_STEPS = 32  # of an epoch, if there are that many batches
 _VALIDATION_BATCHES = 8  # on which the result must beat the start
@@ -35,13 +35,8 @@ _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_deca
 _ADAM |= {"amsgrad": False, "maximize": False}
 
 
-class Training(NamedTuple):
-    epochs: int
-    rate: float
-
-
 def reconstruct(
-    block: Block, trainings: Mapping[Slot, Training], runner: BlockRunner, dense: BlockRunner
+    block: Block, trainings: Mapping[Slot, Reconstruct], runner: BlockRunner, dense: BlockRunner
 ) -> bool:
     """Train the block toward its dense outputs. False if there is nothing to train or to match."""
     analysis, places = runner.analysis, _trainable(block, trainings, runner.analysis.holders)
@@ -93,7 +88,7 @@ def reconstruct(
 
 
 def _trainable(
-    block: Block, trainings: Mapping[Slot, Training], holders: Counter[int]
+    block: Block, trainings: Mapping[Slot, Reconstruct], holders: Counter[int]
 ) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
     """The block's values, biases and norms, each with the modules and keys that hold it."""
     values = {slot.parameter: slot for _, slot in sparse_slots(block.unit)}

@@ -7,24 +7,61 @@ grows with a model's depth and not with its square, however the model is wired.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import call_with_hooks, tree_flatten, tree_unflatten
+from sparselayers.nn.conversion.change import temporarily
+from sparselayers.pruning.batches import prepare_call, setting, tensors_in
 from sparselayers.pruning.calibration.analysis import Analysis, Block, Span
-from sparselayers.pruning.calibration.batches import prepare_call, setting, tensors_in
 from sparselayers.pruning.calibration.capture import capture_products
-from sparselayers.pruning.calibration.snapshot import Snapshot
 from sparselayers.pruning.calibration.tracing import Tracer, fingerprint, watch_arguments
 
 Call = Callable[..., Any]  # of a unit and its arguments
 Capture = Callable[[], contextlib.AbstractContextManager[None]]  # called anew if a pass starts over
+
+
+class Snapshot:
+    """The modules' state, with frozen aliases of their parameters.
+
+    A deep copy would double the memory, and many models cannot be copied at all. This shares the
+    matrices' memory, which pruning releases but never writes to. No optimizer, hook or DDP wrapper
+    sees the aliases' gradients.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        frozen = functools.cache(_frozen)  # what is tied stays tied
+        self._states = {each: (type(each), _attributes_of(each, frozen)) for each in root.modules()}
+
+    def swapped_in(self, roots: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        return temporarily({each: self._states[each] for root in roots for each in root.modules()})
+
+
+def _attributes_of(module: nn.Module, frozen: Callable[..., Any]) -> dict[str, Any]:
+    attributes = dict(vars(module))
+    attributes.pop("_observers", None)  # RigL's must see the user's backward passes alone
+    for store in ("_parameters", "_buffers"):
+        attributes[store] = {key: frozen(each) for key, each in attributes[store].items()}
+    if weights := attributes.get("_sparse_weights"):
+        attributes["_sparse_weights"] = {name: copy.copy(each) for name, each in weights.items()}
+    return attributes
+
+
+def _frozen(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or nn.parameter.is_lazy(tensor):
+        return tensor
+    # What was made in inference mode is cloned, since it cannot be saved for a backward pass.
+    if not (tensor.is_floating_point() or tensor.is_inference()):
+        return tensor
+    data = tensor.detach().clone() if tensor.dim() < 2 or tensor.is_inference() else tensor.detach()
+    return nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
 
 
 class StopForward(BaseException):
@@ -111,9 +148,8 @@ def can_skip(analysis: Analysis) -> bool:
         found.append(fingerprint(output))
         return output
 
-    last = max(
-        (block.spans[0].finished for block in analysis.blocks if 0 in block.spans), default=0
-    )
+    spans = [block.spans[0] for block in analysis.blocks if 0 in block.spans]
+    last = max((span.finished for span in spans), default=0)
     try:
         for step in range(min(last + 1, len(trace.steps)) if last else 0):
             runner.run(0, Span(step + 1, step), capture, call)

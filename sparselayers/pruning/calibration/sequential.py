@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.errors import listed, warn
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import pattern_of_mask
 from sparselayers.core.process import finish
@@ -17,16 +17,15 @@ from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.conversion.kinds import kind_of
 from sparselayers.nn.slot import Slot, sparse_slots
+from sparselayers.pruning.batches import as_batches
 from sparselayers.pruning.calibration.analysis import Analysis, Usage, analysed
-from sparselayers.pruning.calibration.batches import as_batches
-from sparselayers.pruning.calibration.bias_correction import can_correct, corrections
 from sparselayers.pruning.calibration.gains import row_gains
-from sparselayers.pruning.calibration.matrices import prune_matrix
-from sparselayers.pruning.calibration.reconstruct import Training, reconstruct, write
-from sparselayers.pruning.calibration.replay import BlockRunner, can_skip
-from sparselayers.pruning.calibration.snapshot import Snapshot
+from sparselayers.pruning.calibration.matrices import can_correct, corrections, prune_matrix
+from sparselayers.pruning.calibration.reconstruct import reconstruct, write
+from sparselayers.pruning.calibration.replay import BlockRunner, Snapshot, can_skip
 from sparselayers.pruning.calibration.statistics import InputStats, collect_stats
 from sparselayers.pruning.methods import Job
+from sparselayers.recipe import Reconstruct
 
 Apply = Callable[[Job, SparsityPattern, Tensor], object]
 _NAMES_SHOWN = 8
@@ -38,7 +37,7 @@ def prune_sequentially(
     jobs: Sequence[Job],
     batches: Any,
     apply: Apply,
-    trainings: Mapping[Slot, Training] | None = None,
+    trainings: Mapping[Slot, Reconstruct] | None = None,
     prune_others: Callable[[], object] = lambda: None,
 ) -> None:
     """Call `apply(job, pattern, values)`, which makes the change, in the order of execution.
@@ -66,17 +65,14 @@ def prune_sequentially(
                 if own and dense and not reconstruct(block, own, runner, dense):
                     untrained.append(block.unit)
     if no_data:
-        warnings.warn(
-            f"no calibration data reaches {_listed(no_data)} in eval mode, so magnitude "
-            "decided there. Give batches that do, or list such layers under `ignore`.",
-            stacklevel=2,
+        warn(
+            f"no calibration data reaches {listed(no_data, _NAMES_SHOWN)} in eval mode, so "
+            "magnitude decided there. Give batches that do, or list such layers under `ignore`."
         )
-    if untrained:
-        names = {module: repr(name) for name, module in model.named_modules()}
-        warnings.warn(
-            f"{_listed([names[unit] for unit in untrained])} could not be reconstructed: "
-            "that takes a module that the batches call, with weights that no other one holds.",
-            stacklevel=2,
+    if names := [repr(name) for name, module in model.named_modules() if module in untrained]:
+        warn(
+            f"{listed(names, _NAMES_SHOWN)} could not be reconstructed: that takes a module that "
+            "the batches call, with weights that no other one holds."
         )
     if not fits_dense:
         prune_others()
@@ -125,7 +121,7 @@ def _prune_weight(job: Job, inputs: InputStats, analysis: Analysis, apply: Apply
         raise
     finish(*writes)
     missed = [part for part, moments in enumerate(inputs.moments) if moments is None]
-    which = f" (parts {_listed(missed)})" if any(inputs.moments) else ""
+    which = f" (parts {listed(missed, _NAMES_SHOWN)})" if any(inputs.moments) else ""
     return [f"{job.name!r}{which}"] if missed else []
 
 
@@ -135,16 +131,10 @@ def _warn_of_readers(analysis: Analysis, jobs: Sequence[Job]) -> None:
     called = {child for layer in layers for child in layer.children()}
     # To a tied layer, the calls of the other holders look like reads.
     jobs = [job for job in jobs if analysis.holders[id(job.slot.parameter)] <= 1]
-    read = [j.name for j in jobs if analysis.uses[j.slot].is_read and j.slot.module not in called]
-    if read:
-        warnings.warn(
-            f"{_listed([repr(name) for name in read])}: a parent reads the weight instead of "
+    jobs = [job for job in jobs if job.slot.module not in called]
+    if read := [repr(job.name) for job in jobs if analysis.uses[job.slot].is_read]:
+        warn(
+            f"{listed(read, _NAMES_SHOWN)}: a parent reads the weight instead of "
             "calling the layer. It is calibrated on the parent's products, but these may build the "
-            "dense matrix in every pass. List such layers under `ignore` if that is too slow.",
-            stacklevel=3,
+            "dense matrix in every pass. List such layers under `ignore` if that is too slow."
         )
-
-
-def _listed(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _NAMES_SHOWN} more" if len(items) > _NAMES_SHOWN else ""
-    return ", ".join(map(str, items[:_NAMES_SHOWN])) + more

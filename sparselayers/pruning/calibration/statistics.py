@@ -102,7 +102,7 @@ def collect_stats(
         if own.use.calls and product.is_transposed != own.use.is_transposed:
             return
         sides = [product, original] if original and _differ(original, product) else [product]
-        chunks = (_sampled_rows(side, masks, own.share, (number, call)) for side in sides)
+        chunks = (rows_by_part(side, masks, own.share, (number, call)) for side in sides)
         for (part, rows), *same in zip(*chunks, strict=True):
             if own.slot in needs_hessian:
                 own.add_inputs(part, rows, needs_hessian[own.slot])
@@ -142,8 +142,8 @@ def _counting(
     return capture_products(slots, before)
 
 
-def _sampled_rows(
-    product: Product, masks: list[Tensor], share: float, seed: tuple[int, int]
+def rows_by_part(
+    product: Product, masks: list[Tensor], share: float = 1, seed: tuple[int, int] = (0, 0)
 ) -> Iterator[tuple[int, Tensor]]:
     parts = range(product.slot.layout.parts) if product.part is None else [product.part]
     generator = np.random.default_rng(seed) if share < 1 else None

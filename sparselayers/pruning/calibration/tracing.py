@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparselayers.core.torch_compat import base_of, call_with_hooks, tree_leaves, version_of
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration.batches import setting, tensors_in
+from sparselayers.pruning.batches import setting, tensors_in
 from sparselayers.pruning.calibration.products import Product
 
 Source = tuple[int, int]  # a step, and a leaf of its output

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
-from sparselayers.pruning.calibration.batches import real_tokens, token_masks, try_batch
+from sparselayers.pruning.batches import real_tokens, token_masks, try_batch
 from sparselayers.pruning.selection.targets import unwrapped
 
 OutputKind = Literal["softmax", "sigmoid", "embedding", "values"]
@@ -17,6 +18,7 @@ OutputKind = Literal["softmax", "sigmoid", "embedding", "values"]
 # By transformers' `config.problem_type`.
 _KIND_OF_PROBLEM = {"regression": "values", "multi_label_classification": "sigmoid"}
 _EMBEDDINGS = ("sentence_embedding", "text_embeds", "image_embeds")
+_STATES = re.compile("hidden_state|token_embed|attention")
 # Question answering chooses among the positions, so that padding is a class and not a row.
 _POSITION_LOGITS = ("start_logits", "end_logits")
 
@@ -102,13 +104,9 @@ def _results(output: Any) -> dict[str, Tensor]:
         found = {"logits": found["logits"], **found}
     elif embeddings := {key: found[key] for key in _EMBEDDINGS if key in found}:
         return embeddings
-    main = next(iter(found), None)
-    heads = {
-        key: each
-        for key, each in found.items()
-        if key == main == "last_hidden_state"
-        or not any(word in key for word in ("hidden_state", "token_embed", "attention"))
-    }
+    heads = {key: each for key, each in found.items() if not _STATES.search(key)}
+    if next(iter(found), None) == "last_hidden_state":
+        heads = {"last_hidden_state": found["last_hidden_state"], **heads}
     if heads or found:
         return heads or found
     if (nested := first_tensor(list(parts.values()))) is None:

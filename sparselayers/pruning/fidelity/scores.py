@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparselayers.core.progress import track
-from sparselayers.pruning.calibration.batches import evaluating, first_float, samples_in
+from sparselayers.pruning.batches import evaluating, first_float, samples_in
 from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 
 _RECORDED_VALUES = 2**23  # for each output; a language model's logits would take gigabytes
@@ -119,19 +119,15 @@ def _fidelity(pairs: Sequence[tuple[_Record, _Record]], samples: int) -> Fidelit
     is_equal = torch.cat([(own.answers == wanted.answers).all(1) for own, wanted in pairs])
     widths = {wanted.shape[1] for _, wanted in pairs}
     width = widths.pop() if len(widths) == 1 else 1  # it may be a sequence's length
-    own, wanted = (
-        torch.cat([each.values.reshape(-1, width) for each in side]).double()
-        for side in zip(*pairs, strict=True)
-    )
+    sides = ([each.values.reshape(-1, width) for each in side] for side in zip(*pairs, strict=True))
+    own, wanted = (torch.cat(side).double() for side in sides)
     formulas = {
         "mean cosine": lambda: F.cosine_similarity(own, wanted).mean().item(),
         "rank correlation": lambda: _rank_correlation(own, wanted),
         "R2": lambda: _r_squared(own, wanted),
     }
-    scores = {
-        metric: min(formulas.get(metric, lambda: is_equal.double().mean().item())(), 1.0)
-        for metric in _METRICS[pairs[0][1].kind]
-    }
+    metrics, agreement = _METRICS[pairs[0][1].kind], is_equal.double().mean().item
+    scores = {metric: min(formulas.get(metric, agreement)(), 1.0) for metric in metrics}
     return Fidelity(scores, samples, len(is_equal))
 
 

@@ -7,7 +7,6 @@ is zero, and nothing moves at all if it overflowed.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -17,8 +16,7 @@ from sparselayers.core.indexing import count_below, exceeds, indices_of
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.positions import positions_of
 from sparselayers.core.ranking import comparable, keep_largest
-from sparselayers.pruning.methods.base import Growth, register
-from sparselayers.pruning.methods.regrowth import Rewiring, merge
+from sparselayers.pruning.methods.base import Chunks, Growth, Rewiring, merge, register
 
 
 @register
@@ -26,11 +24,7 @@ class RigL(Growth):
     name, needs_gradient = "rigl", True
 
     def grow(
-        self,
-        weight: SparseMatrix,
-        count: int,
-        generator: np.random.Generator,
-        gradient: Iterable[Tensor],
+        self, weight: SparseMatrix, count: int, generator: np.random.Generator, gradient: Chunks
     ) -> Rewiring:
         positions, magnitudes = positions_of(weight.pattern), comparable(weight.values).abs()
         kept = keep_largest(magnitudes, len(positions) - count)
@@ -45,7 +39,7 @@ class RigL(Growth):
         return merge(weight.pattern, kept, winners.take(new), places.take(new))
 
 
-def _largest_outside(taken: Tensor, count: int, chunks: Iterable[Tensor]) -> Tensor:
+def _largest_outside(taken: Tensor, count: int, chunks: Chunks) -> Tensor:
     """The rising positions of up to `count` largest magnitudes, other than those `taken`."""
     best, positions = torch.empty(0, device=taken.device), taken.new_empty(0)
     start, threshold, is_finite = 0, 0.0, True
@@ -73,7 +67,7 @@ def _largest_outside(taken: Tensor, count: int, chunks: Iterable[Tensor]) -> Ten
     return positions if is_finite else positions[:0]
 
 
-def _largest_outside_on_device(taken: Tensor, count: int, chunks: Iterable[Tensor]) -> Tensor:
+def _largest_outside_on_device(taken: Tensor, count: int, chunks: Chunks) -> Tensor:
     """The same with sizes that the host knows, so that no chunk is waited for."""
     best, positions = torch.empty(0, device=taken.device), taken.new_empty(0)
     start, is_finite = 0, taken.new_ones((), dtype=torch.bool)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
-from torch import Tensor
 
 from sparselayers.core.indexing import count_below
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.positions import positions_of
 from sparselayers.core.ranking import keep_largest
-from sparselayers.pruning.methods.base import Growth, register
-from sparselayers.pruning.methods.regrowth import Rewiring, merge
+from sparselayers.pruning.methods.base import Chunks, Growth, Rewiring, merge, register
 
 
 @register
@@ -21,11 +17,7 @@ class Set(Growth):
     name, is_random = "set", True
 
     def grow(
-        self,
-        weight: SparseMatrix,
-        count: int,
-        generator: np.random.Generator,
-        gradient: Iterable[Tensor],
+        self, weight: SparseMatrix, count: int, generator: np.random.Generator, gradient: Chunks
     ) -> Rewiring:
         positions = positions_of(weight.pattern)
         free = weight.shape[0] * weight.shape[1] - len(positions)

@@ -68,8 +68,7 @@ def factorise(hessian: Tensor) -> Tensor:
         reverse.diagonal().add_(damping)
         lower, failure = torch.linalg.cholesky_ex(reverse)
         if not failure:
-            factor: Tensor = lower.flip(0, 1)
-            return factor
+            return lower.flip(0, 1)
     raise RuntimeError("the Hessian of the calibration inputs cannot be factorised.")
 
 

@@ -24,10 +24,8 @@ def read_masks(model: nn.Module, masks: Any, optimizers: Sequence[Optimizer]) ->
         return {}
     if not isinstance(masks, Mapping):
         raise TypeError(f"expected masks in a dict by layer name, got {type(masks).__name__}.")
-    modules = [
-        each for each in model.named_modules(remove_duplicate=False) if prunable_kind(each[1])
-    ]
-    slots = {slot.label(path): slot for path, module in modules for slot in slots_of(module)}
+    modules = model.named_modules(remove_duplicate=False)
+    slots = {s.label(path): s for path, m in modules if prunable_kind(m) for s in slots_of(m)}
     ties, firsts = find_ties(model), dict[int, tuple[Target, Tensor]]()
     for name, mask in masks.items():
         if name not in slots:

@@ -119,20 +119,13 @@ def _task_heads(model: nn.Module) -> set[nn.Module]:
     for parent in filter(_is_pretrained, model.modules()):
         children = dict(parent.named_children())
         has_base = parent.base_model_prefix in children  # T5 and CLIP hold their parts directly
-        heads = [
-            child
-            for name, child in children.items()
-            if (name != parent.base_model_prefix if has_base else name in _HEAD_NAMES)
-            and not any(map(_is_pretrained, child.modules()))
-        ]
+        names = children.keys() - {parent.base_model_prefix} if has_base else _HEAD_NAMES
+        added = (child for name, child in children.items() if name in names)
+        heads = [child for child in added if not any(map(_is_pretrained, child.modules()))]
         body = (child for child in children.values() if child not in heads)
-        shared = {id(each) for child in body for each in child.parameters()}
-        found.update(
-            module
-            for head in heads
-            for module in head.modules()
-            if shared.isdisjoint(map(id, module.parameters(recurse=False)))
-        )
+        shared = {each for child in body for each in child.parameters()}
+        parts = (module for head in heads for module in head.modules())
+        found.update(each for each in parts if shared.isdisjoint(each.parameters(recurse=False)))
     return found
 
 

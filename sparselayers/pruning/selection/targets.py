@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
@@ -11,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sparselayers.core.errors import RecipeError
+from sparselayers.core.errors import RecipeError, warn
 from sparselayers.nn.conversion.adapters import adapters
 from sparselayers.nn.conversion.change import check_can_change
-from sparselayers.nn.conversion.convert import SKIP_NOTE
+from sparselayers.nn.conversion.convert import SKIP_NOTE, check_is_module
 from sparselayers.nn.conversion.kinds import Kind, kind_of
 from sparselayers.nn.conversion.obstacles import obstacle, weight_like_names, why_no_kind
 from sparselayers.nn.conversion.ties import find_ties, why_not_with_ties
@@ -26,6 +25,8 @@ from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.selection.matching import ADAPTER, Match, Matcher, prunable_kind
 from sparselayers.recipe import Rule
 from sparselayers.recipe.rules import ALL
+
+_DENSE = 0.85  # chance or a padding row leaves at least this share of a weight nonzero
 
 
 @dataclass(frozen=True)
@@ -73,17 +74,17 @@ class Selection:
 
     def record_skipped(self, masked: Collection[Target]) -> None:
         """Store on each skipped module why it was, for `summary` to show."""
-        for target in (*self.targets, *masked):
-            for slot in (target.slot, *target.tied):
-                vars(slot.module).pop(SKIP_NOTE, None)
-        converted = {slot.module for target in masked for slot in (target.slot, *target.tied)}
+        for slot in (slot for target in self.targets for slot in (target.slot, *target.tied)):
+            vars(slot.module).pop(SKIP_NOTE, None)
         for module, reason in self.skipped.items():
-            if module not in converted:
-                vars(module)[SKIP_NOTE] = reason
+            vars(module)[SKIP_NOTE] = reason
+        for slot in (slot for target in masked for slot in (target.slot, *target.tied)):
+            vars(slot.module).pop(SKIP_NOTE, None)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside (D)DP or torch.compile, whose prefixes are no part of a layer's name."""
+    check_is_module(model)
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
@@ -99,16 +100,14 @@ def select_by_rules(
     for error in filter(None, (match.type_error for match in matches)):
         if not rule_of:
             raise error
-        warnings.warn(str(error), stacklevel=3)
+        warn(str(error))
     for index in sorted(set(range(len(rules))) - set(rule_of.values())):
-        if matches[index].left and not matches[index].taken:
-            continue  # the report gives the reason
-        cause = (
-            "later rules take all its modules, and the last rule wins. Put general rules first"
-            if matches[index].taken
-            else "it ignores all its targets"
-        )
-        warnings.warn(f"{rules[index].location}: this rule does nothing: {cause}.", stacklevel=3)
+        start = f"{rules[index].location}: this rule does nothing"
+        if matches[index].taken:
+            cause = "later rules take all its modules, and the last rule wins"
+            warn(f"{start}: {cause}. Put general rules first.")
+        elif not matches[index].left:  # otherwise the report gives the reason
+            warn(f"{start}: it ignores all its targets.")
     selection = Selection([(rule, []) for rule in rules])
     for module, why in (item for match in matches for item in match.left.items()):
         if module not in rule_of and not sparse_weights(module):
@@ -141,17 +140,17 @@ def select_by_rules(
             path, number = places[slot.module]
             targets.append(Target(slot.label(path), slot.module, number, slot.name, tied))
             _check_table(rule, targets[-1])
-            _check_target(targets[-1], optimizers)
+            _check_has_data(targets[-1])
+            check_can_change(slot, optimizers)
     for slot in joined:
         selection.skipped.pop(slot.module, None)
     for index, (rule, targets) in enumerate(selection.groups):
         taken = (module for module in matches[index].taken if rule_of[module] == index)
         slots = {slot for module in taken for slot in slots_of(module)}
         if not targets and slots and slots <= joined:
-            warnings.warn(
+            warn(
                 f"{rule.location}: this rule does nothing: its weights are tied to others, whose "
-                "rule decides for them.",
-                stacklevel=3,
+                "rule decides for them."
             )
     groups = [(rule, sorted(own, key=lambda each: each.number)) for rule, own in selection.groups]
     selection.groups = [(rule, targets) for rule, targets in groups if targets]
@@ -186,10 +185,8 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
             skipped |= {module: ADAPTER} if prunable_kind(module) else {}
             continue
         if prunable_kind(module) is None:
-            if any(
-                _is_pruned(Slot(module, key.removesuffix("_orig")))
-                for key in weight_like_names(module)
-            ):
+            keys = (key.removesuffix("_orig") for key in weight_like_names(module))
+            if any(_is_pruned(Slot(module, key)) for key in keys):
                 skipped[module] = why_no_kind(module)
             continue
         for slot in _unsharded_slots(module):
@@ -200,7 +197,10 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
             if not (reason := why_not_with_ties(slot, ties)):
                 _check_has_data(target)
             if not _is_pruned(slot):
-                if not reason and _has_many_zeros(slot.parameter):
+                if (
+                    not reason
+                    and int(slot.parameter.count_nonzero()) < _DENSE * slot.parameter.numel()
+                ):
                     skipped[module] = "less than half of it is zero, so only `masks=` converts it"
                 continue
             if reason:
@@ -210,7 +210,7 @@ def select_mostly_zero(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sel
             elif slot.mask is None and slot.parameter.numel() and not slot.parameter.any():
                 skipped[module] = "it is all zeros, as a layer may be that has yet to be trained"
             else:
-                _check_target(target, optimizers)
+                check_can_change(slot, optimizers)
                 targets.append(target)
                 joined.update(tied)
     return Selection([(Rule(sparsity=0.0, method="magnitude"), targets)], skipped)
@@ -231,11 +231,6 @@ def _is_pruned(slot: Slot) -> bool:
     return slot.mask is not None or (has_data and is_mostly_zero(weight))
 
 
-def _has_many_zeros(weight: nn.Parameter) -> bool:
-    """Whether it has more zeros than chance or a padding row would leave."""
-    return int(weight.count_nonzero()) < 0.85 * weight.numel()
-
-
 def _check_table(rule: Rule, target: Target) -> None:
     if not target.holds_table:
         return
@@ -248,10 +243,9 @@ def _check_table(rule: Rule, target: Target) -> None:
     width = rule.structure.m if rule.structure.kind == "block" else 1
     highest = 1 - width / max(target.slot.layout.matrix_shape[1], 1)
     if rule.keep_rows and rule.sparsity > highest + 1e-9:
-        warnings.warn(
+        warn(
             f"{start} keeps a weight in each row, so its sparsity stops at {highest:.1%}. To let "
-            "rows be emptied, which can then never learn, write `keep_rows: false`.",
-            stacklevel=4,
+            "rows be emptied, which can then never learn, write `keep_rows: false`."
         )
     if rule.regrow is not None and GROWTHS[rule.regrow.method].needs_gradient:
         raise RecipeError(
@@ -266,8 +260,3 @@ def _check_has_data(target: Target) -> None:
             f"expected weights to prune, but those of {target.name!r} are on device meta. "
             "Load them first, or build the model from sparse layers."
         )
-
-
-def _check_target(target: Target, optimizers: Sequence[Optimizer]) -> None:
-    _check_has_data(target)
-    check_can_change(target.slot, optimizers)

@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from sparselayers.core.torch_compat import (
-    are_transforms_active,
-    call_after_backward,
-    current_backward_id,
-)
+from sparselayers.core import torch_compat
+from sparselayers.core.errors import warn
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.methods import Method
-from sparselayers.pruning.training.resuming import parameter_ids
+from sparselayers.pruning.training.resuming import parameters_of
 
 _CHUNK_ELEMENTS = 2**20
 _probes: weakref.WeakValueDictionary[int, GradientProbe] = weakref.WeakValueDictionary()
 _keys = itertools.count()
 # Which of a weight's holders made a product, since tied convolutions may differ, and its part.
 Source = tuple[int, int | None]
+_Gradients = tuple[Tensor | None, ...]
 
 
 class ScoreUpdater:
@@ -44,20 +40,19 @@ class ScoreUpdater:
     def before_step(self, optimizer: Optimizer) -> None:
         if not self._due:
             return
-        held = parameter_ids(optimizer)
+        held = set(parameters_of(optimizer))
         # A fused optimizer is left to undo GradScaler's factor itself.
         scale = getattr(optimizer, "grad_scale", None)
-        self._update([each for each in self._due if id(each[1].parameter) in held], scale)
-        self._due = [each for each in self._due if id(each[1].parameter) not in held]
+        self._update([each for each in self._due if each[1].parameter in held], scale)
+        self._due = [each for each in self._due if each[1].parameter not in held]
 
     def finish(self) -> None:
         """For an update by hand, or by a compiled step, which runs no hook."""
         self._update(self._due, None)
         if not self._saw_gradient:
-            warnings.warn(
+            warn(
                 f"{self._due[0][0].name if self._due else 'the method'} saw no gradient in this "
-                "step. Call pruner.step() once after each optimizer step, and before zero_grad().",
-                stacklevel=2,
+                "step. Call pruner.step() once after each optimizer step, and before zero_grad()."
             )
         self._due, self._saw_gradient = [], True
 
@@ -67,15 +62,6 @@ class ScoreUpdater:
             if slot.is_sparse and (gradient := slot.parameter.grad) is not None:
                 method.on_gradient(slot, gradient if scale is None else gradient / scale)
                 self._saw_gradient = True
-
-
-@dataclass
-class _Observer:
-    probe: GradientProbe
-    holder: int
-
-    def __call__(self, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
-        return self.probe.watch(input, output, (self.holder, part))
 
 
 class GradientProbe:
@@ -91,20 +77,18 @@ class GradientProbe:
         self._summed: Tensor | None = None
         # By backward pass, while it runs. Without an input, the gradient is the dense matrix's.
         self._pending: dict[int, list[tuple[Tensor | None, Tensor, Source]]] = {}
-        self._hooks: list[RemovableHandle] = []
+        self._undo, self._has_hooks = contextlib.ExitStack(), False
         self._was_accumulated = False  # into .grad, which torch.autograd.grad does not do
         key = next(_keys)
         # As a tensor, so that one compiled graph serves every probe.
         self._key, _probes[key] = torch.tensor(key, device="cpu"), self
         self._holders, self._is_open = slot.holders(), True
-        self._stops = [observe(each, _Observer(self, at)) for at, each in enumerate(self._holders)]
+        for at, holder in enumerate(self._holders):
+            self._undo.callback(observe(holder, functools.partial(GradientProbe._watch, self, at)))
 
     def close(self) -> None:
-        while self._stops:
-            self._stops.pop()()
         self._is_open = False
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._undo.close()
         self._records, self._summed, self._pending = [], None, {}
 
     @property
@@ -144,25 +128,21 @@ class GradientProbe:
                         chunk[first - start : last - start].addmm_(left, rows.to(dtype))
         return chunk
 
-    def watch(self, input: Tensor | None, output: Tensor, source: Source) -> Tensor:
+    def _watch(self, holder: int, input: Tensor | None, output: Tensor, part: int | None) -> Tensor:
         if not output.requires_grad or 0 in self._shape:
             return output
-        if are_transforms_active():  # their tensors cannot be kept
+        if torch_compat.are_transforms_active():  # their tensors cannot be kept
             return output
-        input = None if input is None else input.detach()
+        input, source = None if input is None else input.detach(), (holder, part)
         if torch.compiler.is_compiling():
-            watched: Tensor = _watch_compiled(self._key, input, output, *source)
-            return watched
+            return _watch_compiled(self._key, input, output, *source)
         output.register_hook(functools.partial(self._record, source, input))
         if input is not None and output.grad_fn is not None:
             output.grad_fn.register_hook(functools.partial(self._watch_second_order, source))
         return output
 
     def _watch_second_order(
-        self,
-        source: Source,
-        results: tuple[Tensor | None, ...],
-        gradients: tuple[Tensor | None, ...],
+        self, source: Source, results: _Gradients, gradients: _Gradients
     ) -> None:
         """A gradient penalty also reaches the weight through the input's gradient."""
 
@@ -179,15 +159,14 @@ class GradientProbe:
         values = self._slot.parameter
         if gradient is None or not (self._is_watching() and values.requires_grad):
             return
-        if not self._hooks:
-            self._hooks += [
-                values.register_hook(self._keep_pending),
-                values.register_post_accumulate_grad_hook(self._note_accumulated),
-            ]
-        task = current_backward_id()
+        if not self._has_hooks:
+            self._has_hooks = True
+            self._undo.push(values.register_hook(self._keep_pending))
+            self._undo.push(values.register_post_accumulate_grad_hook(self._note_accumulated))
+        task = torch_compat.current_backward_id()
         if task not in self._pending:
             self._pending[task] = []
-            call_after_backward(functools.partial(self._forget, task))
+            torch_compat.call_after_backward(lambda: self._pending.pop(task, None))
         if input is not None:
             # The copy lets the caller refill its input buffer for the next micro-batch.
             input = input.clone(memory_format=torch.contiguous_format)
@@ -205,7 +184,7 @@ class GradientProbe:
         if sum(kept.numel() for record in self._records for kept in record[:2]) > rows * cols:
             # Under long accumulation the gradient itself is the smaller thing to keep.
             self._summed, self._records = self._gradient_of_rows(0, rows), []
-        for input, gradient, source in self._pending.pop(current_backward_id(), []):
+        for input, gradient, source in self._pending.pop(torch_compat.current_backward_id(), []):
             if input is None:
                 self._summed, self._records = self._gradient_of_rows(0, rows).add_(gradient), []
             else:
@@ -214,9 +193,6 @@ class GradientProbe:
     def _is_watching(self) -> bool:
         """False after sl.densify too, which leaves the hooks on the Parameter."""
         return self._is_open and self._slot.is_sparse and self._slot.sparse is self._weight
-
-    def _forget(self, task: int) -> None:
-        self._pending.pop(task, None)
 
     def _note_accumulated(self, _: Tensor) -> None:
         self._was_accumulated = True
@@ -252,7 +228,7 @@ def _save_key_and_input(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
     ctx.source = inputs[3:]
 
 
-def _record_in_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _record_in_backward(ctx: Any, gradient: Tensor) -> _Gradients:
     gradients = None, None, _record_compiled(*ctx.saved_tensors, gradient, *ctx.source), None, None
     return gradients[: len(ctx.needs_input_grad)]
 

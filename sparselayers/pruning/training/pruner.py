@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,15 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparselayers.core.errors import CheckpointError, RecipeError
+from sparselayers.core.errors import CheckpointError, RecipeError, warn
 from sparselayers.core.torch_compat import uncompiled
 from sparselayers.nn.conversion.change import check_can_change
-from sparselayers.nn.conversion.convert import check_is_module
 from sparselayers.nn.conversion.events import replica_group
 from sparselayers.nn.conversion.optimizer_state import as_optimizers, gradient_watchers
 from sparselayers.nn.entries import count_of
-from sparselayers.pruning.allocation.probing import check_batches
-from sparselayers.pruning.calibration import check_calibration
+from sparselayers.pruning.allocation.curves import check_batches
+from sparselayers.pruning.calibration.analysis import analysed
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.one_shot import batches_for, check_trains, convert, seed_for
 from sparselayers.pruning.report import warn_if_larger
@@ -29,7 +27,6 @@ from sparselayers.pruning.selection.masks import read_masks
 from sparselayers.pruning.selection.targets import Selection, Target, select_by_rules, unwrapped
 from sparselayers.pruning.training.gradients import GradientProbe, ScoreUpdater
 from sparselayers.pruning.training.resuming import ResumeGuard
-from sparselayers.pruning.training.schedules import regrowth_at, sparsity_at
 from sparselayers.pruning.updates import Update, job_for, keeps_rows
 from sparselayers.recipe import RecipeLike, Rule, as_recipe
 from sparselayers.recipe.rules import AUTO, SENSITIVITY, shares_in
@@ -83,7 +80,6 @@ class Pruner:
         process_group: Any = None,
         masks: Mapping[str, Tensor] | None = None,
     ) -> None:
-        check_is_module(model)
         self._model, self._optimizers = unwrapped(model), as_optimizers(optimizer)
         checked_masks = read_masks(self._model, masks, self._optimizers)
         given: Any = {} if recipe is None and masks is not None else recipe
@@ -97,7 +93,7 @@ class Pruner:
         self._loaded_nnz: dict[str, int] | None = None
         self._check_calibration()
         groups = self._selection.groups
-        goals = [(rule, targets, sparsity_at(0, rule) or 0.0) for rule, targets in groups]
+        goals = [(rule, targets, rule.sparsity_at(0) or 0.0) for rule, targets in groups]
         convert(self._update(), self._selection, checked_masks, goals)
         self._set_method_states({})
         self._start_watching()
@@ -108,25 +104,24 @@ class Pruner:
         """Count a training step, and prune or regrow if it is time to."""
         self._check_model_was_loaded()
         self._guard.check_untouched()
-        step, groups = self._step + 1, self._selection.groups
-        goals = [
-            (rule, targets, sparsity)
-            for rule, targets in groups
-            if (sparsity := sparsity_at(step, rule)) is not None
-        ]
-        moves = [
-            (target, rule, fraction)
-            for rule, targets in groups
-            if rule.regrow and (fraction := regrowth_at(step, rule))
-            for target in targets
-            if target.slot.parameter.requires_grad  # what grew in a frozen layer would stay zero
-        ]
+        step, goals, moves = self._step + 1, [], []
+        for rule, targets in self._selection.groups:
+            if (sparsity := rule.sparsity_at(step)) is not None:
+                goals.append((rule, targets, sparsity))
+            if fraction := rule.regrowth_at(step):  # what grew in a frozen layer would stay zero
+                moves += [(t, rule, fraction) for t in targets if t.slot.parameter.requires_grad]
         for target in [t for _, targets, _ in goals for t in targets] + [t for t, *_ in moves]:
             self._check_can_update(target)
         self._scores.finish()
+        probes = [self._probes[target] for target, *_ in moves if target in self._probes]
+        if probes and not any(probe.saw_backward for probe in probes):
+            warn(
+                f"RigL saw no backward pass before step {step} and has no gradient to grow "
+                "by. Call pruner.step() once after each optimizer step. Under torch.func and vmap "
+                "it cannot see one: use `method: set` there."
+            )
         if goals or moves:
             update = self._update(step)
-            self._warn_if_no_gradient([target for target, *_ in moves], step)
             update.prune(goals)
             for target, rule, fraction in moves:
                 update.regrow(rule, target, fraction, self._probes.get(target))
@@ -149,10 +144,8 @@ class Pruner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was taken. Another run's raises `CheckpointError`."""
         _check_state(state, self._nnz())
-        if state["version"] == 1 and any(
-            (rule.method == AUTO and self._batches) or keeps_rows(rule, target)
-            for rule, target in self._selection.pairs
-        ):
+        pairs = self._selection.pairs if state["version"] == 1 else ()
+        if any((rule.method == AUTO and self._batches) or keeps_rows(rule, t) for rule, t in pairs):
             raise CheckpointError(f"this run would go on otherwise than it began. {_OLD_RUN}")
         self._step, self._seed, self._loaded_nnz = state["step"], state["seed"], dict(state["nnz"])
         self._loaded_states = copy.deepcopy(state.get("methods", {}))
@@ -179,27 +172,20 @@ class Pruner:
 
     def _update(self, step: int = 0) -> Update:
         # The model may be wrapped after the Pruner is made.
-        group, targets = self._process_group or replica_group(self._model), self._selection.targets
-        return Update(
-            self._model, self._optimizers, self._batches, self._seed, step, group, targets
-        )
+        group = self._process_group or replica_group(self._model)
+        return Update(self._model, self._optimizers, self._batches, self._seed, step, group)
 
     def _nnz(self) -> dict[str, int]:
         return {target.name: count_of(target.slot) for target in self._selection.targets}
 
     def _check_calibration(self) -> None:
         """Batches that do not fit should fail now, and not hours later at their first use."""
-        jobs = [
-            job_for(rule, target, 0)
-            for rule, target in self._selection.pairs
-            if self._batches and rule.uses_calibration and rule.schedule is not None
-            if not target.slot.kind.is_table
-        ]
-        if jobs:
-            check_calibration(self._model, jobs, self._batches)
-        if any(
-            rule.schedule and rule.distribution == SENSITIVITY for rule in self._selection.rules
-        ):
+        later = [(rule, target) for rule, target in self._selection.pairs if rule.schedule]
+        jobs = [job_for(rule, t, 0) for rule, t in later if self._batches and rule.uses_calibration]
+        if jobs := [job for job in jobs if not job.slot.kind.is_table]:
+            with analysed(self._model, jobs, self._batches):
+                pass
+        if any(rule.distribution == SENSITIVITY for rule, _ in later):
             check_batches(self._model, dict(enumerate(self._batches)))
 
     def _start_watching(self) -> None:
@@ -220,7 +206,7 @@ class Pruner:
                 if method.needs_training:
                     learning += [(method, slot) for slot in slots if slot.parameter.requires_grad]
             growth = rule.regrow and GROWTHS[rule.regrow.method]
-            if growth and growth.needs_gradient and regrowth_at(self._step + 1, rule):
+            if growth and growth.needs_gradient and rule.regrowth_at(self._step + 1):
                 for target in (each for each in targets if each.slot.is_sparse):
                     self._probes[target] = GradientProbe(target.slot)
                     self._until_next_step.callback(self._probes[target].close)
@@ -238,26 +224,14 @@ class Pruner:
         """Warn of no targets, or of unused data. A Pruner returns no report that would show it."""
         if self._selection.skipped and not self._selection.targets:
             reason = next(iter(self._selection.skipped.values()))
-            warnings.warn(
+            warn(
                 f"the Pruner has nothing to prune: every module that the recipe asks for is "
-                f"skipped, the first because {reason}. sl.summary(model) lists them.",
-                stacklevel=3,
+                f"skipped, the first because {reason}. sl.summary(model) lists them."
             )
         elif has_data and not self._batches:
-            warnings.warn(
+            warn(
                 "the Pruner has no use for `calibration`, since its rules name methods that need "
-                "no data. Remove it, or leave `method` out of a recipe of version 2.",
-                stacklevel=3,
-            )
-
-    def _warn_if_no_gradient(self, targets: Sequence[Target], step: int) -> None:
-        probes = [self._probes[target] for target in targets if target in self._probes]
-        if probes and not any(probe.saw_backward for probe in probes):
-            warnings.warn(
-                f"RigL saw no backward pass before step {step} and has no gradient to grow "
-                "by. Call pruner.step() once after each optimizer step. Under torch.func and vmap "
-                "it cannot see one: use `method: set` there.",
-                stacklevel=3,
+                "no data. Remove it, or leave `method` out of a recipe of version 2."
             )
 
     def _check_can_update(self, target: Target) -> None:

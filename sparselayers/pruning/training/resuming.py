@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from sparselayers.core.errors import CheckpointError
@@ -55,16 +56,16 @@ class ResumeGuard:
 
     def follows(self, optimizer: Optimizer) -> bool:
         """Whether it holds this Pruner's parameters, as accelerate's and ZeRO's wrappers do."""
-        own = {id(target.slot.parameter) for target in self._targets}
-        own.update(*map(parameter_ids, self._optimizers))
-        return not own.isdisjoint(parameter_ids(optimizer))
+        own = {target.slot.parameter for target in self._targets}
+        own.update(*map(parameters_of, self._optimizers))
+        return not own.isdisjoint(parameters_of(optimizer))
 
     def _counts(self) -> list[int]:
         return [count_of(target.slot) for target in self._targets]
 
 
-def parameter_ids(optimizer: Optimizer) -> set[int]:
-    return {id(each) for group in optimizer.param_groups for each in group["params"]}
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def check_has_pruner(optimizer: Optimizer) -> None:

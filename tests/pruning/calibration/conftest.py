@@ -1,8 +1,8 @@
 import pytest
 
 from sparselayers.pruning import one_shot
-from sparselayers.pruning.calibration import as_batches
-from sparselayers.pruning.fidelity.held_out import Split
+from sparselayers.pruning.batches import as_batches
+from sparselayers.pruning.one_shot import Split
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,8 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sparselayers as sl
-from sparselayers.pruning.calibration.batches import tensors_in
-from sparselayers.pruning.fidelity.held_out import hold_out
+from sparselayers.pruning.batches import tensors_in
+from sparselayers.pruning.one_shot import hold_out
 
 ROOT = Path(__file__).parents[3]
 WORDS = [f"w{number}" for number in range(40)]

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.core.progress import track
-from sparselayers.pruning.calibration import prune_sequentially
+from sparselayers.pruning.calibration.sequential import prune_sequentially
 
 
 def make_model():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import sparselayers as sl
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.calibration import prune_sequentially
+from sparselayers.pruning.calibration.sequential import prune_sequentially
 from sparselayers.pruning.methods import METHODS, Job
 from sparselayers.pruning.methods.moments import Moments
 

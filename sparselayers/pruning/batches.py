@@ -93,9 +93,8 @@ def as_arguments(model: nn.Module, batch: Any) -> Arguments:
         return (batch,) if isinstance(batch, Tensor) else tuple(batch)
     # A Sequential, such as a SentenceTransformer, may hand one mapping from module to module.
     model = unwrapped(model)
-    is_whole = isinstance(model, nn.Sequential) and not any(
-        name in batch for name in inspect.signature(type(model).forward).parameters
-    )
+    is_whole = isinstance(model, nn.Sequential)
+    is_whole = is_whole and set(batch).isdisjoint(inspect.signature(type(model).forward).parameters)
     return (dict(batch),) if is_whole else dict(batch)
 
 
@@ -163,12 +162,9 @@ def token_masks(model: nn.Module, batch: Any) -> list[Tensor]:
         has_decoder = getattr(config, "is_encoder_decoder", False)
         targets = batch.get("decoder_input_ids", batch.get("labels") if has_decoder else None)
         masks[1] = torch.ones_like(targets) if isinstance(targets, Tensor) else None
-    return [
-        mask != 0
-        for mask in masks
-        # An additive mask has other entries than these, and there zero marks the real tokens.
-        if isinstance(mask, Tensor) and mask.dim() == 2 and ((mask == 0) | (mask == 1)).all()
-    ]
+    masks = [mask for mask in masks if isinstance(mask, Tensor) and mask.dim() == 2]
+    # An additive mask has other entries than these, and there zero marks the real tokens.
+    return [mask != 0 for mask in masks if ((mask == 0) | (mask == 1)).all()]
 
 
 def samples_in(model: nn.Module, batch: Any) -> list[int]:
