@@ -122,7 +122,7 @@ def _select(
     pruned_kinds = {slot.kind for slot in names if slot.is_sparse}
     for slot in names:
         # Pruning spares a network's first convolution, which then takes much of its time.
-        is_stem = slot.module in spared and slot.layout.positions > 1 and not why_slower(slot)
+        is_stem = slot.module in spared and slot.layout.positions > 1 and not _why_slower(slot)
         is_stem = is_stem and is_measured and slot.kind in pruned_kinds
         is_pruned = is_stem or bool(sparse_weights(slot.module))
         is_asked = dense and not slot.kind.is_table and slot.module not in trained
