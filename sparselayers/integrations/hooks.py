@@ -11,7 +11,7 @@ from torch.nn.modules import module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparselayers.core.errors import warn
-from sparselayers.integrations import ddp, fsdp, optimizers
+from sparselayers.integrations import aot_inductor, ddp, fsdp, optimizers  # noqa: F401
 from sparselayers.nn.conversion import events, optimizer_state
 
 # The integrations that are not loaded yet. Each has the library's module that it needs, and a name

@@ -70,6 +70,7 @@ def test_a_part_of_a_model_leaves_a_weight_that_is_tied_outside_it():
 def wrapped_methods():
     """Every function of ours that stands in another library's module or class."""
     package, owners = str(Path(sl.__file__).parent), {}
+    holders = ("classmethod", "staticmethod", "instancemethod")
     libraries = ("torch", "transformers", "peft", "accelerate", "lightning", "sentence_")
     for name, module in list(sys.modules.items()):
         if name.startswith(libraries) and isinstance(module, types.ModuleType):
@@ -79,7 +80,7 @@ def wrapped_methods():
         f"{owner.__name__.rpartition('.')[2]}.{name}"
         for owner in owners.values()
         for name, each in list(vars(owner).items())
-        for function in [each.__func__ if type(each) in (classmethod, staticmethod) else each]
+        for function in [each.__func__ if type(each).__name__ in holders else each]
         if type(function) is types.FunctionType
         and function.__code__.co_filename.startswith(package)
     }

@@ -10,26 +10,22 @@ from torch import nn
 import sparselayers as sl
 
 FROM_TWO_THREADS = """
-import sys, threading
+import sys
 from concurrent.futures import ThreadPoolExecutor
 import torch
 import sparselayers
 
-compiled, lock = torch._inductor.aoti_load_package(sys.argv[1]), threading.Lock()
+compiled = torch._inductor.aoti_load_package(sys.argv[1])
 x, expected = torch.load(sys.argv[2])
 
-def call(_):
-    with lock:
-        return compiled(x)
-
 with ThreadPoolExecutor(2) as threads:
-    for output in threads.map(call, range(200)):
+    for output in threads.map(compiled, [x] * 200):
         torch.testing.assert_close(output, expected)
 """
 
 
 @pytest.mark.slow
-def test_two_threads_take_turns_under_a_lock(tmp_path):
+def test_two_threads_may_call_it(tmp_path):
     model = nn.Sequential(sl.SparseLinear(64, 32), sl.SparseLinear(32, 8)).eval()
     x, paths = torch.randn(4, 64), [str(tmp_path / name) for name in ("model.pt2", "data.pt")]
     program = torch.export.export(model, (x,))
