@@ -162,9 +162,9 @@ def token_masks(model: nn.Module, batch: Any) -> list[Tensor]:
         has_decoder = getattr(config, "is_encoder_decoder", False)
         targets = batch.get("decoder_input_ids", batch.get("labels") if has_decoder else None)
         masks[1] = torch.ones_like(targets) if isinstance(targets, Tensor) else None
-    masks = [mask for mask in masks if isinstance(mask, Tensor) and mask.dim() == 2]
+    given = [mask for mask in masks if isinstance(mask, Tensor) and mask.dim() == 2]
     # An additive mask has other entries than these, and there zero marks the real tokens.
-    return [mask != 0 for mask in masks if ((mask == 0) | (mask == 1)).all()]
+    return [mask != 0 for mask in given if ((mask == 0) | (mask == 1)).all()]
 
 
 def samples_in(model: nn.Module, batch: Any) -> list[int]:

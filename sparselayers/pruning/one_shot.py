@@ -197,10 +197,10 @@ def _split(model: nn.Module, batches: Sequence[Any]) -> tuple[list[Any], dict[in
             left -= len(unit)
             chosen.setdefault(number, set()).update(unit)
     kept, held = dict(enumerate(batches)), {}
-    for number, own in sorted(chosen.items()):
-        if rest := [each for each in samples[number] if each not in own]:
+    for number, drawn in sorted(chosen.items()):
+        if rest := [each for each in samples[number] if each not in drawn]:
             kept[number] = _take(model, batches[number], rest)
-            held[number] = _take(model, batches[number], sorted(own))
+            held[number] = _take(model, batches[number], sorted(drawn))
         else:
             held[number] = kept.pop(number)
     return list(kept.values()), held

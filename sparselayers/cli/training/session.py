@@ -127,7 +127,7 @@ def _distil(run: trainer.Trainer, teacher: Any, recipe: Recipe, settings: Distil
     arguments = run.args
     batches_seen = arguments.max_steps * arguments.gradient_accumulation_steps
     batches_repeat = batches_seen * arguments.world_size > len(run.batches)
-    given = dataclasses.asdict(settings) | {"blocks": settings.blocks or None}
+    given: dict[str, Any] = dataclasses.asdict(settings) | {"blocks": settings.blocks or None}
     given["cache_gb"] = settings.cache_gb if batches_repeat else 0
     del given["dtype"]
     try:

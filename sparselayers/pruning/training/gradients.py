@@ -166,7 +166,7 @@ class GradientProbe:
         task = torch_compat.current_backward_id()
         if task not in self._pending:
             self._pending[task] = []
-            torch_compat.call_after_backward(lambda: self._pending.pop(task, None))
+            torch_compat.call_after_backward(functools.partial(self._forget, task))
         if input is not None:
             # The copy lets the caller refill its input buffer for the next micro-batch.
             input = input.clone(memory_format=torch.contiguous_format)
@@ -193,6 +193,9 @@ class GradientProbe:
     def _is_watching(self) -> bool:
         """False after sl.densify too, which leaves the hooks on the Parameter."""
         return self._is_open and self._slot.is_sparse and self._slot.sparse is self._weight
+
+    def _forget(self, task: int) -> None:
+        self._pending.pop(task, None)
 
     def _note_accumulated(self, _: Tensor) -> None:
         self._was_accumulated = True
