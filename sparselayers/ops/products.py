@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from sparselayers.core.pattern import SparsityPattern, guard_values, pattern_of, stand_in
 from sparselayers.core.torch_compat import autocast_off, is_any_autocast_enabled, is_direct
@@ -160,11 +161,26 @@ class _Call(Call):
 
     def dispatch(self, *tensors: Any) -> Any:
         arrangement, pattern = self.arrangement, self.pattern
+        if self.product == SPMM and not arrangement.op_prefix and torch.onnx.is_in_onnx_export():
+            return self._densely(*tensors[2:])
         name = arrangement.op_prefix + arrangement.methods[self.product]
         indices = tensors[:2] if pattern._is_stand_in else (pattern._crow, pattern._col)
         operands = tensors[2:] if self.product == SPMM else tensors[2:4]
         op = getattr(torch.ops.sparselayers, name).default
         return op(*indices, pattern.shape[1], *arrangement.settings(), self.backend, *operands)
+
+    def _densely(self, values: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
+        """The product in stock operators, since ONNX has no sparse ones."""
+        (rows, cols), at = self.pattern.shape, self.arrangement.feature_dim
+        ends, col = self.pattern._crow[1:].long(), self.pattern._col.long()
+        # The exporters cannot translate repeat_interleave.
+        steps = col.new_zeros(col.shape[0] + 1).scatter_add(0, ends, torch.full_like(ends, cols))
+        flat = values.new_zeros(rows * cols).scatter(0, steps.cumsum(0)[:-1] + col, values)
+        if self.arrangement.convolution is None:
+            return F.linear(input.transpose(at, 1), flat.view(rows, cols), bias).transpose(at, 1)
+        kernel, stride, dilation, padding, groups = self.arrangement.convolution.geometry
+        convolve, padded = getattr(F, f"conv{len(kernel)}d"), F.pad(input, sum(padding[::-1], ()))
+        return convolve(padded, flat.view(rows, -1, *kernel), bias, stride, 0, dilation, groups)
 
     def gradients(self, saved: Five, grad: Tensor, needed: Five) -> Five:
         (crow, col, first, second, _), pattern, arrangement = saved, self.pattern, self.arrangement

@@ -130,11 +130,25 @@ def test_other_tools_check_read_and_fold_the_weights(dtype, tmp_path):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
+def test_torchs_own_exporter_takes_linear_layers_and_convolutions(dynamo, tmp_path):
+    dense = nn.Sequential(nn.Conv2d(4, 6, 3, (1, 2), (2, 1), groups=2), nn.Linear(4, 9)).eval()
+    model, path, x = copy.deepcopy(dense), tmp_path / "model.onnx", torch.randn(3, 4, 8, 8)
+    sl.sparsify(model, {"targets": ["0", "1"], "sparsity": 0.8})
+    assert not model[1].pattern.crow_indices.diff().all()  # some rows are empty
+    sizes = {"dynamic_shapes": ({0: "n"},)} if dynamo else {"dynamic_axes": {"x": {0: "n"}}}
+    torch.onnx.export(
+        model, (x[:2],), path, input_names=["x"], dynamo=dynamo, verbose=False, **sizes
+    )
+    assert_close(run(path, x), [masked(dense, model)(x)])
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
 def test_dense_weights_for_other_tools(dynamo, tmp_path):
     model = nn.Sequential(sl.SparseLinear(16, 16), sl.SparseBmm(4, 5, 8, sparsity=0.5)).eval()
     x, (first, second) = batch(0, torch.float32), model
+    int8 = sl.quantize(sl.SparseLinear(16, 16)).eval()
     with pytest.raises(RuntimeError, match=r"sl\.export_onnx" if dynamo else "sparselayers::"):
-        torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+        torch.onnx.export(int8, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
     sl.export_onnx(model, (x,), tmp_path / "model.onnx", sparse=False, dynamo=dynamo)
     assert "ScatterElements" not in operators(tmp_path / "model.onnx")
     expected = second.to_dense() @ (x @ first.to_dense().T + first.bias)
