@@ -152,7 +152,7 @@ class _Call(Call):
 
     def run(self, *tensors: Any) -> Tensor:
         if (pattern := self.pattern)._is_stand_in:
-            pattern = pattern_of(*tensors[:2], (tensors[0].shape[0] - 1, pattern.shape[1]))
+            pattern = pattern_of(tensors[0], tensors[1], (len(tensors[0]) - 1, pattern.shape[1]))
         return self.arrangement.run(self.product, pattern, tensors[2:], self.backend)
 
     def empty_result(self, *tensors: Any) -> Tensor:

@@ -155,7 +155,7 @@ class SparseEmbeddingBag(SparseTable):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        options = self._settings() | {"per_sample_weights": per_sample_weights}
+        options: Any = self._settings() | {"per_sample_weights": per_sample_weights}
         return embedding_bag(input, self._matrix(), offsets, **options)
 
 
