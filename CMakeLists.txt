@@ -31,7 +31,7 @@ check_cxx_symbol_exists(__aarch64__ "" FOR_ARM64)
 add_library(drivers OBJECT
   csrc/api.cpp csrc/convolution.cpp csrc/lookup.cpp csrc/machine.cpp csrc/pattern.cpp csrc/plan.cpp
   csrc/bfloat16.cpp csrc/pairing.cpp csrc/rowwise.cpp csrc/stencil.cpp csrc/tiled.cpp
-  csrc/caches.cpp csrc/features.cpp
+  csrc/caches.cpp csrc/features.cpp csrc/heads/api.cpp
   csrc/int8/api.cpp csrc/int8/product.cpp csrc/int8/quantize.cpp
   csrc/fused/api.cpp csrc/fused/matrix.cpp csrc/fused/program.cpp csrc/fused/schedule.cpp
   csrc/fused/steps.cpp)
@@ -41,6 +41,7 @@ set(parts drivers)
 # A family of kernels is one source, which is built into a table for each instruction set. The
 # remaining arguments are compiler flags. csrc/machine.cpp picks among the tables at run time.
 set(floats_source csrc/simd/table.cpp)
+set(heads_source csrc/heads/table.cpp)
 set(int8_source csrc/int8/simd/table.cpp)
 set(fused_source csrc/fused/simd/table.cpp)
 function(add_kernel_table family instruction_set)
@@ -69,6 +70,8 @@ if(FOR_X86_64)
   add_kernel_table(floats avx512 ${with_avx512} -mfma)
   add_kernel_table(floats avx2 -mavx2 -mfma)
   add_kernel_table(floats baseline)
+  add_kernel_table(heads avx512 ${with_avx512} -mfma)
+  add_kernel_table(heads avx2 -mavx2 -mfma)
   add_kernel_table(int8 avx512vbmi2 ${with_vnni} -mavx512vbmi2)
   add_kernel_table(int8 avx512vnni ${with_vnni})
   add_kernel_table(int8 avx2 ${with_avx2})
@@ -85,6 +88,7 @@ elseif(FOR_ARM64)
 else()
   add_kernel_table(floats baseline)
 endif()
+add_kernel_table(heads baseline)
 add_kernel_table(int8 baseline)
 add_kernel_table(fused baseline)
 

@@ -18,6 +18,9 @@ extern const Kernels avx512vbmi2, avx512vnni, avx2, neondot, baseline;
 namespace fused::tables {
 extern const Kernels avx512vnni, avx512, avx2, neondot, baseline;
 }
+namespace heads::tables {
+extern const Kernels avx512, avx2, baseline;
+}
 
 namespace {
 
@@ -31,19 +34,20 @@ std::vector<InstructionSet> detect_instruction_sets() {
   [[maybe_unused]] const Features& has = features();
   namespace i8 = int8::tables;
   namespace fu = fused::tables;
+  namespace he = heads::tables;
 #if defined(__x86_64__)
   const bool has_vnni = has.bmi && has.avx512_vnni, has_vbmi2 = has_vnni && has.avx512_vbmi2;
   const int8::Kernels* int8_avx2 = has.bmi ? &i8::avx2 : &i8::baseline;
-  add(has_vbmi2, {"avx512vbmi2", &tables::avx512, &i8::avx512vbmi2, &fu::avx512vnni});
-  add(has_vnni, {"avx512vnni", &tables::avx512, &i8::avx512vnni, &fu::avx512vnni});
-  add(has.avx512, {"avx512", &tables::avx512, int8_avx2, &fu::avx512});
-  add(has.avx2, {"avx2", &tables::avx2, int8_avx2, &fu::avx2});
-  add(true, {"baseline", &tables::baseline, &i8::baseline, &fu::baseline});
+  add(has_vbmi2, {"avx512vbmi2", &tables::avx512, &i8::avx512vbmi2, &fu::avx512vnni, &he::avx512});
+  add(has_vnni, {"avx512vnni", &tables::avx512, &i8::avx512vnni, &fu::avx512vnni, &he::avx512});
+  add(has.avx512, {"avx512", &tables::avx512, int8_avx2, &fu::avx512, &he::avx512});
+  add(has.avx2, {"avx2", &tables::avx2, int8_avx2, &fu::avx2, &he::avx2});
+  add(true, {"baseline", &tables::baseline, &i8::baseline, &fu::baseline, &he::baseline});
 #elif defined(__aarch64__)
-  add(has.neon_dot_product, {"neondot", &tables::neon, &i8::neondot, &fu::neondot});
-  add(true, {"neon", &tables::neon, &i8::baseline, &fu::baseline});
+  add(has.neon_dot_product, {"neondot", &tables::neon, &i8::neondot, &fu::neondot, &he::baseline});
+  add(true, {"neon", &tables::neon, &i8::baseline, &fu::baseline, &he::baseline});
 #else
-  add(true, {"baseline", &tables::baseline, &i8::baseline, &fu::baseline});
+  add(true, {"baseline", &tables::baseline, &i8::baseline, &fu::baseline, &he::baseline});
 #endif
   return found;
 }

@@ -14,6 +14,9 @@ struct Kernels;
 namespace fused {
 struct Kernels;
 }
+namespace heads {
+struct Kernels;
+}
 
 // For each family of kernels, the best table that a processor with these instructions runs.
 struct InstructionSet {
@@ -21,6 +24,7 @@ struct InstructionSet {
   const Kernels* floats;
   const int8::Kernels* int8;
   const fused::Kernels* fused;
+  const heads::Kernels* heads;
 };
 
 // Those that this processor runs, best first.

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.indexing import widened
 from sparselayers.core.torch_compat import tree_flatten, tree_map_only
 from sparselayers.pruning import batches
 from sparselayers.pruning.calibration.blocks import outermost_blocks
 from sparselayers.pruning.fidelity import outputs as results
 from sparselayers.pruning.fidelity.losses import OUTPUT_LOSSES, relative_error
-from sparselayers.pruning.methods.moments import widened
 from sparselayers.pruning.selection.matching import closest
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.recipe.values import matches

@@ -91,12 +91,19 @@ def check_deployed(model, x, output, loaded, **_):
     check_int8(loaded, 0.9)
 
 
+def check_built_models(accuracy, model, loss, y, **_):
+    assert accuracy > 0.9
+    assert torch.equal(model[0].to_dense() != 0, torch.eye(20, dtype=torch.bool).repeat(1, 10))
+    assert loss < 0.05 * y.var()
+
+
 # What a reader of each page must end up with, from the page's own variables.
 OUTCOMES = {
     "vision.md": check_vision,
     "language-model.md": lambda loaded, **_: check_int8(loaded, 0.5),
     "encoder.md": lambda classify, **_: check_int8(classify.model, 0.8),
     "sparse-training.md": check_sparse_training,
+    "build-a-model.md": check_built_models,
     "lora.md": check_lora,
     "deploy.md": check_deployed,
     "add-a-method.md": check_new_method,

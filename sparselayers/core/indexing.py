@@ -31,5 +31,27 @@ def count_below(rising: Tensor, bounds: Tensor) -> Tensor:
     return torch.searchsorted(rising, bounds)
 
 
+def distinct(indices: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """The numbers that occur among `indices` below `limit`, rising, and each index's place."""
+    if not indices.is_cpu or limit > 100 * len(indices):  # sorting then beats a table of marks
+        return torch.unique(indices.long(), return_inverse=True)
+    wide, marks = indices.numpy().astype(np.intp), np.zeros(limit, bool)
+    marks[wide] = True
+    marked, places = np.flatnonzero(marks), np.empty(limit, indices.numpy().dtype)
+    places[marked] = np.arange(len(marked))
+    return torch.from_numpy(marked), torch.from_numpy(places.take(wide))
+
+
 def exceeds(scores: Tensor, threshold: float) -> Tensor:
     return torch.from_numpy(scores.numpy() > threshold) if scores.is_cpu else scores > threshold
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In at least single precision."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def spread(starts: Tensor, lengths: Tensor, places: Tensor, count: int | None) -> Tensor:
+    """The ranges one after another, each at its place. `count` is their whole length, if known."""
+    shifts = (starts - places).repeat_interleave(lengths, output_size=count)
+    return shifts + torch.arange(shifts.shape[0], device=shifts.device)

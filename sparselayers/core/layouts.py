@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor
 from sparselayers.core.interop.reading import SPARSE_LAYOUTS, Form
 from sparselayers.core.interop.scipy_arrays import is_scipy, unpack_scipy
 from sparselayers.core.interop.stacking import stacked, tiled, unstacked
-from sparselayers.core.interop.torch_tensors import unpack
+from sparselayers.core.interop.torch_tensors import pack, unpack
 from sparselayers.core.matrix import SparseMatrix, check_values
+from sparselayers.core.pattern import SparsityPattern
 
 
 def as_sparse(matrix: Any) -> SparseMatrix:
@@ -37,19 +39,36 @@ def is_batch(operand: Any) -> bool:
     return isinstance(operand, (list, tuple)) or (is_sparse(operand) and len(operand.shape) > 2)
 
 
-def read_matrix(operand: Any, like: Tensor | None = None) -> tuple[SparseMatrix, Form | None]:
-    """The matrix, and its form if it was a torch tensor.
+def read_matrix(operand: Any, like: Any = None, leading: bool = False) -> tuple[SparseMatrix, Any]:
+    """The matrix, and its Form if it was a torch tensor.
 
-    SciPy knows neither torch's dtypes nor devices, so its matrices take those of `like`.
+    SciPy knows neither torch's dtypes nor devices, so its matrices take those of `like`. With
+    `leading`, a SparseMatrix may have values of shape (..., nnz).
     """
     if isinstance(operand, SparseMatrix):
-        check_values(operand.pattern, operand.values)
+        check_values(operand.pattern, operand.values, leading=leading)
         return operand, None
     _check_sparse(operand, "a sparse matrix (a SparseMatrix, or from torch or SciPy)")
     if len(operand.shape) != 2:
         advice = " Pass a batch to bmm as it is." if len(operand.shape) == 3 else ""
         raise ValueError(f"expected a 2-D matrix, got shape {tuple(operand.shape)}.{advice}")
     return _read(operand, like)
+
+
+def read_pattern(operand: Any) -> SparsityPattern:
+    """A pattern, or that of a sparse matrix."""
+    is_pattern = isinstance(operand, SparsityPattern)
+    return operand if is_pattern else read_matrix(operand, leading=True)[0].pattern
+
+
+def write_matrix(matrix: SparseMatrix, form: Form | None) -> Any:
+    """A result as a torch tensor laid out like `form`, if there is one that can hold it."""
+    if form is None or len(matrix.shape) > 2:
+        return matrix
+    # A product's sizes need not be multiples of the factor's block.
+    rows, cols = map(math.gcd, form.block, matrix.shape)
+    form = replace(form, shape=matrix.shape, block=(rows, cols))
+    return pack(matrix.pattern, matrix.values, form)
 
 
 @dataclass
@@ -103,10 +122,13 @@ def read_batch(operand: Any, like: Tensor | None = None, *, is_mask: bool = Fals
     return Batch(SparseMatrix(pattern, values), len(matrices), first.shape[0], list(forms))
 
 
-def _read(operand: Any, like: Tensor | None) -> tuple[SparseMatrix, Form | None]:
+def _read(operand: Any, like: Any) -> tuple[SparseMatrix, Form | None]:
     if isinstance(operand, Tensor):
         pattern, values, form = unpack(operand)
         return SparseMatrix(pattern, values), form
+    if isinstance(operand, SparseMatrix):  # with a leading dimension
+        return SparseMatrix(tiled(operand.pattern, operand.shape[0]), operand.values.ravel()), None
+    like = like if isinstance(like, Tensor | SparseMatrix) else None
     return SparseMatrix(*unpack_scipy(operand, like)), None
 
 

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparselayers.core import caching
 from sparselayers.core.caching import reused
+from sparselayers.core.indexing import spread
 from sparselayers.core.torch_compat import (
     assert_async,
     holds_data,
@@ -21,7 +22,14 @@ from sparselayers.core.torch_compat import (
     version_of,
     without_grad_wrappers,
 )
-from sparselayers.core.validation import as_index_vector, as_matrix_shape, assert_csr, check_csr
+from sparselayers.core.validation import (
+    as_index_vector,
+    as_matrix_shape,
+    as_size,
+    assert_csr,
+    check_csr,
+    check_range,
+)
 
 _Derived = TypeVar("_Derived")
 
@@ -69,6 +77,41 @@ class SparsityPattern:
             check_csr(crow, col, shape)
             self._own(crow, col, shape)
 
+    @staticmethod
+    def from_edges(rows: Any, cols: Any, shape: Sequence[int]) -> SparsityPattern:
+        """The positions (`rows[i]`, `cols[i]`), in any order. A repeat counts once."""
+        shape = as_matrix_shape(shape)
+        rows, cols = as_index_vector("rows", rows), as_index_vector("cols", cols)
+        if rows.shape != cols.shape:
+            raise ValueError(f"expected as many rows as cols, got {len(rows)} and {len(cols)}.")
+        check_range("row indices", rows, shape[0])
+        check_range("column indices", cols, shape[1])
+        return pattern_at(torch.unique(rows.long() * shape[1] + cols), shape)
+
+    @staticmethod
+    def from_mask(mask: Tensor) -> SparsityPattern:
+        """The positions where a 2-D boolean tensor is True."""
+        if not isinstance(mask, Tensor) or (mask.dtype, mask.layout) != (torch.bool, torch.strided):
+            got = f"{mask.dtype} in {mask.layout}" if isinstance(mask, Tensor) else type(mask)
+            raise TypeError(f"expected a dense boolean tensor, such as `x != 0`, got {got}.")
+        return pattern_at(mask.reshape(-1).nonzero().squeeze(1), as_matrix_shape(tuple(mask.shape)))
+
+    @staticmethod
+    def window(n: int, radius: int, global_tokens: int = 0) -> SparsityPattern:
+        """Each of `n` tokens sees those up to `radius` away, and the first `global_tokens`.
+
+        Those see every token, as in Longformer (Beltagy et al. 2020).
+        """
+        n, first = as_size("n", n), min(as_size("global_tokens", global_tokens), n)
+        token = torch.arange(n, device="cpu")
+        reach = torch.where(token < first, n, min(as_size("radius", radius), n))
+        low, high = (token - reach).clamp(min=first), (token + reach + 1).clamp(max=n)
+        # A row is two runs of columns: the global tokens, and the rest of its window.
+        starts = torch.stack([0 * low, low], 1).flatten()
+        lengths = torch.stack([0 * low + first, high - low], 1).flatten()
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        return trusted_pattern(offsets[::2], spread(starts, lengths, offsets[:-1], None), (n, n))
+
     def _own(
         self, crow: Tensor, col: Tensor, shape: tuple[int, int], *, copies_col: bool = True
     ) -> None:
@@ -91,6 +134,11 @@ class SparsityPattern:
     @property
     def col_indices(self) -> Tensor:
         return self._col
+
+    @property
+    def row_indices(self) -> Tensor:
+        """Each entry's row, as int64. They are computed at each use."""
+        return row_indices(self)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -186,6 +234,19 @@ def trusted_pattern(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> Sparsi
     return pattern
 
 
+def pattern_at(positions: Tensor, shape: tuple[int, int]) -> SparsityPattern:
+    """The pattern of `positions`, which must rise strictly and lie within `shape`."""
+    row_starts = torch.arange(shape[0] + 1, device=positions.device) * shape[1]
+    crow = torch.searchsorted(positions, row_starts)
+    return trusted_pattern(crow, positions % max(shape[1], 1), shape)
+
+
+def row_indices(pattern: SparsityPattern) -> Tensor:
+    """Each entry's row, as int64."""
+    verify_for_kernel(pattern)
+    return torch.repeat_interleave(pattern.crow_indices.diff().long(), output_size=pattern.nnz)
+
+
 def borrowed_pattern(
     crow: Tensor, col: Tensor, shape: tuple[int, int], *, is_private: bool = False
 ) -> SparsityPattern:
@@ -234,6 +295,12 @@ def pattern_of(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPat
             copies[offset] = copy
         copy._check_values = _retired.get(storage)
         return copy
+
+
+def checked_pattern(crow: Tensor, col: Tensor, shape: tuple[int, int]) -> SparsityPattern:
+    """Of indices that were just computed. Traced ones are checked by the ops, when they run."""
+    make = stand_in if torch.compiler.is_compiling() else pattern_of
+    return make(crow, col, shape)
 
 
 def _equals(pattern: SparsityPattern, crow: Tensor, col: Tensor) -> bool:

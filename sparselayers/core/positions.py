@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparselayers.core.indexing import spread
 from sparselayers.core.pattern import (
     SparsityPattern,
     borrowed_pattern,
     derived,
     derived_for_call,
     index_dtype,
+    pattern_at,
+    row_indices,
     stand_in,
     trusted_pattern,
     verify,
-    verify_for_kernel,
 )
 from sparselayers.core.torch_compat import holds_data
 from sparselayers.core.validation import as_matrix_shape, check_range
@@ -26,26 +28,8 @@ from sparselayers.core.validation import as_matrix_shape, check_range
 _ENTRIES_PER_CHUNK = 2**20
 
 
-def row_indices(pattern: SparsityPattern) -> Tensor:
-    """Each entry's row, as int64."""
-    verify_for_kernel(pattern)
-    return torch.repeat_interleave(pattern.crow_indices.diff().long(), output_size=pattern.nnz)
-
-
 def positions_of(pattern: SparsityPattern) -> Tensor:
     return row_indices(pattern).mul_(pattern.shape[1]).add_(pattern.col_indices)
-
-
-def pattern_at(positions: Tensor, shape: tuple[int, int]) -> SparsityPattern:
-    """The pattern of `positions`, which must rise strictly and lie within `shape`."""
-    row_starts = torch.arange(shape[0] + 1, device=positions.device) * shape[1]
-    crow = torch.searchsorted(positions, row_starts)
-    return trusted_pattern(crow, positions % max(shape[1], 1), shape)
-
-
-def pattern_of_mask(mask: Tensor) -> SparsityPattern:
-    rows, cols = mask.shape
-    return pattern_at(mask.reshape(-1).nonzero().squeeze(1), (rows, cols))
 
 
 def scattered(pattern: SparsityPattern, values: Tensor) -> Tensor:
@@ -129,12 +113,6 @@ def spans_of_rows(pattern: SparsityPattern, rows: Tensor, name: str) -> tuple[Te
             rows = rows.clamp(0, pattern.shape[0] - 1)
     starts = pattern.crow_indices[rows].long()
     return starts, pattern.crow_indices[rows + 1] - starts
-
-
-def spread(starts: Tensor, lengths: Tensor, places: Tensor, count: int | None) -> Tensor:
-    """The ranges one after another, each at its place. `count` is their whole length, if known."""
-    shifts = (starts - places).repeat_interleave(lengths, output_size=count)
-    return shifts + torch.arange(shifts.shape[0], device=shifts.device)
 
 
 def random_pattern(

@@ -1,217 +1,87 @@
-"""torch's multi-head attention, around projections that the caller takes."""
+"""Softmax and attention over the entries of a pattern."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sparselayers.functional.operands import autocast
+from sparselayers.core.indexing import widened
+from sparselayers.core.layouts import read_matrix, read_pattern, write_matrix
+from sparselayers.core.matrix import SparseMatrix
+from sparselayers.core.pattern import SparsityPattern
+from sparselayers.core.validation import check_value_dtype
+from sparselayers.functional.operands import as_heads, check_matrices, matched
+from sparselayers.ops import rowwise, sddmm_heads, spmm_heads
 
 
-@dataclass
-class Attention:
-    """One call's settings, named as in torch. Faults raise the kind of error that torch's do."""
+def softmax(a: Any) -> Any:
+    """The softmax over the stored entries of each row of `a`, as a sparse matrix of its kind.
 
-    features: Sequence[int]  # of the query, the key and the value
-    dtype: torch.dtype
-    num_heads: int
-    batch_first: bool
-    bias_k: Tensor | None
-    bias_v: Tensor | None
-    add_zero_attn: bool
-    dropout: float
-    key_padding_mask: Tensor | None
-    need_weights: bool
-    attn_mask: Tensor | None
-    average_attn_weights: bool
-    is_causal: bool
-    static_k: Tensor | None = None
-    static_v: Tensor | None = None
+    A SparseMatrix may have values of shape (..., nnz). A row that stores only -inf gives zeros.
 
-    def __call__(
-        self,
-        inputs: Sequence[Tensor],
-        project_in: Callable[[Sequence[Tensor]], Sequence[Tensor]],
-        project_out: Callable[[Tensor], Tensor],
-    ) -> tuple[Tensor, Tensor | None]:
-        """The projections get (batch, length, features), and inputs that were one stay one."""
-        self._check(inputs)
-        is_batched = inputs[0].dim() == 3
-        is_ready = is_batched and self.batch_first
-        query, key, value = inputs if is_ready else self._batch_first(inputs)
-        if query.shape[0] != key.shape[0]:
-            raise RuntimeError(
-                f"expected a query and a key of one batch size, got {query.shape[0]} and "
-                f"{key.shape[0]}. Is batch_first={self.batch_first} right?"
-            )
-        mask = self._mask(query, key, is_batched)
-        query, key, value = map(self._heads, project_in((query, key, value)))
-        key = self._extended(key, self.static_k, self.bias_k)
-        value = self._extended(value, self.static_v, self.bias_v)
-        heads, weights = self._attend(query, key, value, mask)
-        output = project_out(heads.transpose(1, 2).flatten(2))
-        if not is_batched:
-            return output.squeeze(0), None if weights is None else weights.squeeze(0)
-        return output if self.batch_first else output.transpose(0, 1).contiguous(), weights
-
-    def _check(self, inputs: Sequence[Tensor]) -> None:
-        if any(each.is_nested for each in inputs):
-            raise AssertionError("expected ordinary tensors, got a nested one. Pad it.")
-        shapes = [tuple(each.shape) for each in inputs]
-        query, key, value = shapes
-        if len(query) not in (2, 3) or len(key) != len(query) or key[:-1] != value[:-1]:
-            raise AssertionError(
-                "expected a query, a key and a value that are all 2-D or all 3-D, with a value "
-                f"for each key, got shapes {query}, {key} and {value}."
-            )
-        if [shape[-1] for shape in shapes] != list(self.features):
-            # Where one matrix takes both the key and the value, only torch's product objects.
-            is_late = (
-                len(set(self.features)) == 1 and query[-1] == self.features[0] and key == value
-            )
-            raise (RuntimeError if is_late else AssertionError)(
-                f"expected a query, a key and a value of {tuple(self.features)} features, got "
-                f"shapes {query}, {key} and {value}."
-            )
-        for each in inputs:
-            if each.dtype == self.dtype:
-                continue
-            if autocast(each).dtype != autocast(each.new_empty(0, dtype=self.dtype)).dtype:
-                raise RuntimeError(
-                    f"expected inputs of the weights' dtype {self.dtype}, got {each.dtype}."
-                )
-        if self.is_causal and self.attn_mask is None:
-            raise RuntimeError(
-                "expected an attn_mask, since is_causal is only a hint about it. Make one with "
-                "nn.Transformer.generate_square_subsequent_mask."
-            )
-        if (self.bias_k is None) != (self.bias_v is None):
-            raise AssertionError("expected both bias_k and bias_v or neither, got one.")
-        if self.bias_k is not None and not (self.static_k is None and self.static_v is None):
-            raise AssertionError("expected no bias_k or bias_v beside static_k or static_v.")
-
-    def _batch_first(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        results: list[Tensor] = []
-        for at, each in enumerate(inputs):
-            if at and each is inputs[at - 1]:
-                results.append(results[-1])
-            else:
-                results.append(each.transpose(0, 1) if each.dim() == 3 else each.unsqueeze(0))
-        return results
-
-    def _mask(self, query: Tensor, key: Tensor, is_batched: bool) -> Tensor | None:
-        """What is added to the scores, which are (batch, heads, queries, keys)."""
-        batch, queries = query.shape[:2]
-        keys = key.shape[1] if self.static_k is None else self.static_k.shape[1]
-        mask = _additive("attn_mask", self.attn_mask, query.dtype)
-        padding = _additive("key_padding_mask", self.key_padding_mask, query.dtype)
-        if mask is not None:
-            shared, own = (queries, keys), (batch * self.num_heads, queries, keys)
-            is_late = mask.dim() == 2 or (mask.dim() == 3 and is_batched)
-            if self._is_only_causal() and is_late:
-                return None
-            if mask.shape != (shared if mask.dim() == 2 else own):
-                raise (RuntimeError if is_late else AssertionError)(
-                    f"expected an attn_mask of shape {shared} or {own}, got {tuple(mask.shape)}."
-                )
-            mask = mask if mask.dim() == 2 else mask.unflatten(0, (batch, self.num_heads))
-        if padding is not None:
-            if padding.shape != (shape := (batch, keys) if is_batched else (keys,)):
-                raise AssertionError(
-                    f"expected a key_padding_mask of shape {shape}, got {tuple(padding.shape)}."
-                )
-            padding = padding.reshape(batch, 1, 1, keys)
-            mask = padding if mask is None else mask + padding
-        added = int(self.bias_k is not None) + int(self.add_zero_attn)
-        return F.pad(mask, (0, added)) if mask is not None and added else mask
-
-    def _is_only_causal(self) -> bool:
-        return bool(self.is_causal) and self.key_padding_mask is None and not self.need_weights
-
-    def _heads(self, projected: Tensor) -> Tensor:
-        return torch.unflatten(projected, 2, (self.num_heads, -1)).transpose(1, 2)
-
-    def _extended(self, heads: Tensor, static: Tensor | None, bias: Tensor | None) -> Tensor:
-        """The keys or the values, with those that stem from no input."""
-        batch, count, _, width = heads.shape
-        if static is not None:
-            if static.dim() != 3 or static.shape[::2] != (batch * count, width):
-                raise AssertionError(
-                    f"expected static keys and values of shape ({batch * count}, length, {width}), "
-                    f"got {tuple(static.shape)}."
-                )
-            heads = static.unflatten(0, (batch, count))
-        if bias is not None:
-            heads = torch.cat([heads, self._heads(bias).expand(batch, -1, -1, -1).to(heads)], 2)
-        return F.pad(heads, (0, 0, 0, 1)) if self.add_zero_attn else heads
-
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        if not self.need_weights:
-            options = (mask, self.dropout, self._is_only_causal())
-            return F.scaled_dot_product_attention(query, key, value, *options), None
-        scores = (query / math.sqrt(query.shape[-1])) @ key.mT
-        weights = (scores if mask is None else scores + mask.to(scores.dtype)).softmax(-1)
-        weights = F.dropout(weights, self.dropout) if self.dropout else weights
-        return weights @ value, weights.mean(1) if self.average_attn_weights else weights
+    >>> SF.softmax(torch.tensor([[2.0, 0.0, 2.0]]).to_sparse()).to_dense()
+    tensor([[0.5000, 0.0000, 0.5000]])
+    """
+    matrix, form = read_matrix(a, leading=True)
+    check_value_dtype("the values", matrix.dtype)
+    values = widened(torch.atleast_2d(matrix.values).flatten(0, -2))
+    weights = rowwise.softmax(matrix.pattern, 1.0, values).view_as(matrix.values).to(matrix.dtype)
+    return write_matrix(SparseMatrix(matrix.pattern, weights), form)
 
 
-def _additive(name: str, mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if mask is None or mask.is_floating_point():
-        return mask
-    if mask.dtype != torch.bool:
-        raise AssertionError(f"expected {name} to hold booleans or floats, got {mask.dtype}.")
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -math.inf)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Any, *, scale: Any = None, dropout_p: float = 0.0
+) -> Tensor:
+    """Attention in which a query sees only the keys in its row of `pattern`, or else gets zeros.
+
+    `q`, `k`, `v`, `scale` and `dropout_p` are as in F.scaled_dot_product_attention, and leading
+    dimensions broadcast. `pattern` may also be a sparse matrix, whose values are ignored.
+
+    >>> x = torch.randn(2, 4, 100, 16)
+    >>> SF.attention(x, x, x, sl.SparsityPattern.window(100, 8)).shape
+    torch.Size([2, 4, 100, 16])
+    """
+    return attend(q, k, v, read_pattern(pattern), scale, dropout_p)[0]
 
 
-def multi_head_attention_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    embed_dim_to_check: int,
-    num_heads: int,
-    in_proj_weight: Tensor,
-    in_proj_bias: Tensor | None,
-    bias_k: Tensor | None,
-    bias_v: Tensor | None,
-    add_zero_attn: bool,
-    dropout_p: float,
-    out_proj_weight: Tensor,
-    out_proj_bias: Tensor | None,
-    *,
-    training: bool,
-    use_separate_proj_weight: bool,
-    **settings: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """torch's function, as torch hands it to a tensor subclass. Each weight meets F.linear."""
-    separate = [settings.pop(f"{each}_proj_weight") for each in "qkv"]
-    weights = separate if use_separate_proj_weight else [in_proj_weight] * 3
-
-    def project(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not use_separate_proj_weight and inputs[0] is inputs[1] is inputs[2]:
-            return F.linear(inputs[0], in_proj_weight, in_proj_bias).chunk(3, -1)
-        parts = separate if use_separate_proj_weight else in_proj_weight.chunk(3)
-        biases = (None,) * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
-        return list(map(F.linear, inputs, parts, biases))
-
-    attention = Attention(
-        [embed_dim_to_check, weights[1].shape[1], weights[2].shape[1]],
-        out_proj_weight.dtype,
-        num_heads,
-        False,
-        bias_k,
-        bias_v,
-        add_zero_attn,
-        dropout_p if training else 0.0,
-        **settings,
-    )
-    return attention(
-        (query, key, value), project, lambda heads: F.linear(heads, out_proj_weight, out_proj_bias)
-    )
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: SparsityPattern,
+    scale: float | None,
+    dropout: float,
+    key_bias: Tensor | None = None,
+    needs_weights: bool = False,
+) -> tuple[Tensor, Any]:
+    """The result and maybe the (..., nnz) weights. A (..., keys) `key_bias` adds to the scores."""
+    check_matrices(pattern.device, q=q, k=k, v=v)
+    (queries, keys), depth = pattern.shape, q.shape[-1]
+    if (q.shape[-2], *k.shape[-2:], v.shape[-2]) != (queries, keys, depth, keys):
+        raise ValueError(
+            f"expected shapes (..., {queries}, depth), (..., {keys}, depth) and (..., {keys}, "
+            f"width) for the pattern, got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}."
+        )
+    if isinstance(scale, Tensor):
+        raise TypeError("expected a number for scale, got a tensor. Multiply q by it instead.")
+    scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
+    (q, k), v = matched(q, k), matched(q, v)[1]
+    leading, heads = as_heads(q, k, v)
+    # Rows that lie far apart would compete for a few sets of the cache.
+    wide_q, wide_k, wide_v = (widened(each).contiguous() for each in heads)
+    shape, weights = (*leading, queries, v.shape[-1]), None
+    if dropout or needs_weights or key_bias is not None:
+        scores = sddmm_heads(pattern, wide_q * scale, wide_k)
+        if key_bias is not None:
+            added = key_bias.index_select(-1, pattern.col_indices).to(scores.dtype)
+            scores = (scores.view(*leading, pattern.nnz) + added).view(scores.shape)
+        weights = F.dropout(rowwise.softmax(pattern, 1.0, scores), dropout)
+        result = spmm_heads(pattern, weights, wide_v)
+        weights = weights.view(*leading, pattern.nnz).to(v.dtype) if needs_weights else None
+    else:
+        result = rowwise.attention(pattern, scale, wide_q, wide_k, wide_v)
+    return result.view(shape).to(v.dtype), weights

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparselayers.core.indexing import widened
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, pattern_of, raise_changed, verify
 from sparselayers.core.positions import entries_of_rows, spans_of_rows, spread
@@ -132,7 +133,7 @@ def _sum_terms(table: SparseMatrix, lookup: Lookup, sparse_grad: bool) -> Tensor
     row_ends = torch.empty_like(order).scatter(0, order, ends)  # of each id, among the entries
     sources = (row_ends - lengths.cumsum(0)).index_select(0, id_of_term)
     sources += torch.arange(len(sources), device=sources.device)
-    terms = _widened(picked).index_select(0, sources)
+    terms = widened(picked).index_select(0, sources)
     if lookup.weights is not None:
         terms = terms * lookup.weights.index_select(0, id_of_term)
     places = (lookup.targets * width).index_select(0, id_of_term) + columns.index_select(0, sources)
@@ -163,10 +164,6 @@ def fit(offsets: Tensor, length: int) -> Tensor:
     return (offsets[:1] == 0).all() & (offsets.diff() >= 0).all() & (offsets[-1:] <= length).all()
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def is_traced(pattern: SparsityPattern, ids: Tensor) -> bool:
     """Whether no size may depend on what the ids hold."""
     if torch.compiler.is_compiling() or pattern._is_stand_in or not holds_data(ids):
@@ -181,9 +178,9 @@ def _sum_full_rows(table: SparseMatrix, lookup: Lookup) -> Tensor:
         pattern.crow_indices, pattern.col_indices, width, lookup.ids
     )
     if table.nnz == 0:
-        rows = _widened(table.values).sum().expand(entries.shape)
+        rows = widened(table.values).sum().expand(entries.shape)
     else:
-        rows = _widened(table.values)[entries.clamp(min=0)].masked_fill(entries < 0, 0)
+        rows = widened(table.values)[entries.clamp(min=0)].masked_fill(entries < 0, 0)
     if lookup.padding_id is not None:
         is_padding = (lookup.ids == lookup.padding_id).unsqueeze(1)
         rows = torch.where(is_padding, 0 if lookup.skips_padding else rows.detach(), rows)

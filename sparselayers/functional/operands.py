@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,26 @@ def check_rank(name: str, tensor: Any, rank: int) -> None:
     check_dense(name, tensor)
     if tensor.dim() != rank:
         raise ValueError(f"expected {name} to be {rank}-D, got shape {tuple(tensor.shape)}.")
+
+
+def check_matrices(device: torch.device, **operands: Any) -> None:
+    """Each must be a dense matrix, or a batch of them, on `device`."""
+    for name, tensor in operands.items():
+        check_rank(name, tensor, max(getattr(tensor, "ndim", 0), 2))
+        if tensor.device != device:
+            raise ValueError(f"expected operands on one device, got {device} and {tensor.device}.")
+
+
+def as_heads(*matrices: Tensor) -> tuple[Sequence[int], list[Tensor]]:
+    """The shape that their leading dimensions broadcast to, and each with those joined in one."""
+    shapes = [tuple(each.shape[:-2]) for each in matrices]
+    try:
+        # torch.broadcast_shapes would import SymPy, which takes seconds.
+        leading = torch.broadcast_tensors(*[each[..., :0, :0] for each in matrices])[0].shape[:-2]
+    except RuntimeError:
+        raise ValueError(f"expected leading dimensions that broadcast, got {shapes}.") from None
+    count = math.prod(leading)
+    return leading, [x.expand(*leading, -1, -1).reshape(count, *x.shape[-2:]) for x in matrices]
 
 
 def check_inner(left: Sequence[int], right: Sequence[int]) -> None:

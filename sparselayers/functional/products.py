@@ -7,34 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from sparselayers import ops
-from sparselayers.core.layouts import Batch, is_batch, is_sparse, read_batch, read_matrix
+from sparselayers.core.layouts import Batch, is_batch, read_batch, read_matrix
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.positions import block_diagonal
 from sparselayers.core.torch_compat import is_exporting
+from sparselayers.functional.mm import mm
 from sparselayers.functional.operands import add_scaled, check_inner, check_rank, matched
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.primitives import Diagonal
 from sparselayers.ops.products import SPMM
-
-
-def mm(a: Any, b: Any) -> Tensor:
-    """`a @ b`, where either factor is sparse and the other dense.
-
-    >>> SF.mm(torch.eye(2).to_sparse(), torch.ones(2, 3)).shape
-    torch.Size([2, 3])
-    """
-    if is_sparse(a) and is_sparse(b):
-        raise TypeError("expected one dense factor, got two sparse ones. Call .to_dense() on one.")
-    if is_sparse(b):
-        check_rank("the dense factor", a, 2)
-        matrix, _ = read_matrix(b, a)
-        check_inner(a.shape, matrix.shape)
-        dense, values = matched(a, matrix.values)
-        return ops.spmm_t(matrix.pattern, values, dense, batch_first=True)
-    check_rank("the dense factor", b, 2)
-    matrix, _ = read_matrix(a, b)
-    check_inner(matrix.shape, b.shape)
-    return ops.spmm(matrix.pattern, *matched(matrix.values, b))
 
 
 def addmm(c: Tensor, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -43,7 +24,7 @@ def addmm(c: Tensor, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Te
     >>> SF.addmm(torch.ones(1), torch.eye(2).to_sparse(), torch.ones(2, 1), alpha=2).tolist()
     [[3.0], [3.0]]
     """
-    return add_scaled(c, mm(a, b), beta, alpha)
+    return add_scaled(c, mm(a, b).to_dense(), beta, alpha)
 
 
 def mv(a: Any, v: Tensor) -> Tensor:

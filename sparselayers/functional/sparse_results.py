@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
@@ -12,12 +11,13 @@ from torch import Tensor
 from sparselayers import ops
 from sparselayers.core.interop.reading import Form
 from sparselayers.core.interop.torch_tensors import pack
-from sparselayers.core.layouts import Batch, is_batch, read_batch, read_matrix
+from sparselayers.core.layouts import Batch, is_batch, read_batch, read_matrix, write_matrix
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern, derived, trusted_pattern, verify
 from sparselayers.core.positions import block_diagonal, pattern_at, positions_of
 from sparselayers.core.torch_compat import uncompiled
-from sparselayers.functional.operands import check_inner, check_rank, matched, scaled
+from sparselayers.functional import operands
+from sparselayers.functional.operands import check_inner, check_matrices, check_rank, matched
 from sparselayers.functional.products import check_factors
 
 
@@ -30,7 +30,7 @@ def smm(a: Any, b: Tensor) -> Any:
     tensor([1., 1.])
     """
     if not _is_batched(a, b):
-        return _as_result(*_smm(a, b))
+        return write_matrix(*_smm(a, b))
     check_rank("the dense batch", b, 3)
     batch = read_batch(a, b)
     check_factors(batch, b)
@@ -55,20 +55,27 @@ def sspaddmm(c: Any, a: Any, b: Tensor, *, beta: float = 1, alpha: float = 1) ->
     added, multiplied = matched(addend.values, product.values)
     both = torch.cat([positions_of(addend.pattern), positions_of(product.pattern)])
     positions, slots = torch.unique(both, return_inverse=True)
-    terms = torch.cat([scaled(added, beta), scaled(multiplied, alpha)])
+    terms = torch.cat([operands.scaled(added, beta), operands.scaled(multiplied, alpha)])
     values = terms.new_zeros(positions.shape).index_add(0, slots, terms)
     total = SparseMatrix(pattern_at(positions, product.shape), values)
-    return _as_result(total, addend_form or form)
+    return write_matrix(total, addend_form or form)
 
 
 def sddmm(mask: Any, x: Tensor, y: Tensor) -> Any:
     """`x @ y` at the stored positions of `mask`, whose values are ignored.
 
     With 3-D `x` and `y`, `mask` is as `a` in `bmm`. A tensor then gives a 3-D one, others a list.
+    A SparsityPattern gives one SparseMatrix, whose values have the leading dimensions of `x @ y`.
 
     >>> SF.sddmm(torch.eye(2).to_sparse(), torch.ones(2, 3), torch.ones(3, 2)).values()
     tensor([3., 3.])
     """
+    if isinstance(mask, SparsityPattern):
+        check_matrices(mask.device, x=x, y=y)
+        check_inner(x.shape, y.shape)
+        leading, (x, y) = operands.as_heads(*matched(x, y))
+        _check_mask((x.shape[0], *mask.shape), mask.device, x, y)
+        return SparseMatrix(mask, ops.sddmm_heads(mask, x, y.mT).view(*leading, mask.nnz))
     rank = 3 if _is_batched(mask, x) else 2
     check_rank("x", x, rank)
     check_rank("y", y, rank)
@@ -77,7 +84,7 @@ def sddmm(mask: Any, x: Tensor, y: Tensor) -> Any:
         matrix, form = read_matrix(mask, x)
         _check_mask(matrix.shape, matrix.device, x, y)
         values = ops.sddmm(matrix.pattern, *matched(x, y.t()))
-        return _as_result(SparseMatrix(matrix.pattern, values), form)
+        return write_matrix(SparseMatrix(matrix.pattern, values), form)
     batch = read_batch(mask, x, is_mask=True)
     _check_mask(batch.shape, batch.stack.device, x, y)
     pattern = batch.stack.pattern
@@ -104,8 +111,8 @@ def addr(a: Any, u: Tensor, v: Tensor, *, beta: float = 1, alpha: float = 1) -> 
         )
     values, u = matched(matrix.values, u)
     outer = ops.sddmm(matrix.pattern, *matched(u.unsqueeze(1), v.unsqueeze(1)))
-    total = scaled(values, beta) + scaled(outer, alpha)
-    return _as_result(SparseMatrix(matrix.pattern, total), form)
+    total = operands.scaled(values, beta) + operands.scaled(outer, alpha)
+    return write_matrix(SparseMatrix(matrix.pattern, total), form)
 
 
 def _is_batched(sparse: Any, dense: Any) -> bool:
@@ -113,13 +120,12 @@ def _is_batched(sparse: Any, dense: Any) -> bool:
 
 
 def _check_mask(shape: tuple[int, ...], device: torch.device, x: Tensor, y: Tensor) -> None:
+    check_matrices(device, x=x)
     if shape != (*x.shape[:-1], y.shape[-1]) or x.shape[:-2] != y.shape[:-2]:
         raise ValueError(
             f"expected x @ y to have the mask's shape {shape}, "
             f"got shapes {tuple(x.shape)} and {tuple(y.shape)}."
         )
-    if x.device != device:
-        raise ValueError(f"expected operands on one device, got {device} and {x.device}.")
 
 
 def _smm(a: Any, b: Tensor) -> tuple[SparseMatrix, Form | None]:
@@ -148,15 +154,6 @@ def _filled_rows_product(pattern: SparsityPattern, values: Tensor, dense: Tensor
     return SparseMatrix(result, product.view(-1))
 
 
-def _as_result(matrix: SparseMatrix, form: Form | None) -> Any:
-    if form is None:
-        return matrix
-    # A product's width need not be a multiple of the factor's block.
-    block = (form.block[0], math.gcd(form.block[1], matrix.shape[1]))
-    form = dataclasses.replace(form, shape=matrix.shape, block=block)
-    return pack(matrix.pattern, matrix.values, form)
-
-
 def _as_results(batch: Batch) -> list[Any]:
     forms = batch.forms if len(batch.forms) == batch.count else batch.forms * batch.count
-    return [_as_result(*parts) for parts in zip(batch.matrices(), forms, strict=True)]
+    return [write_matrix(*parts) for parts in zip(batch.matrices(), forms, strict=True)]

@@ -18,7 +18,7 @@ from sparselayers.core.torch_compat import (
     tree_map_only,
     version_if_counted,
 )
-from sparselayers.functional.attention import multi_head_attention_forward
+from sparselayers.functional.multi_head import multi_head_attention_forward
 from sparselayers.nn.formats.weight import FROZEN
 from sparselayers.nn.slot import Slot
 

@@ -50,6 +50,17 @@ def sddmm(
     return arrangement.multiply(SDDMM, pattern, (left, right, None), forced_backend() or AUTO)
 
 
+def spmm_heads(pattern: SparsityPattern, values: Tensor, dense: Tensor) -> Tensor:
+    """`spmm` for (heads, nnz) values and a (heads, cols, width) operand."""
+    operands = values, dense, None
+    return Heads(dense.shape[0]).multiply(SPMM, pattern, operands, forced_backend() or AUTO)
+
+
+def sddmm_heads(pattern: SparsityPattern, left: Tensor, right: Tensor) -> Tensor:
+    operands = left, right, None
+    return Heads(left.shape[0]).multiply(SDDMM, pattern, operands, forced_backend() or AUTO)
+
+
 class Matrices(Arrangement):
     schema = "bool batch_first"
 
@@ -151,8 +162,27 @@ class Images(Arrangement):
         return like.new_empty(shape) if len(shape) == 1 else self.convolution.empty(shape, like)
 
 
+class Heads(Arrangement):
+    """`count` matrices with one pattern, each with dense operands of its own, and no bias."""
+
+    schema = "SymInt count"
+    methods: ClassVar = {product: f"{product}_heads" for product in (SPMM, SPMM_T, SDDMM)}
+    feature_dim, width_dim = 1, 2
+
+    def __init__(self, count: int) -> None:
+        self.leading = (count,)
+
+    def settings(self) -> tuple[Any, ...]:
+        return self.leading
+
+    def shapes(self, matrix_shape: tuple[int, int], given: Shape) -> tuple[Shape, Shape, int]:
+        (rows, cols), (count,), width = matrix_shape, self.leading, given[-1]
+        return (count, cols, width), (count, rows, width), width if count else 0
+
+
 FEATURE_FIRST, BATCH_FIRST, FEATURES_LAST = Matrices(False), Matrices(True), Features()
 
 register_products(Matrices, Matrices, "values dense", "values dense", "left right")
 register_products(Diagonal, Diagonal, "values dense", "values dense", "left right")
 register_products(Images, Images.of, "values input", "values output", "output input")
+register_products(Heads, Heads, "values dense", "values dense", "left right")

@@ -41,6 +41,7 @@ class Arrangement(ABC):
     error: ClassVar[type[Exception] | None] = None  # in place of ValueError and TypeError
     convolution: Convolution | None = None
     argument: Any = None  # that the methods take after the operands; None for the result's shape
+    leading: tuple[int, ...] = ()  # the values' dimensions ahead of the entries'
     feature_dim: int
     width_dim: int  # along which a dense operand holds independent inputs
 
@@ -105,7 +106,7 @@ class Arrangement(ABC):
         guard_values(pattern, first)
         matrix_shape, dtype, device = pattern._shape, first.dtype, pattern._col.device
         input, output, width = self.shapes(matrix_shape, shape := second.shape)
-        entries: Shape = pattern._col.shape
+        entries: Shape = (*self.leading, pattern.nnz) if self.leading else pattern._col.shape
         if product == SPMM:
             of_first, of_second, result = entries, input, output
         elif product == SPMM_T:
@@ -185,7 +186,7 @@ class _Call(Call):
     def gradients(self, saved: Five, grad: Tensor, needed: Five) -> Five:
         (crow, col, first, second, _), pattern, arrangement = saved, self.pattern, self.arrangement
         of_bias = bias_gradient(grad, arrangement.feature_dim) if needed[4] else None
-        may_fuse = self.product == SPMM and arrangement.convolution is None
+        may_fuse = self.product == SPMM and not (arrangement.convolution or arrangement.leading)
         if pattern._is_stand_in:  # a transform may have put other indices in place of its own
             pattern = stand_in(crow, col, (crow.shape[0] - 1, pattern.shape[1]))
         elif may_fuse and needed[2] and needed[3] and is_direct(first, second, grad):

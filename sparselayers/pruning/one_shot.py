@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from sparselayers.core.collectives import meet
 from sparselayers.core.errors import RecipeError, warn
-from sparselayers.core.positions import pattern_of_mask
+from sparselayers.core.positions import positions_of
 from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import tree_leaves, tree_map_only
 from sparselayers.nn.conversion.convert import adapt_parents
@@ -45,7 +45,7 @@ def sparsify(
     *,
     calibration: Iterable[Any] | Split | None = None,
     optimizer: Optimizer | None = None,
-    masks: Mapping[str, Tensor] | None = None,
+    masks: Mapping[str, Any] | None = None,
 ) -> Report:
     """Prune `model` in place, straight to the recipe's final sparsity.
 
@@ -56,7 +56,7 @@ def sparsify(
         calibration: Batches of model inputs: tensors, tuples of arguments or mappings of keyword
             arguments. A tenth of the samples is held out, to measure the fidelity.
         optimizer: One that already holds the model's parameters. It goes on working.
-        masks: By name, True where a weight is to stay. They are applied before the recipe.
+        masks: By name, a pattern, a sparse matrix or True where a weight stays. Applied first.
 
     Returns:
         A `Report` of what is sparse and what was left dense, with the `fidelity` if there was
@@ -131,11 +131,11 @@ def convert(
         )
 
     def apply_masks() -> None:
-        for target, mask in masks.items():
-            slot = target.slot
-            kept = slot.layout.as_matrix(mask.to(slot.parameter.device))
-            values = None if slot.is_sparse else slot.layout.as_matrix(slot.stock_tensor())[kept]
-            update.change(target, pattern_of_mask(kept), values)
+        for target, pattern in masks.items():
+            slot, values = target.slot, None
+            if not slot.is_sparse:
+                values = slot.layout.as_matrix(slot.stock_tensor()).take(positions_of(pattern))
+            update.change(target, pattern, values)
 
     def drop_zeros() -> None:
         for target in selection.targets:

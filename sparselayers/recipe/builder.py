@@ -2,6 +2,8 @@
 
 import inspect
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from sparselayers import nn as sparse_nn
 from sparselayers.core.errors import RecipeError
+from sparselayers.core.interop.files import load_pattern
 from sparselayers.recipe import values
 from sparselayers.recipe.recipes import LayerSpec, RecipeLike, as_recipe
 from sparselayers.recipe.source import FieldError
@@ -23,6 +26,8 @@ _WRAPPERS = {"Sequential", "DataParallel", "TransformerEncoder", "TransformerDec
 
 def build(recipe: RecipeLike) -> nn.Sequential:
     """Build the layers under a recipe's `model:`. The `prune:` rules are not applied.
+
+    A layer's `pattern` names a .mtx, .npz or .csv file, relative to the recipe's own.
 
     Args:
         recipe: A YAML file, a mapping or a `Recipe`.
@@ -48,12 +53,34 @@ def build(recipe: RecipeLike) -> nn.Sequential:
     model = nn.Sequential()
     for layer, arguments in calls:
         try:
+            if (files := arguments.pop("pattern", None)) is not None:
+                blank = classes[layer.type](**arguments | {"device": "meta"})
+                arguments["pattern"] = _read_patterns(files, blank.pattern, layer, recipe.location)
             model.append(classes[layer.type](**arguments))
+        except RecipeError:
+            raise
         except Exception as error:  # torch rejects arguments with every kind, assertions too
             cause = str(error).partition("\n")[0][:300].rstrip(".") or type(error).__name__
             problem = f"cannot build {layer.type}: {cause}. Correct its arguments."
             raise RecipeError(f"{layer.location}: {problem}") from error
     return model
+
+
+def _read_patterns(files: Any, like: Any, layer: LayerSpec, recipe_file: str) -> Any:
+    """The pattern in a file, or a dict of them, of the shapes that a layer's own have in `like`."""
+    where = f"{layer.location_of('pattern')}: {layer.type}.pattern"
+    if isinstance(like, Mapping):
+        if not isinstance(files, Mapping) or files.keys() - like.keys():
+            names = ", ".join(like)
+            raise RecipeError(f"{where}: expected a file for some of {names}, got {show(files)}.")
+        return {key: _read_patterns(files[key], like[key], layer, recipe_file) for key in files}
+    if not isinstance(files, str):
+        raise RecipeError(f"{where}: expected the name of a file, got {show(files)}.")
+    path = Path(recipe_file).parent / files
+    try:
+        return load_pattern(path, like.shape)
+    except Exception as error:  # SciPy, NumPy, zipfile and gzip each have their own
+        raise RecipeError(f"{where}: cannot use {path}: {str(error).rstrip('.')}.") from error
 
 
 def _layer_classes() -> dict[str, type[nn.Module]]:
@@ -102,6 +129,8 @@ def _as_argument(value: object, parameter: inspect.Parameter) -> object:
     """Convert by the parameter's declared type: torch stores most values without a look."""
     if value in (None, "None") and parameter.default is None:
         return None
+    if parameter.name == "pattern":
+        return value
     if parameter.name == "dtype":
         name = value.removeprefix("torch.") if isinstance(value, str) else value
         return _DTYPES[values.as_choice(name, _DTYPES)]

@@ -33,8 +33,6 @@ def test_what_is_wrong_is_still_named(layer, device):
     assert_right(layer, x)
     with pytest.raises(TypeError, match=r"float32, got torch\.float64"):
         layer(x.double())
-    with pytest.raises(TypeError, match="dense tensor"):
-        layer(x.to_sparse())
     with pytest.raises(TypeError, match="got list"):
         layer(x.tolist())
     layer.values.data = layer.values[:-1]

@@ -240,7 +240,7 @@ BAD_CALLS = [
     (lambda a, t: SF.mm(a, t(4, 2)), ValueError, r"\(3, 5\) and \(4, 2\).*5 and 4"),
     (lambda a, t: SF.mm(t(2, 4), a), ValueError, "inner sizes, got 4 and 3"),
     (lambda a, t: SF.mm(a, t(5)), ValueError, r"2-D, got shape \(5,\)"),
-    (lambda a, t: SF.mm(a, a), TypeError, "two sparse"),
+    (lambda a, t: SF.mm(a, a), ValueError, "inner sizes, got 5 and 3"),
     (lambda a, t: SF.mm(t(3, 5), t(5, 2)), TypeError, "got a dense tensor"),
     (lambda a, t: SF.mm(a, t(5, 2).double()), TypeError, "float32 and torch.float64"),
     (lambda a, t: SF.mm(a, t(5, 2).to("meta")), ValueError, "one device, got .* and meta"),

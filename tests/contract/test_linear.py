@@ -158,7 +158,7 @@ def test_moving_to_the_device_and_back(backend, device):
         (torch.ones(()), None, ValueError, r"8 features.*\(\)"),
         (torch.ones(2, 8).double(), None, TypeError, "float32, got torch.float64"),
         (torch.ones(2, 8).long(), None, TypeError, "float32, got torch.int64"),
-        (torch.ones(2, 8).to_sparse(), None, TypeError, "dense tensor, got .*sparse_coo"),
+        (torch.ones(2, 7).to_sparse(), None, ValueError, r"8 features.*\(2, 7\)"),
         (torch.ones(2, 8), [6], IndexError, "below 6, got 6"),
         (torch.ones(2, 8), [-1], IndexError, "at least 0.*got -1"),
         (torch.ones(2, 8), [0.5], TypeError, "int64, got torch.float32"),

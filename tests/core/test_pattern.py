@@ -77,7 +77,7 @@ def test_indices_widen_at_the_32_bit_limit():
 @given(rows=st.integers(0, 12), cols=st.integers(0, 12), density=st.floats(0, 1))
 def test_positions_and_transpose(rows, cols, density):
     mask = torch.rand(rows, cols, generator=torch.Generator().manual_seed(rows)) < density
-    pattern = positions.pattern_of_mask(mask)
+    pattern = sl.SparsityPattern.from_mask(mask)
     assert pattern == pattern_of(mask)
     assert torch.equal(positions.positions_of(pattern), mask.flatten().nonzero()[:, 0])
     transpose, order = positions.transposed(pattern)

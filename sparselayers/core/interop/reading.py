@@ -42,7 +42,7 @@ class Form:
 
     @property
     def count(self) -> int:
-        return self.shape[0] if len(self.shape) == 3 else 1
+        return math.prod(self.shape[:-2])
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -142,7 +142,7 @@ def _rises(numbers: Tensor) -> bool:
 
 
 def _positions_of_coordinates(form: Form, coordinates: Tensor) -> Tensor:
-    names = ("batch indices", "row indices", "column indices")[-len(form.shape) :]
+    names = (*["batch indices"] * (len(form.shape) - 2), "row indices", "column indices")
     positions = coordinates.new_zeros(coordinates.shape[1], dtype=torch.int64)
     for name, indices, size in zip(names, coordinates, form.shape, strict=True):
         check_range(name, as_index_vector(name, indices), size)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from sparselayers.core.layouts import is_sparse
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import (
     SparsityPattern,
@@ -21,7 +22,7 @@ from sparselayers.core.pattern import (
 )
 from sparselayers.core.torch_compat import holds_data, is_any_autocast_enabled
 from sparselayers.functional.convolution import convolution
-from sparselayers.functional.linear import linear_of
+from sparselayers.functional.linear import linear_of, read_input
 from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.nn.conversion.optimizer_state import was_moved
 from sparselayers.ops.backends import AUTO
@@ -280,8 +281,10 @@ class QuantizedWeight(Weight):
 
     def operands(self, module: nn.Module, input: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
         """The input and the bias of a product, checked and cast as for a float weight."""
-        check_dense("the input", input)
         like = self.values_in(module)
+        if is_sparse(input):
+            input = read_input(input, like, input.shape[-1]).to_dense().view(input.shape)
+        check_dense("the input", input)
         if is_any_autocast_enabled():
             input, like, bias = autocast(input), autocast(like), autocast(bias)
         if input.dtype != like.dtype:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sparselayers.core.interop.stacking import unstacked
 from sparselayers.core.pattern import SparsityPattern, stand_in
 from sparselayers.core.torch_compat import is_exporting
-from sparselayers.functional.attention import Attention
+from sparselayers.functional.multi_head import Attention
 from sparselayers.nn.conversion.kinds import Kind, register_kind
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import CompositeLayer, Patterns
@@ -61,10 +61,14 @@ class SparseMultiheadAttention(CompositeLayer):
         value: Tensor,
         key_padding_mask: Tensor | None = None,
         need_weights: bool = True,
-        attn_mask: Tensor | None = None,
+        attn_mask: Tensor | SparsityPattern | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Any]:
+        """As the stock module's, but `attn_mask` may also be a pattern of the pairs that attend.
+
+        Only their scores are then computed, and the weights come as a SparseMatrix.
+        """
         attention = Attention(
             (self.embed_dim, self.kdim, self.vdim),
             self._stored(AttentionKind.weight_names(self)[0]).dtype,

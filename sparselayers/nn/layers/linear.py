@@ -23,7 +23,7 @@ class _Linear(SparseModule):
     in_features: int
     out_features: int
 
-    def forward(self, input: Tensor, outputs: Any = None) -> Tensor:
+    def forward(self, input: Any, outputs: Any = None) -> Tensor:
         output = self._product("weight", input, self.bias)
         return output if outputs is None else output[..., outputs]
 
@@ -67,8 +67,8 @@ class SparseLinear(_Linear, SparseLayer):
         self.register_parameter("bias", own_bias)
         self.reset_parameters()
 
-    def forward(self, input: Tensor, outputs: Any = None) -> Tensor:
-        """Map (..., in_features) to (..., out_features), or to just the features `outputs`."""
+    def forward(self, input: Any, outputs: Any = None) -> Tensor:
+        """Map (..., in_features), dense or sparse, to (..., out_features) or just `outputs`."""
         weight = self._sparse_weights.get("weight")
         if weight is None or self._observers:  # they must see which output is which
             return super().forward(input, outputs)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from sparselayers.core.caching import one_call
-from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.positions import pattern_at
+from sparselayers.core.pattern import SparsityPattern, pattern_at, row_indices
 from sparselayers.core.validation import VALUE_DTYPES
 from sparselayers.ops.backends.geometry import Convolution, Shape
 from sparselayers.ops.backends.unfolded import chunks, contiguous_as, ungrouped
@@ -98,6 +97,27 @@ class Backend(ABC):
         of_values = self.sddmm(pattern, (grad, input, None), batch_first)
         return of_values, self.spmm_t(pattern, (values, grad, None), batch_first)
 
+    def spmm_heads(self, pattern: SparsityPattern, operands: Operands, shape: Shape) -> Tensor:
+        """`spmm` for each index of the factors' first dimension. The next two are alike."""
+        return _for_each_head(self.spmm, pattern, operands)
+
+    def spmm_t_heads(self, pattern: SparsityPattern, operands: Operands, shape: Shape) -> Tensor:
+        return _for_each_head(self.spmm_t, pattern, operands)
+
+    def sddmm_heads(self, pattern: SparsityPattern, operands: Operands, shape: Shape) -> Tensor:
+        return _for_each_head(self.sddmm, pattern, operands)
+
+    def largest_terms(self, pattern: SparsityPattern, values: Tensor, input: Tensor) -> Tensor:
+        """For each sum in W @ input, the entry of its first largest term. Anything for no term."""
+        rows = row_indices(pattern).unsqueeze(1).expand(-1, input.shape[1])
+        terms = input.index_select(0, pattern.col_indices).mul_(values.unsqueeze(1))
+        largest = terms.new_zeros(pattern.shape[0], input.shape[1])
+        largest.scatter_reduce_(0, rows, terms, "amax", include_self=False)
+        entries = torch.arange(pattern.nnz, device=input.device).unsqueeze(1)
+        entries = entries.where((terms == largest.gather(0, rows)) | terms.isnan(), pattern.nnz)
+        chosen = entries.new_full(largest.shape, pattern.nnz)
+        return chosen.scatter_reduce_(0, rows, entries, "amin")
+
     def linear(self, pattern: SparsityPattern, operands: Operands, shape: Shape) -> Tensor:
         """`spmm` on the last dimension of an input of any rank, with a result of `shape`."""
         values, input, bias = operands
@@ -141,3 +161,9 @@ class Backend(ABC):
     def multiply_int8(self, packed: Tensor, operands: Operands, conv: Convolution | None) -> Tensor:
         """`linear` or `convolve` of (scales, input, bias). It checks the sizes in `packed`."""
         raise NotImplementedError
+
+
+@one_call()
+def _for_each_head(product: Any, pattern: SparsityPattern, operands: Operands) -> Tensor:
+    pairs = zip(operands[0], operands[1], strict=True)
+    return torch.stack([product(pattern, (*pair, None), False) for pair in pairs])

@@ -16,8 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparselayers.core.pattern import SparsityPattern, derived_for_call
-from sparselayers.core.positions import row_indices
+from sparselayers.core.pattern import (
+    SparsityPattern,
+    derived_for_call,
+    row_indices,
+    verify_for_kernel,
+)
 from sparselayers.core.torch_compat import has_saved_tensors_hooks, lasting_tensors
 from sparselayers.ops.backends.feature_major import FeatureMajorBackend
 
@@ -63,6 +67,16 @@ class TorchSparseBackend(FeatureMajorBackend):
                 for at in zip(rows, cols, strict=True)
             ]
         return _joined(parts, dim=0)
+
+    def largest_terms(self, pattern: SparsityPattern, values: Tensor, dense: Tensor) -> Tensor:
+        verify_for_kernel(pattern)
+        (crow, col), maximum = _csr_indices(pattern), torch.ops.torch_sparse.spmm_max
+        with _current_device_kept(dense.device):
+            parts = [
+                maximum(crow, col, values.contiguous(), part.contiguous())[1]
+                for part in dense.split(_widest_call(pattern), dim=1)
+            ]
+        return _joined(parts, dim=1)
 
 
 def _spmm(row: Tensor | None, crow: Tensor, col: Tensor, values: Tensor, dense: Tensor) -> Tensor:

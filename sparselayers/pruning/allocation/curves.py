@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from sparselayers.core.errors import listed, warn
+from sparselayers.core.indexing import widened
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.positions import positions_of, row_indices
 from sparselayers.core.progress import track
@@ -37,7 +38,6 @@ from sparselayers.pruning.calibration.statistics import InputStats, dense_matrix
 from sparselayers.pruning.fidelity.losses import class_divergence, relative_error
 from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.methods.moments import widened
 
 Scorer = Callable[[Job], Entries]
 _TRIALS, MOST_BATCHES = 5, 64

@@ -9,10 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sparselayers.core.indexing import widened
 from sparselayers.nn.entries import entries_of
 from sparselayers.pruning.calibration.statistics import ErrorSums, InputStats, dense_matrix
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.methods.moments import Moments, full_precision, widened
+from sparselayers.pruning.methods.moments import Moments, full_precision
 
 _RATIOS = (0.1, 10.0)  # a channel that has lost more of its variance is not scaled back up in full
 

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from sparselayers.core.indexing import widened
 from sparselayers.core.process import finish
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 from sparselayers.pruning.batches import real_tokens
 from sparselayers.pruning.calibration.analysis import Block
 from sparselayers.pruning.calibration.replay import BlockRunner, Snapshot
-from sparselayers.pruning.methods.moments import widened
 from sparselayers.recipe import Reconstruct
 
 _FEWEST_STEPS = 32  # of an epoch, if there are that many batches

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from sparselayers.core.errors import listed, warn
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.positions import pattern_of_mask
 from sparselayers.core.process import finish
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import lasting_tensors
@@ -111,7 +110,7 @@ def _prune_weight(job: Job, inputs: InputStats, analysis: Analysis, apply: Apply
         # An adjusted weight can outgrow half precision.
         weight.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
         corrected = corrections(inputs, weight) if shifts else []
-        pattern, values = pattern_of_mask(kept), weight[kept].to(dtype)
+        pattern, values = SparsityPattern.from_mask(kept), weight[kept].to(dtype)
     writes = [functools.partial(write, *pair) for pair in corrected]
     try:
         apply(job, pattern, values)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparselayers.core.indexing import widened
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.calibration.analysis import Analysis, Block, Usage
@@ -20,7 +21,7 @@ from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.products import Product
 from sparselayers.pruning.calibration.replay import BlockRunner, StopForward
 from sparselayers.pruning.methods import Job
-from sparselayers.pruning.methods.moments import Moments, full_precision, widened
+from sparselayers.pruning.methods.moments import Moments, full_precision
 
 # A convolution's Hessian takes this many positions of each image, or more if the images are few.
 _ROWS_PER_SAMPLE, _ROWS_PER_COLUMN = 256, 16

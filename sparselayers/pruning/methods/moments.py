@@ -21,11 +21,6 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[An
     return torch.autocast(device.type, enabled=False)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """In at least single precision."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 class Moments:
     """XᵀX over all rows X that were added, or without `full` only its diagonal.
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparselayers.core.indexing import widened
 from sparselayers.nn.entries import Entries
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.methods.base import Method, register
-from sparselayers.pruning.methods.moments import widened
 
 _STANDARD_ERRORS = 3
 

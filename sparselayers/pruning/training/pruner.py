@@ -49,7 +49,7 @@ class Pruner:
         optimizer: The model's, a list of several, or None. It and its schedulers stay valid.
         calibration: Batches of model inputs, for the methods that use them at each update.
         process_group: Ranks that are to take the first one's decisions without that wrapper.
-        masks: By name, True where a weight is to stay. They are applied before the recipe.
+        masks: By name, a pattern, a sparse matrix or True where a weight stays. Applied first.
 
     Raises:
         RecipeError: The recipe is invalid, matches nothing, or needs calibration data.
@@ -78,7 +78,7 @@ class Pruner:
         *,
         calibration: Iterable[Any] | None = None,
         process_group: Any = None,
-        masks: Mapping[str, Tensor] | None = None,
+        masks: Mapping[str, Any] | None = None,
     ) -> None:
         self._model, self._optimizers = unwrapped(model), as_optimizers(optimizer)
         checked_masks = read_masks(self._model, masks, self._optimizers)

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "convolution_case.h"
+#include "heads_case.h"
 
 namespace {
 
@@ -40,6 +41,13 @@ void run_convolutions() {
   }
 }
 
+void run_heads() {
+  for (int small = 0; small < 60; ++small) {
+    run(HeadsCase(1 + below(40), 1 + below(90), 1 + below(small % 3 ? 20 : 150), 1 + below(40)));
+  }
+  for (int shared = 0; shared < 6; ++shared) run(HeadsCase(400, 300, 35, 12));  // among threads
+}
+
 // A set whose name extends a later one's, as avx512vnni does, adds only integer kernels.
 bool repeats_float_kernels(int index) {
   const std::string name = sl_instruction_set(index);
@@ -72,6 +80,7 @@ int main() {
       run_case(60, 500, 1500, 100);  // many panels
     }
     run_convolutions();
+    run_heads();
     std::printf("%s: %d cases passed\n", sl_instruction_set(index), case_number - first);
   }
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend, Operands
 from sparselayers.ops.backends.geometry import Convolution, Shape
-from sparselayers.ops.backends.native import conversion, images, library
+from sparselayers.ops.backends.native import conversion, heads, images, library
 from sparselayers.ops.backends.native.handle import Dense, call
 from sparselayers.ops.backends.native.library import DTYPE_CODES
 from sparselayers.ops.backends.packed import DAMAGED, check_fit
@@ -33,6 +34,9 @@ class NativeBackend(Backend):
     convolve = staticmethod(images.convolve)
     convolve_t = staticmethod(images.convolve_t)
     sample_convolution = staticmethod(images.sample_convolution)
+    spmm_heads = staticmethod(functools.partial(heads.product, heads.SPMM))
+    spmm_t_heads = staticmethod(functools.partial(heads.product, heads.SPMM_T))
+    sddmm_heads = staticmethod(functools.partial(heads.product, heads.SDDMM))
 
     def why_unfit(self, pattern: SparsityPattern, dtype: torch.dtype, width: int) -> str | None:
         if pattern._col.dtype is torch.int64:
@@ -61,18 +65,24 @@ class NativeBackend(Backend):
 
     def spmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
         values, input, bias = operands
+        if not batch_first and bias is None and heads.beats_panels(pattern, input):
+            return self.spmm_heads(pattern, operands, (pattern.shape[0], input.shape[1]))
         output = _empty(pattern._shape[0], input, batch_first)
         call("sl_multiply", pattern, values, bias, _matrices(input, output, batch_first))
         return output
 
     def spmm_t(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
         values, output, _ = operands
+        if not batch_first and heads.beats_panels(pattern, output):
+            return self.spmm_t_heads(pattern, operands, (pattern.shape[1], output.shape[1]))
         input = _empty(pattern._shape[1], output, batch_first)
         call("sl_multiply_transposed", pattern, values, None, _matrices(input, output, batch_first))
         return input
 
     def sddmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
         output, input, _ = operands
+        if not batch_first and heads.beats_panels(pattern, input):
+            return self.sddmm_heads(pattern, operands, (pattern.nnz,))
         values = input.new_empty(pattern.nnz)
         call("sl_sample", pattern, values, None, _matrices(input, output, batch_first))
         return values
@@ -81,6 +91,8 @@ class NativeBackend(Backend):
         self, pattern: SparsityPattern, operands: Operands, grad: Tensor, batch_first: bool
     ) -> tuple[Tensor, Tensor]:
         values, input, _ = operands
+        if not batch_first and heads.beats_panels(pattern, input):
+            return super().spmm_gradients(pattern, operands, grad, batch_first)
         of_values, of_input = values.new_empty(pattern.nnz), input.new_empty(*input.shape)
         results = of_values.data_ptr(), struct.pack("P2q", *_strided(of_input, batch_first))
         call("sl_gradients", pattern, values, None, _matrices(input, grad, batch_first), *results)

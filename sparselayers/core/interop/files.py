@@ -1,0 +1,44 @@
+"""Read a pattern from a Matrix Market file, a SciPy .npz file or a CSV edge list."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sparselayers.core.interop.scipy_arrays import unpack_scipy
+from sparselayers.core.pattern import SparsityPattern
+
+
+def load_pattern(path: Path, shape: tuple[int, int]) -> SparsityPattern:
+    """The positions that the file stores, whatever their values. Nothing is unpickled."""
+    import scipy.io  # slow to import, and most programs never need it
+    import scipy.sparse
+
+    name = path.name.lower()
+    if not name.endswith((".mtx", ".mtx.gz", ".npz", ".csv")):
+        raise ValueError("expected a name that ends in .mtx, .mtx.gz, .npz or .csv.")
+    if not path.is_file():
+        raise ValueError("there is no such file.")
+    with torch.device("cpu"):
+        if name.endswith(".csv"):
+            return SparsityPattern.from_edges(*_edges(path), shape=shape)
+        # Matrix Market's header is read first, since the reader allocates what it announces.
+        matrix = scipy.sparse.load_npz(path) if name.endswith(".npz") else None
+        if (found := scipy.io.mminfo(path)[:2] if matrix is None else matrix.shape) != shape:
+            raise ValueError(f"expected a matrix of shape {shape}, got {tuple(map(int, found))}.")
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(path)) if matrix is None else matrix
+        return unpack_scipy(matrix)[0]
+
+
+def _edges(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The first two fields of each line. The first line may be a header."""
+    text = path.read_text(encoding="utf-8-sig")
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    lines = lines[1:] if lines and re.match(r'\s*"?[^\W\d].*,\s*"?[^\W\d]', lines[0]) else lines
+    if not lines:
+        raise ValueError("expected lines of `row,column`, got none.")
+    edges = np.loadtxt(lines, np.int64, delimiter=",", quotechar='"', usecols=(0, 1), ndmin=2)
+    return edges[:, 0], edges[:, 1]
