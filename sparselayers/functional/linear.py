@@ -21,7 +21,7 @@ from sparselayers.core.pattern import (
 from sparselayers.core.positions import entries_of_rows
 from sparselayers.core.torch_compat import assert_async, is_any_autocast_enabled, is_direct
 from sparselayers.core.validation import as_index_vector, check_features
-from sparselayers.functional.mm import mm, sparse_product, takes_sparse_grad, without_empty_columns
+from sparselayers.functional.mm import mm, sparse_product, takes_sparse_grad, used_part
 from sparselayers.functional.operands import add_scaled, autocast, check_dense, check_rank
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.primitives import FEATURES_LAST, spmm
@@ -49,8 +49,7 @@ def linear(
     check_rank("the weight", weight, 2)
     matrix = read_input(input, weight, weight.shape[1])
     if sparse_grad and takes_sparse_grad(weight):
-        matrix, used = without_empty_columns(matrix)
-        weight = weight.gather(1, used.expand(len(weight), -1), sparse_grad=True)
+        matrix, weight = used_part(matrix, weight, 1)
     return _finish(mm(matrix, weight.t()), input, bias, outputs)
 
 

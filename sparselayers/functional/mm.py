@@ -42,8 +42,7 @@ def mm(a: Any, b: Any, *, reduce: str = "sum", sparse_grad: bool = False) -> Any
     if sparse_grad and takes_sparse_grad(b):
         if is_plain and is_direct() and not is_any_autocast_enabled():
             return _WithSparseGrad.apply(matrix.pattern, *matched(matrix.values, b))
-        matrix, used = without_empty_columns(matrix)
-        b = torch.nn.functional.embedding(used, b, sparse=True)
+        matrix, b = used_part(matrix, b, 0)
     pattern, (values, b) = matrix.pattern, matched(matrix.values, b)
     if is_plain:
         return ops.spmm(pattern, values, b)
@@ -99,17 +98,25 @@ def takes_sparse_grad(dense: Tensor) -> bool:
     return dense.requires_grad and dense.is_leaf and torch.is_grad_enabled()
 
 
-@uncompiled
-def without_empty_columns(a: SparseMatrix) -> tuple[SparseMatrix, Tensor]:
-    """That matrix, and the columns that remain."""
+@uncompiled  # no compiled graph can return a sparse gradient
+def used_part(a: SparseMatrix, dense: Tensor, dim: int) -> tuple[SparseMatrix, Tensor]:
+    """`a` without its empty columns, and `dense` likewise along `dim`, with a sparse gradient."""
+    narrow, used = _used_columns(a.pattern)
+    a = SparseMatrix(narrow, a.values)
+    if dim == 0:
+        return a, torch.nn.functional.embedding(used.clone(), dense, sparse=True)
+    return a, dense.gather(1, used.expand(len(dense), -1), sparse_grad=True)
 
+
+def _used_columns(pattern: Any) -> tuple[patterns.SparsityPattern, Tensor]:
     def build() -> tuple[patterns.SparsityPattern, Tensor]:
-        used, col = distinct(a.pattern.col_indices, a.shape[-1])
-        narrow = patterns.trusted_pattern(a.pattern.crow_indices, col, (a.shape[-2], len(used)))
+        used, col = distinct(pattern.col_indices, pattern.shape[1])
+        narrow = patterns.trusted_pattern(pattern.crow_indices, col, (pattern.shape[0], len(used)))
         return patterns.short_lived(narrow), used
 
-    narrow, used = patterns.derived_for_call(a.pattern, "used columns", build)
-    return SparseMatrix(narrow, a.values), used.clone()
+    if pattern._is_stand_in:  # left unchecked by the graph that ended here
+        pattern = patterns.pattern_of(pattern.crow_indices, pattern.col_indices, pattern.shape)
+    return patterns.derived_for_call(pattern, "used columns", build)
 
 
 class _WithSparseGrad(torch.autograd.Function):
@@ -123,10 +130,9 @@ class _WithSparseGrad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        values, dense = ctx.saved_tensors
-        narrow, used = without_empty_columns(SparseMatrix(ctx.pattern, values))
+        (values, dense), (narrow, used) = ctx.saved_tensors, _used_columns(ctx.pattern)
         of_values = ops.sddmm(ctx.pattern, grads[0], dense) if ctx.needs_input_grad[1] else None
-        parts = used[None], ops.spmm_t(narrow.pattern, values, grads[0]), dense.shape
+        parts = used[None].clone(), ops.spmm_t(narrow, values, grads[0]), dense.shape
         return None, of_values, torch.sparse_coo_tensor(*parts, check_invariants=False)
 
 

@@ -132,7 +132,7 @@ def everything(pattern, values, x, y):
     a = sl.SparseMatrix(pattern, values)
     results = [SF.mm(a, x, reduce=reduce) for reduce in REDUCTIONS]
     results += [SF.softmax(a).values, SF.attention(y, x, x, pattern), a.sum(-2), a.sum(-1)]
-    return torch.cat([each.flatten() for each in [*results, (a * x[:, 0]).values]])
+    return torch.cat([each.flatten() for each in results])
 
 
 def small_inputs(device):
@@ -149,6 +149,7 @@ def test_gradcheck_to_second_order(backend, device):
     def function(values, x, y):
         a, top = sl.SparseMatrix(pattern, values), sl.SparseMatrix.from_topk(*x.topk(2), 3)
         others = (a @ top).values, a[[3, 0, 3]].values, SF.linear(a, x.T), SF.linear(y, top)
+        others += ((a * x[:, 0]).values,)
         return torch.cat([everything(pattern, values, x, y), *(x.flatten() for x in others)])
 
     options = {"fast_mode": True, "nondet_tol": 1e-12}
@@ -185,6 +186,27 @@ def test_one_compiled_graph(device):
         lambda *given: function(*(x.to(device) for x in given)).cpu(),
         *inputs,
     )
+
+
+@pytest.mark.slow
+def test_what_ends_a_compiled_graph(device):
+    x, weight = (torch.randn(s, dtype=torch.float64, device=device) for s in ((3, 300), (300, 2)))
+    layer = sl.SparseLinear(300, 2, sparsity=0.5, dtype=torch.float64, device=device)
+
+    def function(x):
+        a = sl.SparseMatrix.from_topk(*x.topk(2), 300)
+        return SF.mm(a, weight, sparse_grad=True) + (a * x[0]) @ x.T[:, :2] + layer(a)
+
+    leaves, twin = (x.requires_grad_(), weight.requires_grad_()), exact(layer.to_dense())
+    a = x * (x >= x.topk(2).values[:, 1:])
+    results = torch.compile(function, backend="aot_eager")(x), a @ weight + a * x[0] @ x.T[:, :2]
+    assert_close(results[0], exact(results[1]) + exact(a) @ twin.T + exact(layer.bias))
+    upstream = torch.randn_like(results[0])
+    found = torch.autograd.grad(results[0], leaves, upstream)
+    expected = torch.autograd.grad(results[1] + a @ twin.T.to(device), leaves, upstream)
+    assert found[1].is_sparse
+    for own, other in zip(found, expected, strict=True):
+        assert_close(own.to_dense(), other)
 
 
 def test_softmax_of_extreme_scores(backend, device):
