@@ -128,9 +128,9 @@ def run(name: str, options: argparse.Namespace, cache: Path) -> None:
         with torch.inference_mode():
             expected = dict.fromkeys(runners, first_output(dense, inputs))
             for sparsity, model in models.items():
-                eager, twin = copy.deepcopy(model), copy.deepcopy(model)
-                sl.densify(twin)
-                ways = {"compiled": sl.compile(model)} | ({"eager": eager} if options.eager else {})
+                twin = sl.densify(copy.deepcopy(model))
+                ways = {"compiled": sl.compile(copy.deepcopy(model))}
+                ways |= {"eager": model} if options.eager else {}
                 for way, each in ways.items():
                     runners[label := f"{sparsity:.0%} {way}"] = functools.partial(
                         first_output, each, inputs

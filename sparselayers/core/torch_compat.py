@@ -34,6 +34,7 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # A module's attribute of this name is called in place of its hooks and its forward.
 CALL_OVERRIDE = "_compiled_call_impl"
+has_global_hooks = torch.nn.modules.module._has_any_global_hook
 call_with_hooks = torch.nn.Module._call_impl
 
 assert_async = torch._assert_async
@@ -170,13 +171,16 @@ def is_mutating_op(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
 
 
-def with_compiler_settings(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Floats are constants, sizes that happen to be equal may differ, new hooks are noticed, and
-    code that cannot be traced runs as it is."""
+def tracing_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def with_compiler_settings(function: Callable[..., _Result], **more: Any) -> Callable[..., _Result]:
+    """Floats are constants, sizes that happen to be equal may differ, and new hooks are noticed."""
     sizes: Any = torch.fx.experimental._config
-    dynamo = {"specialize_float": True, "skip_nnmodule_hook_guards": False, "suppress_errors": True}
+    dynamo = {"specialize_float": True, "skip_nnmodule_hook_guards": False, "recompile_limit": 64}
     patches = (  # unlike config.patch, these cost little enough for every call
-        torch._dynamo.config._make_closure_patcher(**dynamo, recompile_limit=64),
+        torch._dynamo.config._make_closure_patcher(**dynamo, **more),
         sizes._make_closure_patcher(use_duck_shape=False),
     )
 

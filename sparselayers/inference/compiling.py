@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from sparselayers.core.errors import warn
 from sparselayers.core.torch_compat import (
+    has_global_hooks,
     is_any_autocast_enabled,
     is_observed,
+    tracing_errors,
     with_compiler_settings,
 )
 from sparselayers.nn.conversion.convert import check_is_module
@@ -38,7 +40,7 @@ def compile(model: _Model, *, verbose: bool = False) -> _Model:
         `model`.
 
     Raises:
-        ValueError: The model has no sparse or int8 layer.
+        ValueError: The model has no sparse or int8 layer, or its `forward` has been replaced.
 
     >>> import sparselayers as sl
     >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)).eval()
@@ -55,11 +57,14 @@ def compile(model: _Model, *, verbose: bool = False) -> _Model:
             "the model has no sparse or int8 layer. Call sl.sparsify or sl.quantize first."
         )
     parts = list(_compilable_parts(model))
+    if any("forward" in vars(part) and not hasattr(part.forward, "fusions") for part in parts):
+        raise ValueError(
+            "the model's `forward` has been replaced, as a device_map does. Load it without that."
+        )
     if reason := _why_idle(parts):
-        warnings.warn(f"sl.compile will not speed this model up: {reason}", stacklevel=2)
+        warn(f"sl.compile will not speed this model up: {reason}")
     for part in parts:
-        if not isinstance(part.forward, CompiledForward):
-            part.forward = CompiledForward(part, verbose)
+        part.forward = _compiled_forward(part, _Compiler(verbose))
     return model
 
 
@@ -69,45 +74,65 @@ def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[
     return graph.forward
 
 
-class CompiledForward:
-    """Stands in for a module's `forward`, because libraries also call that directly."""
+class _Compiler:
+    """The graphs of one module and its copies."""
 
-    def __init__(self, module: nn.Module, verbose: bool) -> None:
-        functools.update_wrapper(self, module.forward, updated=())
-        self._module, self._own_forward = module, vars(module).get("forward")
-        self.fusions = fusions = list[Any]()
+    def __init__(self, verbose: bool) -> None:
+        self.verbose, self.fusions, self.has_breaks = verbose, list[Any](), False
+        self._whole, self._in_parts = self._compiled(True), self._compiled(False)
 
-        def fuse(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-            fusions.append(_fuse(graph))
-            if verbose:
-                print(fusions[-1])
-            return graph.forward
-
+    def _compiled(self, is_whole: bool) -> Callable[..., Any]:
         # Dynamo keeps, and limits, graphs by code object, so each module gets its own.
         entry = types.FunctionType(_enter.__code__.replace(), _enter.__globals__)
+        backend = functools.partial(_recording_backend, self.fusions, self.verbose)
         options: Any = {"guard_filter_fn": _needed_guards}
-        compiled = torch.compile(entry, backend=fuse, dynamic=True, options=options)
-        self._compiled = with_compiler_settings(compiled)
+        compiled = torch.compile(
+            entry, backend=backend, dynamic=True, fullgraph=is_whole, options=options
+        )
+        return with_compiler_settings(compiled, suppress_errors=not is_whole)
 
-    @property
-    def forward(self) -> Callable[..., Any]:
-        """Looked up anew, since converting a module changes its class."""
-        return self._own_forward or types.MethodType(type(self._module).forward, self._module)
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.has_breaks:
+            return self._in_parts(forward, args, kwargs)
+        try:
+            return self._whole(forward, args, kwargs)
+        except tracing_errors():
+            pass
+        # Dynamo gives up for good on code that it had to split, so a bad input must raise first.
+        result = forward(*args, **kwargs)
+        self.has_breaks = True
+        return result
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or torch.is_grad_enabled()
-            or self._module.training
-            or is_any_autocast_enabled()
-            or is_observed()
-        ):
-            return self.forward(*args, **kwargs)
-        return self._compiled(self.forward, args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle of the module is not compiled."""
-        return self.forward.__reduce_ex__(protocol)
+def _compiled_forward(module: nn.Module, compiler: _Compiler) -> Callable[..., Any]:
+    """Libraries also call `forward` directly. A bound method pickles as the class's own."""
+
+    @functools.wraps(type(module).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # The class is looked up anew, since converting a module changes it.
+        if torch.compiler.is_dynamo_compiling() or not _is_inference(self):
+            return type(self).forward(self, *args, **kwargs)
+        return compiler.run(types.MethodType(type(self).forward, self), args, kwargs)
+
+    forward.__name__, vars(forward)["fusions"] = "forward", compiler.fusions
+    return types.MethodType(forward, module)
+
+
+def _is_inference(module: nn.Module) -> bool:
+    if is_any_autocast_enabled() or is_observed() or has_global_hooks():
+        return False
+    if module.training != torch.is_grad_enabled():
+        warn("this call runs uncompiled. For inference, use both model.eval() and torch.no_grad().")
+    return not (module.training or torch.is_grad_enabled())
+
+
+def _recording_backend(
+    fusions: list[Any], verbose: bool, graph: torch.fx.GraphModule, example_inputs: list[Any]
+) -> Callable[..., Any]:
+    fusions.append(_fuse(graph))
+    if verbose:
+        print(fusions[-1])
+    return graph.forward
 
 
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

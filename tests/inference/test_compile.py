@@ -143,7 +143,7 @@ def test_an_unusual_graph_gives_the_dense_result(function):
     for shape in ((3, 7, 24), (5, 2, 24)):
         x, same = (torch.randn(shape, generator=torch.Generator().manual_seed(1)) for _ in "ab")
         torch.testing.assert_close((*model(x), x), (*dense(same), same))
-    assert function is graph_break or model.forward.fusions
+    assert model.forward.fusions
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -208,17 +208,47 @@ def test_a_hook_that_is_added_later_runs():
     assert torch.equal(model(x), before)
 
 
+@torch.no_grad()
+def test_a_global_hook_that_is_added_later_runs():
+    model, x, seen = sl.compile(mlp()), torch.randn(20, 64), []
+    model(x)
+    with nn.modules.module.register_module_forward_hook(lambda each, *_: seen.append(each)):
+        model(x)
+    assert seen == [*model, model]
+
+
+@torch.no_grad()
+def test_a_bad_input_raises_as_before_and_spoils_no_later_call():
+    model = sl.compile(mlp()[1:].eval())
+    with pytest.raises(ValueError, match="64 features"):
+        model(torch.randn(20, 65))
+    with pytest.raises(TypeError, match="float64"):
+        model(torch.randn(20, 64).double())
+    model(torch.randn(20, 64))
+    assert [fusion.fused["spmm"] for fusion in model.forward.fusions] == [2]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_compiled_model_can_be_exported(strict):
+    model, x = sl.compile(mlp()), torch.randn(20, 64)
+    with torch.no_grad():
+        expected, program = model(x), torch.export.export(model, (x,), strict=strict)
+    torch.testing.assert_close(program.module()(x), expected)
+
+
 def test_gradients_training_and_autocast_run_as_before():
     model, x = mlp(), torch.randn(20, 64)
     plain = copy.deepcopy(model)
     sl.compile(model)
-    for each in (model, plain):
-        each(x).sin().sum().backward()
+    with pytest.warns(UserWarning, match="no_grad"):
+        model(x).sin().sum().backward()
+    plain(x).sin().sum().backward()
     assert torch.equal(model[1].values.grad, plain[1].values.grad)
     with torch.no_grad():
         with torch.autocast("cpu"):
             assert torch.equal(model(x), plain(x))
-        assert torch.equal(model.train()(x), plain(x))
+        with pytest.warns(UserWarning, match="eval"):
+            assert torch.equal(model.train()(x), plain(x))
     assert not model.forward.fusions
 
 
@@ -255,23 +285,24 @@ def test_threads_may_share_a_model():
 @pytest.mark.parametrize("int8", [False, True])
 @torch.no_grad()
 def test_nan_and_infinity_stay_in_their_own_rows(int8):
-    model, x = mlp(int8)[1:], torch.randn(20, 64)
+    model, x = mlp(int8)[1:].eval(), torch.randn(20, 64)
     clean = sl.compile(model)(x)
     x[3, 5], x[11, 60] = math.nan, math.inf
     result = model(x)
     is_spoilt = result.isnan().all(1)
     assert is_spoilt.nonzero().flatten().tolist() == [3, 11]
     assert torch.equal(result[~is_spoilt], clean[~is_spoilt])
+    assert model.forward.fusions[0].calls == 1
 
 
 @torch.no_grad()
 def test_a_wrong_width_is_named():
     with pytest.raises(ValueError, match="64 features"):
-        sl.compile(mlp(int8=True)[1:])(torch.randn(20, 65))
+        sl.compile(mlp(int8=True)[1:].eval())(torch.randn(20, 65))
 
 
 @torch.no_grad()
-def test_copies_and_pickles_are_plain_and_independent():
+def test_copies_and_pickles_are_independent():
     model, x = sl.compile(mlp()), torch.randn(20, 64)
     before = model(x)
     stored = pickle.dumps(model)
