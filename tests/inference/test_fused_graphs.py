@@ -1,10 +1,13 @@
 """Seeded random graphs, compiled, against dense float64 on every instruction set."""
 
+import contextlib
 from random import Random
 
 import pytest
 import torch
 from fused_models import Encoder, Network, prepared, relative_error
+from torch import nn
+from torch.nn import functional as F
 
 import sparselayers as sl
 from sparselayers.ops.backends import native
@@ -49,3 +52,73 @@ def test_a_random_graph_gives_the_dense_result(seed, kind, precision):
     for fusion in model.forward.fusions:
         assert fusion.calls == 1
         assert fusion.left.keys() <= {"where", "to"}
+
+
+class Tangle(nn.Module):
+    """Random lines of code on earlier results, with views and writes in place among them."""
+
+    LINES = (
+        *["s.layers[{n}]({a})"] * 5,
+        *("{a} + {b}", "{a} * {b}", "{a} - {b}", "2 - {a}", "{a} / 3", "{a} * s.vector"),
+        *(
+            "{a} + s.vector[:, None]",
+            "{a}.add_({b})",
+            "{a}.mul_(0.5)",
+            "{a}.relu_()",
+            "F.silu({a})",
+        ),
+        *("F.layer_norm({a}, (6,))", "{a}.transpose({i}, {j})", "{a}.contiguous()", "{a}.clone()"),
+        *(
+            "{a}.flatten({i})",
+            "{a}.flatten(0, 1)",
+            "{a}.unflatten(-1, (2, 3))",
+            "{a}.unsqueeze({i})",
+        ),
+        *(
+            "{a}.reshape({b}.shape)",
+            "{a}.chunk(2, {i})[1]",
+            "{a}.split([1, 5], -1)[{k}]",
+            "{a}[{k}]",
+        ),
+        *("{a}.unbind({i})[{k}]", "s.convolution({a})", "s.norm({a})", "F.max_pool2d({a}, 2)"),
+        "F.scaled_dot_product_attention({a}, {b}, {b})",
+    )
+
+    def __init__(self, random, x):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(3))
+        self.convolution, self.norm = nn.Conv2d(6, 6, 3, padding=1), nn.BatchNorm2d(6).eval()
+        self.vector, lines = nn.Parameter(torch.randn(6)), ["t0 = s.layers[0](x)"]
+        while len(lines) < 20:
+            a, b = (f"t{random.randint(max(len(lines) - 4, 0), len(lines) - 1)}" for _ in "ab")
+            numbers = {
+                name: random.randrange(n) for name, n in zip("nijk", (3, 4, 4, 2), strict=True)
+            }
+            line = f"t{len(lines)} = " + random.choice(self.LINES).format(a=a, b=b, **numbers)
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                self.function_of([*lines, line])(self, x)
+                lines.append(line)
+        self.lines, self.function = lines, self.function_of(lines)
+
+    @staticmethod
+    def function_of(lines):
+        results = ", ".join(f"t{n}" for n in range(len(lines))[::-6])
+        names = {"F": F}
+        exec("\n ".join(["def function(s, x):", *lines, f"return {results},"]), names)
+        return names["function"]
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.sweep("0", "1")
+@pytest.mark.parametrize("seed", range(12))
+@torch.no_grad()
+def test_random_code_gives_the_dense_result(seed):
+    random = Random(seed)
+    x = torch.randn(random.choice([(6, 6, 6), (4, 5, 6), (2, 6, 6, 6), (3, 6, 5, 6)]))
+    model, dense = prepared(Tangle(random, x), 0.4)
+    torch.testing.assert_close(
+        sl.compile(model)(x), dense(x), rtol=1e-4, atol=1e-5, msg=str(model.lines)
+    )
+    assert model.forward.fusions[0].calls
