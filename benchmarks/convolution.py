@@ -1,7 +1,8 @@
 """Time sparse convolutions against torch's dense ones, on ResNet-50's layers and on others.
 
 The rival runs in the faster of NCHW and channels-last. To see where sparsity does not pay, pass
-`--same-format --sparsities 0 0.1 0.3`, or `--suite others`.
+`--same-format --sparsities 0 0.1 0.3`, or `--suite others`. `--suite transposed` times
+transposed convolutions.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 import sparselayers as sl
 from benchmarks.timing import interleaved, processor
 from sparselayers.core.positions import positions_of
+from sparselayers.nn.slot import Slot
 from sparselayers.ops.backends import native
 
 FORMATS = {"NCHW": torch.contiguous_format, "last": torch.channels_last}
@@ -30,18 +32,23 @@ class Shape(NamedTuple):
     stride: int
     size: int
     groups: int = 1
+    is_transposed: bool = False
 
     def layer(self, sparsity: float | None, format: str) -> nn.Module:
         """A sparsity of None gives torch's layer."""
-        padding = 0 if self.kernel == self.stride else self.kernel // 2
-        settings = (*self[:4], padding, 1, self.groups, False)
+        padding = 0 if self.kernel == self.stride else (self.kernel - 1) // 2
+        settings = {"padding": padding, "groups": self.groups, "bias": False}
+        stock, sparse = nn.Conv2d, sl.SparseConv2d
+        if self.is_transposed:
+            stock, sparse = nn.ConvTranspose2d, sl.SparseConvTranspose2d
+            settings["output_padding"] = self.stride + 2 * padding - self.kernel
         if sparsity is None:
-            return nn.Conv2d(*settings).to(memory_format=FORMATS[format])
-        return sl.SparseConv2d(*settings, sparsity=sparsity)
+            return stock(*self[:4], **settings).to(memory_format=FORMATS[format])
+        return sparse(*self[:4], **settings, sparsity=sparsity)
 
     def images(self, batch: int, format: str) -> tuple[Tensor, Tensor]:
         """An input, and a gradient for the output."""
-        size = math.ceil(self.size / self.stride)
+        size = self.size * self.stride if self.is_transposed else math.ceil(self.size / self.stride)
         input = torch.randn(batch, self.inputs, self.size, self.size)
         upstream = torch.randn(batch, self.outputs, size, size)
         return input.to(memory_format=FORMATS[format]), upstream.to(memory_format=FORMATS[format])
@@ -82,6 +89,12 @@ SUITES = {
         Shape(64, 64, 5, 2, 56),
         Shape(512, 512, 3, 1, 2),
     ],
+    # The upsampling layers of DCGAN's generator, of U-Net and of CycleGAN's generator.
+    "transposed": [
+        *(Shape(4096 // size, 2048 // size, 4, 2, size, 1, True) for size in (4, 8, 16)),
+        *(Shape(16384 // size, 8192 // size, 2, 2, size, 1, True) for size in (16, 32, 64, 128)),
+        *(Shape(8192 // size, 4096 // size, 3, 2, size, 1, True) for size in (32, 64)),
+    ],
 }
 
 
@@ -97,7 +110,8 @@ def step_of(layer: nn.Module, input: Tensor, upstream: Tensor | None) -> Callabl
 def is_right(layer: sl.SparseConv2d, input: Tensor, upstream: Tensor | None) -> bool:
     twin = layer.to_module()
     expected = list(step_of(twin, input, upstream)())
-    expected[2:] = [gradient.flatten()[positions_of(layer.pattern)] for gradient in expected[2:]]
+    as_matrix, positions = Slot(twin).layout.as_matrix, positions_of(layer.pattern)
+    expected[2:] = [as_matrix(gradient).take(positions) for gradient in expected[2:]]
     pairs = zip(step_of(layer, input, upstream)(), expected, strict=True)
     return all((result - right).abs().max() <= 1e-4 * right.abs().max() for result, right in pairs)
 

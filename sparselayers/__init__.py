@@ -16,7 +16,7 @@ from sparselayers.inference.compiling import compile
 from sparselayers.inference.quantization import quantize
 from sparselayers.inference.tuning import tune
 from sparselayers.integrations import hooks as _hooks
-from sparselayers.integrations.averaging import ema_multi_avg_fn
+from sparselayers.integrations.averaging import MovingAverage, ema_multi_avg_fn
 from sparselayers.integrations.onnx import export_onnx
 from sparselayers.nn import *  # noqa: F403
 from sparselayers.nn.conversion.convert import densify
@@ -34,6 +34,7 @@ __version__ = "0.2.0"  # pyproject.toml reads it from here
 __all__ = [
     "CheckpointError",
     "Distillation",
+    "MovingAverage",
     "Pruner",
     "Recipe",
     "RecipeError",

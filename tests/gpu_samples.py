@@ -1,7 +1,7 @@
 """Every kind of layer as a function of a device, with a step to take on it."""
 
 import torch
-from kind_samples import EVERYTHING, SAMPLES, Sample, batch, plainly, sample
+from kind_samples import ALL_SAMPLES, EVERYTHING, Sample, batch, plainly, sample
 from torch import nn
 
 import sparselayers as sl
@@ -32,9 +32,9 @@ LOOKUPS = {
     "outputs": (lambda: sl.SparseLinear(16, 8), chosen_outputs),
 }
 OWN = {"bmm": (lambda: sl.SparseBmm(4, 5, 8, sparsity=0.8), plainly), **LOOKUPS}
-KINDS = [*SAMPLES, *OWN]
-INT8_KINDS = ["linear", "Conv1D", "conv2d", "experts"]
-ROUTED = {"experts", *LOOKUPS}  # their sizes depend on the input's data
+KINDS = [*ALL_SAMPLES, *OWN]
+INT8_KINDS = ["linear", "Conv1D", "conv2d", "experts", "llama4", "jetmoe", "dbrx"]
+ROUTED = {"experts", "llama4", *LOOKUPS}  # their sizes depend on the input's data
 
 
 def sparse_sample(name, device, sparsity=0.8, **rule):

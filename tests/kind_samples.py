@@ -5,7 +5,12 @@ import copy
 import torch
 from oracle import mask_of
 from torch import nn
-from transformers import MixtralConfig
+from torch.nn import functional as F
+from transformers import Llama4TextConfig, MixtralConfig
+from transformers.models.dbrx.configuration_dbrx import DbrxFFNConfig
+from transformers.models.dbrx.modeling_dbrx import DbrxExpertGLU
+from transformers.models.jetmoe.modeling_jetmoe import JetMoeParallelExperts
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.pytorch_utils import Conv1D
 
@@ -31,6 +36,10 @@ def as_image(layer, x):
     return layer(x.view(len(x), 8, *([4, 4] if len(layer.kernel_size) == 2 else [2, 2, 4])))
 
 
+def upsampled(layer, x):
+    return layer(x.view(len(x), 16, 2, 4))
+
+
 def first_result(layer, x):
     return layer(x)[0]
 
@@ -54,6 +63,43 @@ def experts():
     return MixtralExperts(MixtralConfig(**sizes, experts_implementation="eager"))
 
 
+def llama4():
+    return Llama4TextExperts(
+        Llama4TextConfig(hidden_size=16, intermediate_size=8, num_local_experts=4)
+    )
+
+
+def scored(layer, x):
+    """As in Llama 4, where a token that is not routed to an expert reaches it as zeros."""
+    return layer((x * (x[..., :1] > -0.5)).flatten(0, 1))
+
+
+def in_runs(layer, x):
+    return layer(x.flatten(0, 1), [7, 10, 6, 9])
+
+
+def dbrx():
+    return DbrxExpertGLU(DbrxFFNConfig(hidden_size=16, ffn_hidden_size=8, moe_num_experts=4))
+
+
+def one_by_one(layer, x):
+    """As in DBRX, whose parent module takes each expert's matrices."""
+    stacks = [each.view((-1, 8, 16)) for each in (layer.w1, layer.v1, layer.w2)]
+    return torch.cat([layer(x[at], *[stack[at] for stack in stacks]) for at in range(4)])
+
+
+class Conv2dSame(nn.Conv2d):
+    """Pads as TensorFlow does, which EfficientNet and timm follow."""
+
+    def forward(self, x):
+        amounts = []
+        for size, kernel, step in zip(x.shape[2:], self.weight.shape[2:], self.stride, strict=True):
+            total = max((-(-size // step) - 1) * step + kernel - size, 0)
+            amounts = [total // 2, total - total // 2, *amounts]
+        padded = F.pad(x, amounts)
+        return F.conv2d(padded, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
+
+
 SAMPLES = {
     "linear": (lambda: nn.Linear(16, 8), plainly),
     "Conv1D": (lambda: Conv1D(8, 16), plainly),
@@ -61,18 +107,29 @@ SAMPLES = {
     "conv2d": (lambda: nn.Conv2d(8, 8, 3, stride=2, padding=1), as_image),
     "grouped": (lambda: nn.Conv2d(8, 8, (3, 2), groups=2, bias=False), as_image),
     "conv3d": (lambda: nn.Conv3d(8, 4, 2, padding=(1, 0, 0)), as_image),
+    "same": (lambda: Conv2dSame(8, 8, 3, stride=2), as_image),
+    "transposed2d": (lambda: nn.ConvTranspose2d(16, 12, (3, 2), 2, 1, (1, 0), groups=2), upsampled),
     "attention": (lambda: nn.MultiheadAttention(16, 2, batch_first=True), self_attention),
     "cross": (lambda: nn.MultiheadAttention(16, 2), cross_attention),
     "lstm": (lambda: nn.LSTM(16, 8, 2, proj_size=4), first_result),
     "gru": (lambda: nn.GRU(16, 4, bidirectional=True, batch_first=True), first_result),
+    "rnn": (lambda: nn.RNN(16, 4, 2, "relu", bidirectional=True), first_result),
     "experts": (experts, routed),
+}
+# Variants of those, which the contract suite takes too, and the longer sweeps do not.
+ALL_SAMPLES = SAMPLES | {
+    "transposed1d": (lambda: nn.ConvTranspose1d(8, 4, 3, 1, 1, 1, dilation=2), plainly),
+    "transposed3d": (lambda: nn.ConvTranspose3d(8, 4, 2, (1, 2, 3), bias=False), as_image),
+    "llama4": (llama4, scored),
+    "jetmoe": (lambda: JetMoeParallelExperts(4, 16, 8), in_runs),
+    "dbrx": (dbrx, one_by_one),
 }
 # Named, so that `all` spares nothing.
 EVERYTHING = {"types": "all", "targets": "layer"}
 
 
 def sample(name, seed=0, dtype=torch.float64):
-    make, call = SAMPLES[name]
+    make, call = ALL_SAMPLES[name]
     model, generator = Sample(make(), call).to(dtype), torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.3, generator=generator)

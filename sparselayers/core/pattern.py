@@ -403,7 +403,7 @@ def _changed(pattern: SparsityPattern) -> str:
     return (
         f"the indices of a {pattern.shape[0]} x {pattern.shape[1]} sparse matrix were changed in "
         "place, so its values no longer belong to them. Change a layer's pattern with "
-        "load_state_dict. Average models with sl.ema_multi_avg_fn, once their patterns are final."
+        "load_state_dict. Average models with sl.MovingAverage or sl.ema_multi_avg_fn."
     )
 
 

@@ -11,7 +11,7 @@ from torch.nn.modules import module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparselayers.core.errors import warn
-from sparselayers.integrations import aot_inductor, ddp, fsdp, optimizers  # noqa: F401
+from sparselayers.integrations import aot_inductor, averaging, ddp, fsdp, optimizers  # noqa: F401
 from sparselayers.nn.conversion import events, optimizer_state
 
 # The integrations that are not loaded yet. Each has the library's module that it needs, and a name
@@ -29,7 +29,7 @@ def connect() -> None:
     module.register_module_module_registration_hook(ddp.on_module)
     ddp.notice_earlier_wrappers()
     optimizer_state.on_notice.append(optimizers.catch_up)
-    events.before_use += [_hook_modules, _load_integrations]
+    events.before_use += [_hook_modules, averaging.wrap_averaged_model, _load_integrations]
     events.before_move.append(ddp.check_can_move)
     events.after_move.append(ddp.on_move)
     events.replica_finders.append(ddp.replica_group)

@@ -148,7 +148,7 @@ def _why_not_exportable(slot: Slot) -> str | None:
     if is_offloaded(module) or slot.is_sharded or slot.parameter.is_meta:
         return "its weight is offloaded, sharded or on the meta device. Load the whole model first"
     layer = kind.layer_for(vars(module).get(STOCK_CLASS, kind.stock))
-    if slot.is_sparse and type(module) is not layer:
+    if slot.is_sparse and type(module) not in (layer, kind.layer):
         return (
             f"no stock module does what {type(module).__name__} adds to {layer.__name__}. Let it "
             "hold the sparse layer as a child, in place of extending it"

@@ -61,6 +61,7 @@ def load_weights(
                 steps += _repacking(slot, saved, assign)
             else:
                 patterns[name] = SparsityPattern(saved[1], saved[2], weight.layout.matrix_shape)
+            weight.replacements += 1
         sizes = {weights[name].keys[0]: (pattern.nnz,) for name, pattern in patterns.items()}
         for key, own in module.named_parameters(recurse=False) if patterns or steps else ():
             _check(key, state.get(prefix + key, own), sizes.get(key, own.shape), assign, own)

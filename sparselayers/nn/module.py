@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,11 +15,15 @@ from torch import Tensor, nn
 
 from sparselayers.core.interop.stacking import unstacked
 from sparselayers.core.pattern import SparsityPattern, verify
+from sparselayers.core.process import live_instances
 from sparselayers.nn.conversion.change import change, install, register_quantized
+from sparselayers.nn.conversion.convert import densify
+from sparselayers.nn.conversion.device_hooks import rebind
 from sparselayers.nn.conversion.kinds import KINDS, STOCK_CLASS, kind_of
+from sparselayers.nn.conversion.obstacles import obstacle
 from sparselayers.nn.entries import largest_in
 from sparselayers.nn.formats.weight import FROZEN, SparseWeight, Weight, weights_of
-from sparselayers.nn.lazy_weight import LazyWeight
+from sparselayers.nn.lazy_weight import LazyWeight, TracedWeight, assign
 from sparselayers.nn.loading import empty_weight, is_empty_weight, load_weights, shape_key
 from sparselayers.nn.slot import Slot, is_converted, slots_of
 from sparselayers.ops.backends import AUTO
@@ -40,6 +46,7 @@ class SparseModule(nn.Module):
 
     _sparse_weights: Mapping[str, Any] = {}  # of one format; the others are dense
     _observers: Mapping[str, tuple[Observer, ...]] = {}
+    _keeps_forward = False  # that of the subclass which it was converted from
 
     @classmethod
     def from_dense(cls: type[_Module], source: nn.Module, sparsity: float | None = None) -> _Module:
@@ -49,9 +56,10 @@ class SparseModule(nn.Module):
         if kind is None or kind not in kinds or is_converted(source):
             wanted = " or ".join(each.stock.__name__ for each in kinds if each.stock)
             raise TypeError(f"expected an nn.{wanted}, got {type(source).__name__}.")
-        if reason := kind.why_not(source):
+        is_kept = kind.has_own_forward(type(source)) and cls is kind.layer
+        if reason := obstacle(Slot(source)) if is_kept else kind.why_not(source):
             raise ValueError(f"{reason}.")
-        layer: Any = _blank_copy(source, with_weights=False)
+        layer: Any = copy.deepcopy(source) if is_kept else _blank_copy(source, with_weights=False)
         for path, module in layer.named_modules():
             for slot in slots_of(module):
                 change(slot, *largest_in(Slot(source.get_submodule(path), slot.name), sparsity))
@@ -69,6 +77,9 @@ class SparseModule(nn.Module):
         """A copy as the stock module."""
         if Slot(self).kind.stock is None and STOCK_CLASS not in vars(self):
             raise TypeError(f"no stock module does what a {type(self).__name__} does.")
+        if self._keeps_forward or Slot(self).kind.stock is None:
+            config = getattr(self, "config", None)  # of experts, which share it with their model
+            return densify(copy.deepcopy(self, {id(config): config}))
         return _blank_copy(self, with_weights=True)
 
     @property
@@ -118,7 +129,7 @@ class SparseModule(nn.Module):
     def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
         """What computes `function(input, weight, ...)` in its format, given all but the weight."""
         layout = self._sparse_weights[name].layout
-        is_own = function is nn.functional.linear and not layout.is_transposed
+        is_own = function is (torch.matmul if layout.is_transposed else nn.functional.linear)
         is_own = is_own and layout.shape == layout.matrix_shape
         return functools.partial(self._product, name) if is_own else None
 
@@ -143,8 +154,10 @@ class SparseModule(nn.Module):
         """Each weight can be read under its stock name."""
         weights = weights_of(self)
         if name in weights:
-            is_traced = torch.compiler.is_compiling()
-            return self._stock_weight(name) if is_traced else LazyWeight(Slot(self, name))
+            if not torch.compiler.is_compiling():
+                return LazyWeight(Slot(self, name))
+            is_own = self._keeps_forward
+            return TracedWeight(Slot(self, name)) if is_own else self._stock_weight(name)
         try:
             return super().__getattr__(name)
         except AttributeError as error:
@@ -157,7 +170,7 @@ class SparseModule(nn.Module):
         if receive := vars(self).get("_awaited_copies", {}).pop(name, None):
             value = receive(name, value)
         if name in (weights := weights_of(self)):
-            _check_assignment(Slot(self, name), value)
+            _assign(Slot(self, name), value, sys._getframe(1).f_code.co_name)
             return
         super().__setattr__(name, value)
         for weight in weights.values():
@@ -200,6 +213,16 @@ class SparseModule(nn.Module):
             return SparseModule, (), self.__getstate__()
         return super().__reduce_ex__(protocol)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """As usual, but a Pruner must be able to find the copy."""
+        build, arguments, state = self.__reduce_ex__(4)[:3]
+        copied = memo[id(self)] = build(*arguments)
+        copied.__setstate__(copy.deepcopy(state, memo))
+        for weight in self._sparse_weights.values():
+            weight.copies = weight.copies or weakref.WeakSet()
+            weight.copies.add(copied)
+        return copied
+
     def __getstate__(self) -> dict[str, Any]:
         self._verify()
         weights = {name: weight.to_plain() for name, weight in self._sparse_weights.items()}
@@ -215,7 +238,8 @@ class SparseModule(nn.Module):
         vars(self).update(_sparse_weights=weights, _buffers=dict(self._buffers))
         if type(self) is SparseModule and weights:
             format = type(next(iter(weights.values())))
-            self.__class__ = Slot(self).kind.layer_for(state[STOCK_CLASS], format)
+            rebind(self, cls := Slot(self).kind.layer_for(state[STOCK_CLASS], format), vars(self))
+            self.__class__ = cls
         for name, weight in self._sparse_weights.items():
             weight.source = Slot(*weight.source) if weight.source else None
             weight.note_holder(self)
@@ -271,18 +295,30 @@ def _blank_copy(source: nn.Module, *, with_weights: bool) -> nn.Module:
     return blank.train(source.training)
 
 
-def _check_assignment(slot: Slot, value: Any) -> None:
-    """Only what changes nothing may be assigned to a weight's stock name."""
-    is_lazy, source = isinstance(value, LazyWeight), slot.converted.source
+def _assign(slot: Slot, value: Any, caller: str) -> None:
+    """Take a new Parameter's entries. Anything else that is assigned must change nothing."""
+    weight, source = slot.converted, slot.converted.source
+    # What was read before an assignment cannot be put back.
+    is_lazy = isinstance(value, LazyWeight) and not value._is_flipped
+    is_lazy = is_lazy and value._replacements == value._slot.converted.replacements
     given = value._slot.parameter if is_lazy else value
     # transformers ties a head to its table again at any occasion.
     is_tied = (is_lazy and given is slot.parameter) or (source and given is source.parameter)
-    if not (is_tied or is_empty_weight(value)):  # as when functional_call is given a state dict
+    if is_tied or is_empty_weight(value):  # as when functional_call is given a state dict
+        return
+    # functional_call expects its tensor to get the gradient, and the old weight to come back.
+    is_new = isinstance(value, nn.Parameter) and caller != "swap_tensor"
+    if is_new and weight.nnz_in(slot.module) == value.numel():  # any weight would fit the pattern
+        stores = (vars(each).get("_parameters", {}) for each in live_instances(nn.Module))
+        is_new = not any(each is value for store in stores for each in store.values())
+    if slot.is_quantized or not is_new or len(slot.holders()) > 1:
         advice = f". Set its .{slot.key}, or make a new layer with from_dense."
         raise AttributeError(
-            f"a {type(slot.module).__name__} has no {slot.name} to assign or tie"
+            f"a {type(slot.module).__name__} has no {slot.name} to tie, untie or swap"
             + (f": {FROZEN}" if slot.is_quantized else advice)
         )
+    assign(slot, value)
+    slot.parameter.requires_grad_(value.requires_grad)
 
 
 def observe(slot: Slot, observer: Observer) -> Callable[[], None]:

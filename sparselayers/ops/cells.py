@@ -1,4 +1,4 @@
-"""One time step of an LSTM and of a GRU, given the input's product and the last output's.
+"""One time step of an LSTM, a GRU or an RNN, given the input's product and the last output's.
 
 A cell carries a memory from step to step. An LSTM's is its cell state, and a GRU's is its output.
 Every tensor has a row for each sequence.
@@ -11,6 +11,9 @@ ever added, so they share a bias and a gradient.
 """
 
 from __future__ import annotations
+
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,4 +84,26 @@ class GruCell:
         return of_memory
 
 
-CELLS: dict[str, LstmCell | GruCell] = {"LSTM": LstmCell(), "GRU": GruCell()}
+class RnnCell:
+    """It has no use for the memory, and passes it on."""
+
+    saved_count, is_additive = 1, True
+
+    def __init__(self, activate_: Any, derivative: Any) -> None:
+        self.activate_, self.derivative = activate_, derivative
+
+    def step(self, products: Pair, memory: Tensor) -> Pair:
+        return self.activate_(torch.add(*products)), memory
+
+    def forward(self, products: Pair, memory: Tensor, out: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return memory, [self.activate_(torch.add(*products, out=out))]
+
+    def backward(self, saved: Tensor, memory: Tensor, grads: Pair, out: Pair) -> Tensor:
+        self.derivative(grads[0], saved, grad_input=out[0])
+        return grads[1].clone()  # an op's result may not be one of its operands
+
+
+_relu_backward = functools.partial(torch.ops.aten.threshold_backward.grad_input, threshold=0)
+CELLS: dict[str, LstmCell | GruCell | RnnCell] = {"LSTM": LstmCell(), "GRU": GruCell()}
+CELLS["RNN_TANH"] = RnnCell(torch.tanh_, _tanh_backward)
+CELLS["RNN_RELU"] = RnnCell(torch.relu_, _relu_backward)

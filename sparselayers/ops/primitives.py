@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from sparselayers.core.pattern import SparsityPattern, guard_values
-from sparselayers.core.positions import block_diagonal
+from sparselayers.core.pattern import SparsityPattern, derived, guard_values, verify
+from sparselayers.core.positions import block_diagonal, pattern_at, row_indices
 from sparselayers.core.validation import check_features
 from sparselayers.ops.backends import AUTO, forced_backend
 from sparselayers.ops.backends.base import Operands
@@ -162,6 +162,46 @@ class Images(Arrangement):
         return like.new_empty(shape) if len(shape) == 1 else self.convolution.empty(shape, like)
 
 
+class TransposedImages(Images):
+    """A transposed convolution, with a matrix whose rows are its outputs.
+
+    It is the input's gradient of `convolution`, whose matrix has these entries in another order.
+    """
+
+    op_prefix = "transposed_"
+
+    def shapes(self, matrix_shape: tuple[int, int], given: Any) -> tuple[Shape, Shape, int]:
+        output, input, width = super().shapes(self._swapped_shape(*matrix_shape), given)
+        return input, output, width
+
+    def run(self, product: str, pattern: SparsityPattern, operands: Any, backend: str) -> Tensor:
+        self.check(product, pattern, operands)
+        verify(pattern, thorough=False)
+        geometry, (first, second, bias) = self.convolution.geometry, operands
+        key = "channels swapped", geometry.groups, geometry.kernel
+        swapped, order = derived(pattern, key, lambda: self._swapped(pattern))
+        run = Images(self.convolution).run
+        if product == SDDMM:
+            entries = run(SDDMM, swapped, (second, first, None), backend)
+            return entries.new_empty(len(entries)).index_put_((order,), entries)
+        operands = first.index_select(0, order), second, None
+        result = run(SPMM_T if product == SPMM else SPMM, swapped, operands, backend)
+        return result if bias is None else result.add_(bias.view(-1, *[1] * len(geometry.kernel)))
+
+    def _swapped_shape(self, rows: int, cols: int) -> tuple[int, int]:
+        groups, taps = self.convolution.geometry.groups, math.prod(self.convolution.geometry.kernel)
+        return cols // taps * groups, rows // groups * taps
+
+    def _swapped(self, pattern: SparsityPattern) -> tuple[SparsityPattern, Tensor]:
+        """The convolution's pattern, and the `order` that makes `values[order]` its values."""
+        geometry, shape = self.convolution.geometry, self._swapped_shape(*pattern.shape)
+        taps, outputs = math.prod(geometry.kernel), max(pattern.shape[0] // geometry.groups, 1)
+        row, col = row_indices(pattern), pattern.col_indices
+        input = row // outputs * (shape[0] // geometry.groups) + col // taps
+        positions, order = (input * shape[1] + row % outputs * taps + col % taps).sort()
+        return pattern_at(positions, shape), order.to(col.dtype)
+
+
 class Heads(Arrangement):
     """`count` matrices with one pattern, each with dense operands of its own, and no bias."""
 
@@ -184,5 +224,6 @@ FEATURE_FIRST, BATCH_FIRST, FEATURES_LAST = Matrices(False), Matrices(True), Fea
 
 register_products(Matrices, Matrices, "values dense", "values dense", "left right")
 register_products(Diagonal, Diagonal, "values dense", "values dense", "left right")
-register_products(Images, Images.of, "values input", "values output", "output input")
+for _images in (Images, TransposedImages):
+    register_products(_images, _images.of, "values input", "values output", "output input")
 register_products(Heads, Heads, "values dense", "values dense", "left right")

@@ -127,7 +127,7 @@ def test_a_subclass_that_convolves_in_its_own_way_is_left_alone():
             return super()._conv_forward(input, weight - weight.mean(), bias)
 
     report = sl.sparsify(Standardised(8, 8, 3), {"types": "Conv", "sparsity": 0.5})
-    assert report.skipped == {"": "Standardised has its own _conv_forward"}
+    assert report.skipped == {"": "Standardised has its own forward, which needs the dense weight"}
 
 
 def test_a_recipe_builds_them():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from gpu_samples import INT8_KINDS
-from kind_samples import EVERYTHING, SAMPLES, batch, masked, sample
+from kind_samples import ALL_SAMPLES, EVERYTHING, batch, masked, sample
 from oracle import exact
 
 import sparselayers as sl
@@ -23,7 +23,7 @@ def differentiated(model, x):
     return exact(output), exact(x.grad)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", ALL_SAMPLES)
 def test_results_and_gradients(gpu_backend, device, name):
     model = sample(name)
     sl.sparsify(model, {"sparsity": 0.7, **EVERYTHING})
@@ -35,6 +35,20 @@ def test_results_and_gradients(gpu_backend, device, name):
         gradient = sl.SparseMatrix(slot.pattern, slot.parameter.grad).to_dense()
         expected = slot.layout.as_matrix(twin.get_parameter(f"{path}.{slot.name}").grad)
         torch.testing.assert_close(exact(gradient), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ALL_SAMPLES)
+@pytest.mark.sweep
+def test_gradcheck(backend, device, name):
+    model = sample(name)
+    sl.sparsify(model, {"sparsity": 0.7, **EVERYTHING})
+    names, parameters = zip(*model.to(device).named_parameters(), strict=True)
+
+    def call(x, *given):
+        return torch.func.functional_call(model, dict(zip(names, given, strict=True)), x)
+
+    operands = batch(0).to(device).requires_grad_(), *parameters
+    assert torch.autograd.gradcheck(call, operands, fast_mode=True, nondet_tol=1e-12)
 
 
 @pytest.mark.parametrize("name", INT8_KINDS)

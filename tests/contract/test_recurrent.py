@@ -1,4 +1,4 @@
-"""SparseLSTM and SparseGRU against torch's modules in float64, on every backend."""
+"""SparseLSTM, SparseGRU and SparseRNN against torch's modules in float64, on every backend."""
 
 import pytest
 import torch
@@ -19,9 +19,11 @@ MODULES = {
     "gru": lambda: nn.GRU(5, 7, batch_first=True),
     "deep gru": lambda: nn.GRU(5, 7, **DEEP),
     "gru without bias": lambda: nn.GRU(5, 7, 2, bias=False),
+    "deep rnn": lambda: nn.RNN(5, 7, **DEEP),
+    "relu without bias": lambda: nn.RNN(5, 7, 2, "relu", bias=False, batch_first=True),
 }
 each_module = pytest.mark.parametrize("build", MODULES.values(), ids=MODULES)
-each_cell = pytest.mark.parametrize("name", ["projected lstm", "deep gru"])
+each_cell = pytest.mark.parametrize("name", ["projected lstm", "deep gru", "deep rnn"])
 
 
 def operands(module, steps=4, batch=(3,)):
@@ -49,7 +51,7 @@ def packed(lengths):
 @each_module
 def test_outputs_and_gradients(backend, device, build):
     twins = Twins(build(), device=device)
-    assert isinstance(twins.sparse, sl.SparseLSTM | sl.SparseGRU)
+    assert isinstance(twins.sparse, sl.SparseLSTM | sl.SparseGRU | sl.SparseRNN)
     input, state = operands(twins.stock)
     twins.check(called, input)
     twins.check(called, input, state)

@@ -255,4 +255,4 @@ def test_parents_can_read_but_not_write_the_weights():
     with pytest.raises(RuntimeError, match="read-only"):
         nn.init.zeros_(layer.weight_hh_l0)
     with pytest.raises(AttributeError, match="weight_hh_l0_values"):
-        layer.weight_hh_l0 = nn.Parameter(torch.zeros(24, 6))
+        layer.weight_hh_l0 = torch.zeros(24, 6)

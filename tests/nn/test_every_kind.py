@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from common import step
-from kind_samples import EVERYTHING, SAMPLES, batch, masked, masks_of, sample
+from kind_samples import ALL_SAMPLES, EVERYTHING, SAMPLES, batch, masked, masks_of, sample
 from torch.testing import assert_close
 
 import sparselayers as sl
@@ -15,7 +15,10 @@ from sparselayers.cli import main
 from sparselayers.nn.conversion.kinds import KINDS, kind_of
 from sparselayers.pruning.training import gradients
 
-every_kind = pytest.mark.parametrize("name", SAMPLES)
+VARIANTS = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ALL_SAMPLES if name not in SAMPLES
+]
+every_kind = pytest.mark.parametrize("name", [*SAMPLES, *VARIANTS])
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:LSTM with projections")
 
 
@@ -27,7 +30,7 @@ def pruned(name, dtype=torch.float64, **rule):
 
 def test_every_kind_has_a_sample():
     multiplying = {kind for kind in KINDS if kind.rule_type and not kind.is_table}
-    assert {kind_of(sample(name).layer) for name in SAMPLES} == multiplying
+    assert {kind_of(sample(name).layer) for name in ALL_SAMPLES} == multiplying
 
 
 @every_kind
@@ -54,16 +57,20 @@ def test_gradual_pruning_is_masked_training(name):
 @every_kind
 @pytest.mark.parametrize("distribution", ["uniform", "global", "erk"])
 def test_blocks_and_groups_run_along_the_inputs(name, distribution):
-    def inputs_last(mask):
-        return mask.t() if name == "Conv1D" else mask.movedim(1, -1) if is_kernel else mask
+    def inputs_last(key, mask):
+        if key == "layer.w2":
+            return mask.view(4, 8, 16).mT
+        if name == "Conv1D" or name.startswith("transposed"):
+            return mask.movedim(0, -1)
+        return mask.movedim(1, -1) if is_kernel or name == "llama4" else mask
 
     is_kernel = hasattr(sample(name).layer, "kernel_size")
-    for mask in masks_of(pruned(name, structure="2:4")[0]).values():
-        assert (inputs_last(mask).reshape(-1, 4).sum(1) == 2).all()
+    for key, mask in masks_of(pruned(name, structure="2:4")[0]).items():
+        assert (inputs_last(key, mask).reshape(-1, 4).sum(1) == 2).all()
     model, twin = pruned(name, structure="1x4", distribution=distribution)
     assert sl.summary(model).sparsity == 0.5
-    for mask in masks_of(model).values():
-        assert set(inputs_last(mask).reshape(-1, 4).sum(1).tolist()) <= {0, 4}
+    for key, mask in masks_of(model).items():
+        assert set(inputs_last(key, mask).reshape(-1, 4).sum(1).tolist()) <= {0, 4}
     assert_close(model(batch(0)), twin(batch(0)))
 
 

@@ -134,7 +134,7 @@ class Reading(nn.Module):
 
 class ReadingValues(Reading):
     def forward(self, x):
-        return x @ self.linear.weight.t() + self.conv.weight.sum()
+        return x @ self.linear.weight.clone().t() + self.conv.weight.sum()
 
 
 def reading(cls):

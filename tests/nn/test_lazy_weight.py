@@ -47,6 +47,10 @@ def test_functional_linear_stays_sparse(layer):
     assert torch.equal(F.linear(input, layer.weight, layer.bias), layer(input))
     assert torch.equal(F.linear(input, weight=layer.weight, bias=layer.bias), layer(input))
     assert torch.equal(F.linear(input, layer.weight.to(input.dtype), layer.bias), layer(input))
+    assert_close(input @ layer.weight.T + layer.bias, layer(input))
+    sl.sparsify(transposed := Conv1D(6, 8).double(), 0.5)
+    for product in (input @ transposed.weight, F.linear(input, transposed.weight.t())):
+        assert_close(product + transposed.bias, transposed(input))
 
 
 @pytest.mark.filterwarnings("ignore:reading the .weight")
@@ -65,6 +69,9 @@ def test_a_detached_weight_gets_no_gradient(layer):
         lambda w: w * 2,
         lambda w: w.t() @ w,
         lambda w: torch.cat([w, w]),
+        lambda w: w.T.contiguous().view(-1),
+        lambda w: w.new_ones(6) @ w,
+        lambda w: F.linear(w.new_ones(6), w.T.detach().T.T) + w.sum(),
         lambda w: w[1] + 1,
         lambda w: w.float(),
     ],
@@ -85,7 +92,10 @@ def test_other_reads_warn_and_are_differentiable(layer, read):
         lambda w: w.data.normal_(),
         lambda w: w.detach().t()[0].fill_(1),
         lambda w: w.chunk(2)[0].zero_(),
-        lambda w: setattr(w, "data", torch.ones(6, 8)),
+        lambda w: setattr(w, "data", w.new_ones(6, 8)),
+        lambda w: w.copy_(torch.ones(8)),
+        lambda w: w.T.copy_(torch.zeros(8, 6)),
+        lambda w: w[0].copy_(torch.zeros(8)),
         lambda w: setattr(w, "requires_grad", False),
         lambda w: operator.setitem(w, 0, 1.0),
         lambda w: operator.imul(w, 2),

@@ -209,19 +209,6 @@ def test_averaged_indices_never_reach_a_kernel(backend):
         averaged(torch.randn(3, 3000))
 
 
-@pytest.mark.parametrize("use_buffers", [False, True])
-@pytest.mark.parametrize("nnz", [24, 12])
-def test_average_across_patterns_fails_loudly(backend, use_buffers, nnz):
-    layer = sl.SparseLinear(7, 5, sparsity=0.3)
-    averaged = AveragedModel(layer, multi_avg_fn=sl.ema_multi_avg_fn(), use_buffers=use_buffers)
-    averaged.update_parameters(layer)
-    averaged(torch.randn(3, 7))
-    change(Slot(layer), random_pattern((5, 7), nnz))
-    for use in (lambda: averaged(torch.randn(3, 7)), averaged.state_dict):
-        with pytest.raises(RuntimeError, match="patterns are final"):
-            averaged.update_parameters(layer), use()
-
-
 def test_a_wrong_decay_is_named():
     with pytest.raises(ValueError, match="from 0 to 1, got 99"):
         sl.ema_multi_avg_fn(99)

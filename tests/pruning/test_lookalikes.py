@@ -1,4 +1,4 @@
-"""Subclasses of nn.Linear with a forward of their own, and layers with accelerate's hooks."""
+"""Layers with accelerate's hooks."""
 
 import copy
 import pickle
@@ -8,74 +8,17 @@ import pytest
 import torch
 from accelerate import hooks
 from torch import nn
-from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sparselayers as sl
 
 pytestmark = pytest.mark.filterwarnings("error:.*builds the dense")
-DOUBLES = False
 
 
 class Spelled(nn.Linear):
     def forward(self, input):
         product = input @ self.weight.T
         return product if self.bias is None else product + self.bias
-
-
-def linear_with(forward, bias=True):
-    return type("Own", (nn.Linear,), {"forward": forward})(8, 6, bias)
-
-
-class Inherited(Spelled):
-    def forward(self, input):
-        return super().forward(input)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: Spelled(8, 6),
-        lambda: Spelled(8, 6, bias=False),
-        lambda: Inherited(8, 6),
-        lambda: linear_with(lambda self, x: F.linear(x, self.weight, bias=self.bias)),
-        lambda: linear_with(lambda self, x: self.bias + torch.matmul(x, self.weight.t())),
-    ],
-)
-def test_the_same_product_in_other_words_is_pruned(make):
-    layer, input = make(), torch.randn(2, 3, 8)
-    twin = copy.deepcopy(layer)
-    assert not sl.sparsify(layer, 0.75).skipped
-    twin.weight.data *= twin.weight.abs() > twin.weight.abs().quantile(0.75)
-    assert type(layer) is sl.SparseLinear
-    assert_close(layer(input), twin(input))
-    assert type(sl.densify(layer)) is type(twin)
-
-
-def plain(self, x):
-    return F.linear(x, self.weight, self.bias)
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda self, x: x @ self.weight.T,
-        lambda self, x: x @ self.weight + self.bias,
-        lambda self, x: x @ self.weight.T + self.bias + self.bias,
-        lambda self, x: (x @ self.weight.T + self.bias,),
-        lambda self, x: F.linear(x, self.weight, self.bias).clamp(max=1e9),
-        lambda self, x: F.linear(x.float(), self.weight, self.bias),
-        lambda self, x: F.linear(x, self.weight, self.bias if self.training else None),
-        lambda self, x: F.linear(x, self.weight, self.bias if x.shape[0] < 99 else None),
-        lambda self, x: F.linear(x, self.weight, self.bias if x else None),
-        lambda self, x: F.linear(x, self.weight, self.bias if torch.is_grad_enabled() else None),
-        lambda self, x: F.linear(x + x if DOUBLES else x, self.weight, self.bias),
-        lambda self, x, doubles=False: F.linear(x + x if doubles else x, self.weight, self.bias),
-        torch.no_grad()(plain),
-    ],
-)
-def test_any_other_forward_is_left_alone(forward):
-    assert sl.sparsify(linear_with(forward), 0.5).skipped == {"": "Own has its own forward"}
 
 
 class Negating(hooks.ModelHook):

@@ -13,7 +13,7 @@ def network():
         "stem": nn.Conv2d(3, 16, 3, bias=False),
         "body": body,
         "depthwise": nn.Conv2d(16, 16, 3, groups=16, bias=False),
-        "up": nn.ConvTranspose2d(16, 2, 2, bias=False),
+        "up": nn.Bilinear(8, 8, 2, bias=False),
         "table": nn.Embedding(10, 16),
         "fc[b]": nn.Linear(16, 10),
     }
@@ -66,7 +66,7 @@ def test_it_leads_with_the_whole_model_and_groups_the_reasons():
         "Left dense: stem.weight and 1 more (7.2% of the model): `all` spares convolutions with "
         "at most four inputs to a group.",
         "Left dense: table.weight (2.0% of the model): `all` leaves out lookup tables.",
-        "Left dense: up.weight (1.6% of the model): ConvTranspose2d is not a kind of layer that "
+        "Left dense: up.weight (1.6% of the model): Bilinear is not a kind of layer that "
         "can be pruned.",
         "Left dense: token (0.2% of the model): no kind of layer takes the parameters that "
         "ModuleDict holds itself.",

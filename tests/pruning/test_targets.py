@@ -134,7 +134,7 @@ def test_swapped_arguments_are_named():
 
 class Doubling(nn.Linear):
     def forward(self, input):
-        return 2 * super().forward(input)
+        return input @ (2 * self.weight).T
 
 
 class WithHelper(nn.Linear):
@@ -161,7 +161,7 @@ def with_attribute(name):
         (lambda: nn.Linear(8, 8, dtype=torch.complex64), "complex64"),
         (lambda: nn.Linear(6, 8), "2:4 needs a multiple of 4 inputs, and it has 6"),
         (lambda: nn.Conv2d(4, 4, 1), "at most four inputs"),
-        (lambda: nn.RNN(4, 4), "RNN"),
+        (lambda: nn.RNNCell(4, 4), "RNNCell"),
         (lambda: torch.jit.trace(nn.Linear(8, 8), torch.ones(8)), "TorchScript"),
         (lambda: nn.Embedding(8, 8, max_norm=1), "max_norm"),
         (lambda: nn.EmbeddingBag(8, 8, mode="max"), "'max'"),

@@ -146,7 +146,7 @@ def _put(slot: Slot, pattern: SparsityPattern) -> None:
     if weight.pattern is not None and weight.pattern is not pattern:
         retire(weight.pattern, weight.refuse_former)
         weight.backend = weight.backend if pattern.nnz == weight.pattern.nnz else AUTO
-    weight.pattern = pattern
+    weight.pattern, weight.replacements = pattern, weight.replacements + 1
     slot.module._buffers.update(
         {weight.keys[1]: pattern.crow_indices, weight.keys[2]: pattern.col_indices}
     )
@@ -291,7 +291,7 @@ def _mask_hooks(module: nn.Module, names: Iterable[str]) -> list[int]:
 def has_stock_class(slot: Slot) -> bool:
     """Whether a sparse layer can take another class, and lose nothing that a subclass adds."""
     stock = vars(slot.module).get(STOCK_CLASS, slot.kind.stock)
-    return stock is not None and type(slot.module) is slot.kind.layer_for(stock)
+    return stock is not None and type(slot.module) in (slot.kind.layer_for(stock), slot.kind.layer)
 
 
 def intact_pattern(slot: Slot) -> SparsityPattern | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -27,10 +28,12 @@ class Kind:
     rule_type: ClassVar[str | None] = None  # in a rule's `types`; None if it cannot be pruned
     is_table: ClassVar[bool] = False  # its rows are looked up, so it has no input to go by
     # A base of `layer` that runs with any format. Without one the kind cannot be quantised.
-    generic_layer: ClassVar[type[nn.Module] | None] = None
+    generic_layer: ClassVar[Any] = None
     gains_unpruned: ClassVar[bool] = False  # whether sl.quantize(dense=True) takes it unpruned
     packs_each_part: ClassVar[bool] = False  # when quantised: each has a product of its own
     weight_rank: ClassVar[int] = 2
+    # The product in torch.nn.functional. With one, a subclass may keep a forward of its own.
+    function: ClassVar[Callable[..., Tensor] | None] = None
     reserved: ClassVar[Sequence[str]] = ("pattern", "nnz", "sparsity")  # by the sparse layer
 
     def stock_base(self, cls: type) -> type[nn.Module] | None:
@@ -42,7 +45,16 @@ class Kind:
 
     def layer_for(self, stock: Any, format: Any = SparseWeight) -> Any:
         """The class that a module of class `stock` takes with weights of that format."""
-        return _quantized_layer(self, format) if format.is_quantized else self.layer
+        layer: Any = self.layer
+        if format.is_quantized:  # such as Int8Linear
+            name = format.format.title() + layer.__name__.removeprefix("Sparse")
+            own = {"forward": format.forwards[self.name]} if self.name in format.forwards else {}
+            layer = generated_class(name, (self.generic_layer,), **own)
+        if not (stock and self.has_own_forward(stock)):
+            return layer
+        # In its forward, `super()` leads to the stock module's, which calls `function`.
+        name = re.sub("(Linear|Conv).*", stock.__name__, layer.__name__)
+        return generated_class(name, (layer, stock), forward=stock.forward, _keeps_forward=True)
 
     def traceable_for(self, stock: Any) -> Any:
         """`stock`, or a class with the same parameters if it is missing or cannot be exported."""
@@ -51,6 +63,16 @@ class Kind:
     def why_not_onnx(self, module: Any) -> str | None:
         """Which option of this module torch's exporter gets wrong."""
         return None
+
+    def has_own_forward(self, cls: type) -> bool:
+        """Whether it is a subclass whose forward is kept, before it is converted or after."""
+        base = self.stock_base(cls) if self.function else None
+        methods = ("forward", "_conv_forward") if base else ()
+        return any(getattr(cls, name, None) is not getattr(base, name, None) for name in methods)
+
+    def are_own(self, module: Any, *settings: Any, **named: Any) -> bool:
+        """Whether `function`, with these arguments after the bias, is the module's product."""
+        return True
 
     def why_not(self, module: Any) -> str | None:
         """Which option of this stock module the sparse layer does not offer."""
@@ -98,22 +120,21 @@ class Kind:
         """The reverse of `to_sparse`."""
 
 
+def base_named(cls: type, *names: str) -> Any:
+    """A base from transformers, which is known by name since importing it takes seconds."""
+    own = (base for base in cls.__mro__ if base.__module__.startswith("transformers."))
+    return next((base for base in own if base.__name__ in names), None)
+
+
 @functools.cache
-def _quantized_layer(kind: Any, format: Any) -> type:
-    """Such as Int8Linear."""
-    name = format.format.title() + kind.layer.__name__.removeprefix("Sparse")
-    members = {"forward": format.forwards[kind.name]} if kind.name in format.forwards else {}
-    return generated_class(name, (kind.generic_layer,), **members)
-
-
 def generated_class(name: str, bases: tuple[type, ...], **members: Any) -> type:
     """A pickle cannot name it, and so names `SparseModule`."""
     return type(name, bases, {"__module__": "sparselayers", "_is_generated": True, **members})
 
 
-def register_kind(kind: _KindClass) -> _KindClass:
-    """A later kind is asked first, so it may take a special case of an earlier one."""
-    KINDS.insert(0, kind())
+def register_kind(kind: _KindClass, **members: Any) -> _KindClass:
+    """Register it, or a subclass with `members`. A later kind is asked before an earlier one."""
+    KINDS.insert(0, type(kind.__name__, (kind,), members)() if members else kind())
     return kind
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from sparselayers.core.validation import VALUE_DTYPES
-from sparselayers.nn.conversion.change import has_stock_class
+from sparselayers.nn.conversion.change import Holding, become, form_with, has_stock_class
 from sparselayers.nn.conversion.device_hooks import OFFLOADED, is_offloaded, runs_own_forward
-from sparselayers.nn.conversion.plain_forward import has_plain_forward
 from sparselayers.nn.formats.weight import SparseWeight, Weight, weights_of
 from sparselayers.nn.slot import Slot
 
@@ -33,7 +34,7 @@ def obstacle(slot: Slot) -> str | None:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     if weight.dtype not in VALUE_DTYPES:
         return f"its weight is {weight.dtype}, which sparse layers do not take"
-    if weight.is_sparse or weight.dim() != kind.weight_rank:
+    if weight.is_sparse or not 2 <= weight.dim() <= kind.weight_rank:
         return "its weight is not a dense matrix"
     if weights_of(slot.module):
         return None
@@ -46,7 +47,8 @@ def why_not_format(slot: Slot, format: type[Weight]) -> str | None:
     if not format.is_quantized:
         return obstacle(slot)
     if kind.generic_layer is None:
-        return f"{kind.rule_type or type(module).__name__} layers have no {format.format} form"
+        title = "ConvTranspose" if getattr(module, "transposed", False) else kind.rule_type
+        return f"{title or type(module).__name__} layers have no {format.format} form"
     if slot.is_sharded:
         return "it is sharded by FSDP2 or tensor parallelism"
     if (reason := obstacle(slot)) or slot.is_quantized:
@@ -82,7 +84,7 @@ def why_no_kind(module: nn.Module) -> str:
 
 
 def _why_not_stock(slot: Slot) -> str | None:
-    """Conversion replaces the class, so whatever a subclass adds would be lost."""
+    """What a subclass adds would be lost, or if it keeps its forward, overridden by the layer."""
     module, cls = slot.module, type(slot.module)
     if not runs_own_forward(module):
         return "its forward has been replaced"
@@ -99,11 +101,58 @@ def _why_not_stock(slot: Slot) -> str | None:
         or not name.startswith("_")
         if name not in _HARMLESS_OVERRIDES
     ]
-    if "forward" in lost and has_plain_forward(module):
-        lost = [name for name in lost if name != "forward"]
+    if keeps_forward := slot.kind.has_own_forward(cls):
+        lost = [name for name in lost if name != "forward" and hasattr(slot.kind.layer, name)]
     if lost:
         return f"{cls.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
-    return _why_taken(module, [*SparseWeight.keys_for(slot.name), *slot.kind.reserved], "sparse")
+    taken = _why_taken(module, [*SparseWeight.keys_for(slot.name), *slot.kind.reserved], "sparse")
+    return taken or (_why_not_own_forward(slot) if keeps_forward else None)
+
+
+class _BuildsDense(BaseException):
+    """No `except Exception` in a forward may swallow it."""
+
+
+def _why_not_own_forward(slot: Slot) -> str | None:
+    """Try it on the meta device, in both modes, to see whether it would build the dense weight."""
+    # No result rests on this: whatever a forward does with the weight is right, or raises.
+    start, (rows, _) = f"{type(slot.module).__name__} has its own forward", slot.layout.matrix_shape
+    inputs, kernel = slot.layout.shape[1] * slot.layout.parts, slot.layout.shape[2:]
+
+    def refuse(name: str) -> NoReturn:
+        raise _BuildsDense
+
+    for shape in [(2, inputs, *(64 * size for size in kernel)), (2, 8, inputs)][: 2 - bool(kernel)]:
+        try:
+            with torch.device("meta"), torch.no_grad():
+                twin, input = _on_meta(slot.module), torch.empty(shape, dtype=slot.parameter.dtype)
+                indices = [torch.empty(size, dtype=torch.int32) for size in (rows + 1, 0)]
+                held = nn.Parameter(input.new_empty(0)), SparseWeight(slot.name, slot.layout)
+                cls, attributes = form_with(twin, {slot.name: Holding(*held, indices)})
+                become(twin, cls, attributes | {"_stock_weight": refuse})
+                twin.train().forward(input), twin.eval().forward(input)
+                return None
+        except _BuildsDense:
+            return f"{start}, which needs the dense weight"
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}".partition("\n")[0][:100]
+    return f"{start}, which fails a trial on the meta device ({failure})"
+
+
+def _on_meta(held: Any) -> Any:
+    """A copy without data and hooks, so that the trial leaves no mark on the original."""
+    if isinstance(held, Tensor):
+        empty = torch.empty_like(held, device="meta")
+        return nn.Parameter(empty, False) if isinstance(held, nn.Parameter) else empty
+    if type(held) is dict:
+        return {key: _on_meta(each) for key, each in held.items()}
+    if not isinstance(held, nn.Module):
+        return copy.copy(held) if isinstance(held, list | set | dict) else held
+    twin = object.__new__(type(held))
+    hooks = {key: each for key, each in vars(nn.Module()).items() if "hook" in key}
+    vars(twin).update(_on_meta(vars(held) | hooks))
+    vars(twin).pop("forward", None)  # accelerate's, which is bound to the original
+    return twin
 
 
 def _why_taken(module: nn.Module, keys: Sequence[str], form: str) -> str | None:

@@ -46,22 +46,31 @@ class Layout:
 
     shape: tuple[int, ...]  # of `to_dense()`, and in files and reports
     matrix_shape: tuple[int, int]
-    is_transposed: bool = False  # the stock module swaps the last two dimensions
+    is_transposed: bool = False  # the stock module has each part's inputs before its outputs
     parts: int = 1  # the rows are this many equal runs, each with an input of its own
     positions: int = 1  # of a kernel: a column is channel × positions + position
+    stock: tuple[int, ...] | None = None  # the stock shape, where the fields above do not tell it
 
     @property
     def stock_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-2], *self.shape[:-3:-1]) if self.is_transposed else self.shape
+        swapped = (*self.shape[:-2], *self.shape[:-3:-1])
+        return self.stock or (swapped if self.is_transposed else self.shape)
 
     def as_matrix(self, stock: Tensor, part: int | None = None) -> Tensor:
-        stock, (rows, cols) = stock.mT if self.is_transposed else stock, self.matrix_shape
+        parts, outputs, inputs, positions = self._sizes()
+        if self.is_transposed:
+            stock = stock.reshape(parts, inputs, outputs, positions).transpose(1, 2)
         if part is None:
-            return stock.reshape(rows, cols)
-        return stock.unflatten(0, (self.parts, -1))[part].reshape(rows // self.parts, cols)
+            return stock.reshape(self.matrix_shape)
+        return stock.unflatten(0, (parts, -1))[part].reshape(outputs, self.matrix_shape[1])
 
     def as_stock(self, matrix: Tensor) -> Tensor:
-        return matrix.view(self.shape).mT if self.is_transposed else matrix.view(self.shape)
+        matrix = matrix.reshape(self._sizes()).transpose(1, 2) if self.is_transposed else matrix
+        return matrix.reshape(self.stock_shape)
+
+    def _sizes(self) -> tuple[int, int, int, int]:
+        rows, cols = self.matrix_shape
+        return self.parts, rows // max(self.parts, 1), cols // self.positions, self.positions
 
 
 def prefix_of(name: str) -> str:
@@ -83,6 +92,10 @@ class Weight:
     pattern: SparsityPattern | None = None  # None unless the buffers hold checked indices
     source: Any = None  # the Slot of a weight that this one is a copy of, and was tied to
     holders: weakref.WeakSet[nn.Module] | None = None
+    copies: weakref.WeakSet[nn.Module] | None = None  # that `deepcopy` has made of its module
+    replacements = 0  # how often it was loaded, assigned or given a pattern
+    followed: Any = None  # in an average, the model's pattern and its own when they were last equal
+    last_seen: Any = None  # in any other copy, some of its values at a Pruner's last step
 
     def __init__(self, name: str, layout: Layout, pieces: int = 1) -> None:
         self.keys, self.layout = self.keys_for(name, pieces), layout

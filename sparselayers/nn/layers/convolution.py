@@ -1,4 +1,4 @@
-"""SparseConv1d, SparseConv2d and SparseConv3d, whose matrix is `weight.flatten(1)`."""
+"""Convolutions, whose matrix is `weight.flatten(1)`, and transposed ones, with outputs first."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,33 +15,23 @@ from torch.nn import functional as F
 
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
-from sparselayers.functional.convolution import patches
-from sparselayers.functional.operands import check_dense
+from sparselayers.functional.convolution import convolution_of, patches
+from sparselayers.functional.operands import autocast, check_dense
 from sparselayers.nn.conversion.kinds import Kind, kind_of, register_kind
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import SparseLayer
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import Slot
-from sparselayers.ops.backends.geometry import Geometry
+from sparselayers.ops.backends import forced_backend
+from sparselayers.ops.backends.geometry import Convolution, Geometry
+from sparselayers.ops.primitives import TransposedImages
+from sparselayers.ops.products import SPMM
 
 Sizes = int | Sequence[int]
-_SETTINGS = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
-_SETTINGS += ["groups", "padding_mode"]
-_FUNCTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
 class _Conv(SparseModule):
     """What a convolution does whatever format its weight has."""
-
-    bias: nn.Parameter | None
-    in_channels: int
-    out_channels: int
-    kernel_size: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: str | tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-    padding_mode: str
 
     def forward(self, input: Tensor) -> Tensor:
         check_dense("the input", input)
@@ -62,33 +53,28 @@ class _Conv(SparseModule):
         return self._observed(name, input, output) if self._observers else output
 
     def _sparse_form(self, name: str, function: Any) -> Callable[..., Tensor] | None:
-        is_own = function is _FUNCTIONS[len(self.kernel_size) - 1]
-        # Observers take every product for one with this layer's own stride and padding.
-        return self._as_stock_function if is_own and not self._observers else None
+        return self._as_stock_function if function is Slot(self).kind.function else None
 
     def _as_stock_function(
-        self,
-        input: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: str | Sizes = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
+        self, input: Tensor, bias: Any = None, *rest: Any, **named: Any
     ) -> Tensor:
-        if input.dim() == (axes := len(self.kernel_size)) + 1:
-            return self._as_stock_function(input[None], bias, stride, padding, dilation, groups)[0]
-        geometry = _geometry(axes, self.kernel_size, stride, padding, dilation, groups)
+        kind: Any = Slot(self).kind
+        if input.dim() == len(self.kernel_size) + 1:
+            return self._as_stock_function(input[None], bias, *rest, **named)[0]
+        if not self._observers:
+            return self._convolve(input, bias, **kind.arguments(*rest, **named))
+        # Observers take every product for one with this layer's own stride and padding.
+        if kind.are_own(self, *rest, **named):
+            return self._product("weight", input, bias)
+        return kind.function(input, self._stock_weight("weight"), bias, *rest, **named)
+
+    def _convolve(self, input: Tensor, bias: Tensor | None, **given: Any) -> Tensor:
+        geometry = _geometry(len(self.kernel_size), self.kernel_size, **given)
         return self._sparse_weights["weight"].convolve(self, input, bias, geometry)
 
     def extra_repr(self) -> str:
-        axes = len(self.kernel_size)
-        defaults = (None, (1,) * axes, (0,) * axes, (1,) * axes, 1, "zeros")
-        settings = [(name, getattr(self, name)) for name in _SETTINGS[2:]]
-        shown = [
-            f"{k}={v!r}" for (k, v), usual in zip(settings, defaults, strict=True) if v != usual
-        ]
-        shown += ["bias=False"] * (self.bias is None)
-        return ", ".join([f"{self.in_channels}, {self.out_channels}", *shown, super().extra_repr()])
+        stock = nn.Conv2d.extra_repr(self)  # type: ignore[arg-type]
+        return f"{stock}, {super().extra_repr()}"
 
 
 class SparseConv(_Conv, SparseLayer):
@@ -109,16 +95,19 @@ class SparseConv(_Conv, SparseLayer):
         sparsity: float = 0.9,
         pattern: SparsityPattern | None = None,
     ) -> None:
-        channels = as_size("in_channels", in_channels), as_size("out_channels", out_channels)
-        sizes = (kernel_size, stride, padding, dilation)
+        sizes = (in_channels, out_channels, kernel_size, stride, padding, dilation)
+        self._start((*sizes, groups, bias, padding_mode), sparsity, pattern, device, dtype)
+
+    def _start(self, given: Any, sparsity: float, pattern: Any, device: Any, dtype: Any) -> None:
+        channels = as_size("in_channels", given[0]), as_size("out_channels", given[1])
         kind: Any = Slot(self).kind
         # torch checks the arguments and spells them out, and allocates nothing on this device.
-        stock: Any = kind.stock(*channels, *sizes, groups, bias, padding_mode, device="meta")
-        geometry = _geometry(kind.weight_rank - 2, *sizes, groups)
+        stock: Any = kind.stock(*channels, *given[2:], device="meta")
+        geometry = _geometry_of(stock, kind.weight_rank - 2)
         geometry.check(geometry.extent)
         vars(self).update(vars(stock))  # nn.Module's constructor then starts its own part afresh
         super().__init__(tuple(stock.weight.shape), sparsity, pattern, device, dtype)
-        own_bias = nn.Parameter(self.values.new_empty(out_channels)) if bias else None
+        own_bias = None if stock.bias is None else nn.Parameter(self.values.new_empty(channels[1]))
         self.register_parameter("bias", own_bias)
         self.reset_parameters()
 
@@ -153,22 +142,100 @@ class SparseConv3d(SparseConv):
     """
 
 
+class SparseConvTranspose(SparseConv):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sparsity: float = 0.9,
+        pattern: SparsityPattern | None = None,
+    ) -> None:
+        sizes = (in_channels, out_channels, kernel_size, stride, padding, output_padding, groups)
+        self._start((*sizes, bias, dilation, padding_mode), sparsity, pattern, device, dtype)
+
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if output_size is None:
+            return super().forward(input)
+        sizes = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
+        extra = nn.ConvTranspose2d._output_padding(self, input, output_size, *sizes)
+        given = self.stride, self.padding, extra, self.groups, self.dilation
+        return self._as_stock_function(input, self.bias, *given)
+
+    def _product(self, name: str, input: Tensor, bias: Any = None, part: Any = None) -> Tensor:
+        given = {key: getattr(self, key) for key in ConvTransposeKind.defaults}
+        return self._observed(name, input, self._convolve(input, bias, **given))
+
+    def _convolve(self: Any, input: Tensor, bias: Tensor | None, **given: Any) -> Tensor:
+        axes, weight, size = len(self.kernel_size), self._sparse_weights["weight"], []
+        extras = _spelled_out("output_padding", given.pop("output_padding"), axes)
+        own, steps, is_last = convolution_of(input, _geometry(axes, self.kernel_size, **given))
+        for at, (extra, stride) in enumerate(zip(extras, own.stride, strict=True)):
+            size.append((steps[at] - 1) * stride + own.extent[at] + extra - sum(own.padding[at]))
+            if not 0 <= extra < max(stride, own.dilation[at]) or steps[at] < 1 or size[at] < 1:
+                raise RuntimeError(
+                    "expected an output_padding below the stride or the dilation, and images that "
+                    f"are not empty, got {extras} with {given} for an input of size {steps}."
+                )
+            if extra >= stride:  # the convolution of such an output has more positions
+                input = F.pad(input, (0, 0) * (axes - 1 - at) + (0, extra // stride))
+        images = TransposedImages(Convolution(own, tuple(size), is_last))
+        operands = autocast(weight.values_in(self)), autocast(input), autocast(bias)
+        backend = forced_backend() or weight.backend
+        return images.multiply(SPMM, weight.pattern_in(self), operands, backend)
+
+
+class SparseConvTranspose1d(SparseConvTranspose):
+    """nn.ConvTranspose1d, with its arguments, at `sparsity` or in a `pattern` with outputs as rows.
+
+    >>> sl.SparseConvTranspose1d(8, 16, 2, stride=2)(torch.randn(2, 8, 5)).shape
+    torch.Size([2, 16, 10])
+    """
+
+
+class SparseConvTranspose2d(SparseConvTranspose):
+    """nn.ConvTranspose2d, with its arguments, at `sparsity` or in a `pattern` with outputs as rows.
+
+    >>> sl.SparseConvTranspose2d(8, 16, 2, stride=2)(torch.randn(2, 8, 5, 5)).shape
+    torch.Size([2, 16, 10, 10])
+    """
+
+
+class SparseConvTranspose3d(SparseConvTranspose):
+    """nn.ConvTranspose3d, with its arguments, at `sparsity` or in a `pattern` with outputs as rows.
+
+    >>> sl.SparseConvTranspose3d(8, 16, 2, stride=2)(torch.randn(2, 8, 5, 5, 5)).shape
+    torch.Size([2, 16, 10, 10, 10])
+    """
+
+
+def _spelled_out(name: str, sizes: Any, axes: int) -> tuple[int, ...]:
+    given = sizes if isinstance(sizes, Iterable) else [sizes]
+    if any(isinstance(size, float) for size in given):
+        raise TypeError(f"expected integers for {name}, got {sizes}. Name `sparsity=`.")
+    each = tuple(map(operator.index, given))
+    if len(each) not in (1, axes):
+        raise RuntimeError(f"expected 1 or {axes} numbers for {name}, got {sizes}.")
+    return each * (axes // len(each))
+
+
 def _geometry(
     axes: int, kernel: Sizes, stride: Sizes, padding: str | Sizes, dilation: Sizes, groups: int
 ) -> Geometry:
-    def spelled_out(name: str, sizes: Any) -> tuple[int, ...]:
-        given = sizes if isinstance(sizes, Iterable) else [sizes]
-        if any(isinstance(size, float) for size in given):
-            raise TypeError(f"expected integers for {name}, got {sizes}. Name `sparsity=`.")
-        each = tuple(map(operator.index, given))
-        if len(each) not in (1, axes):
-            raise RuntimeError(f"expected 1 or {axes} numbers for {name}, got {sizes}.")
-        return each * (axes // len(each))
-
-    kernel, dilation = spelled_out("kernel_size", kernel), spelled_out("dilation", dilation)
-    stride = spelled_out("stride", stride)
+    named = {"kernel_size": kernel, "stride": stride, "dilation": dilation}
+    kernel, stride, dilation = (_spelled_out(*each, axes) for each in named.items())
     if not isinstance(padding, str):
-        totals = [2 * size for size in spelled_out("padding", padding)]
+        totals = [2 * size for size in _spelled_out("padding", padding, axes)]
     elif padding == "valid" or (padding == "same" and max(stride) == 1):
         totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
     else:
@@ -180,22 +247,38 @@ def _geometry(
 _remembered = functools.lru_cache(maxsize=1024)(_geometry)
 
 
-def _padded(module: Any, input: Tensor) -> tuple[Tensor, Geometry]:
-    """The kernels pad with zeros. Any other padding is done first."""
+def _geometry_of(module: Any, axes: int) -> Geometry:
     # Read at each call, since models change them, as to dilate a backbone.
     sizes = (module.kernel_size, module.stride, module.padding, module.dilation)
     can_remember = not torch.compiler.is_compiling() and {*map(type, sizes)} <= {tuple, int, str}
-    geometry = (_remembered if can_remember else _geometry)(input.dim() - 2, *sizes, module.groups)
+    return (_remembered if can_remember else _geometry)(axes, *sizes, module.groups)
+
+
+def _padded(module: Any, input: Tensor) -> tuple[Tensor, Geometry]:
+    """The kernels pad with zeros. Any other padding is done first."""
+    geometry = _geometry_of(module, input.dim() - 2)
     if module.padding_mode == "zeros":
         return input, geometry
     amounts = [size for sides in reversed(geometry.padding) for size in sides]
-    sizes = (geometry.kernel, geometry.stride, 0, geometry.dilation)
-    unpadded = _geometry(input.dim() - 2, *sizes, geometry.groups)
+    unpadded = Geometry(*geometry[:3], ((0, 0),) * (input.dim() - 2), geometry.groups)
     return F.pad(input, amounts, mode=module.padding_mode), unpadded
 
 
 class ConvKind(Kind):
-    rule_type, generic_layer = "Conv", _Conv
+    rule_type = "Conv"
+    generic_layer: ClassVar[Any] = _Conv
+    defaults: ClassVar = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}  # of `function`
+
+    def arguments(self, *settings: Any, **named: Any) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.defaults, settings, strict=False)), **named}
+
+    def are_own(self, module: Any, *settings: Any, **named: Any) -> bool:
+        def full(sizes: Any) -> Any:
+            return sizes if isinstance(sizes, str) else _spelled_out("sizes", sizes, axes)
+
+        axes, given = len(module.kernel_size), self.arguments(*settings, **named).items()
+        are_same = all(full(each) == full(getattr(module, name)) for name, each in given)
+        return are_same and module.padding_mode == "zeros"
 
     def matrix_shape(self, shape: Sequence[int]) -> tuple[int, int]:
         return shape[0], math.prod(shape[1:])
@@ -216,20 +299,45 @@ class ConvKind(Kind):
         return output.movedim(1, -1).reshape(-1, output.shape[1])
 
     def settings(self, module: Any) -> dict[str, Any]:
-        settings = {name: getattr(module, name) for name in _SETTINGS}
-        return settings | {"bias": module.bias is not None}
+        names = ("in_channels", "out_channels", "kernel_size", *self.defaults, "padding_mode")
+        return {name: getattr(module, name) for name in names} | {"bias": module.bias is not None}
 
 
-@register_kind
-class Conv1dKind(ConvKind):
-    name, layer, stock, weight_rank = "conv1d", SparseConv1d, nn.Conv1d, 3
+class ConvTransposeKind(ConvKind):
+    generic_layer = None
+    defaults: ClassVar = {
+        "stride": 1,
+        "padding": 0,
+        "output_padding": 0,
+        "groups": 1,
+        "dilation": 1,
+    }
+
+    def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
+        inputs, outputs, *kernel = stock_shape
+        shape = outputs * module.groups, inputs // module.groups, *kernel
+        return replace(super().layout(module, name, shape), is_transposed=True, stock=stock_shape)
+
+    def input_rows(self, module: Any, input: Tensor) -> Iterable[Tensor]:
+        """It convolves the input, with zeros between its positions, with the mirrored kernel."""
+        input = input if input.dim() == self.weight_rank else input[None]
+        own, amounts = _geometry_of(module, axes := input.dim() - 2), list[int]()
+        size = [(n - 1) * step + 1 for n, step in zip(input.shape[2:], own.stride, strict=True)]
+        spread: Any = input.new_zeros(*input.shape[:2], *size)
+        spread[(..., *(slice(None, None, step) for step in own.stride))] = input
+        for at, extra in enumerate(_spelled_out("output_padding", module.output_padding, axes)):
+            amounts[:0] = (border := own.extent[at] - 1 - own.padding[at][0]), border + extra
+        plain = _geometry(axes, own.kernel, 1, 0, own.dilation, own.groups)
+        for rows in patches(F.pad(spread, amounts), plain):
+            yield rows.unflatten(2, (input.shape[1] // own.groups, -1)).flip(3).flatten(2)
 
 
-@register_kind
-class Conv2dKind(ConvKind):
-    name, layer, stock, weight_rank = "conv2d", SparseConv2d, nn.Conv2d, 4
+def _register(kind: type[ConvKind], family: str, *layers: type) -> None:
+    for axes, layer in enumerate(layers, 1):
+        name, stock = f"{family}{axes}d", getattr(nn, layer.__name__.removeprefix("Sparse"))
+        own = {"stock": stock, "function": getattr(F, name), "weight_rank": axes + 2}
+        register_kind(kind, name=name, layer=layer, **own)
 
 
-@register_kind
-class Conv3dKind(ConvKind):
-    name, layer, stock, weight_rank = "conv3d", SparseConv3d, nn.Conv3d, 5
+_register(ConvKind, "conv", SparseConv1d, SparseConv2d, SparseConv3d)
+_register(ConvTransposeKind, "conv_transpose", *SparseConvTranspose.__subclasses__())

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +13,16 @@ from torch import Tensor, nn
 from sparselayers.core.torch_compat import is_fx_tracing
 from sparselayers.functional.linear import linear_of
 from sparselayers.functional.operands import autocast
-from sparselayers.nn.conversion.convert import densify
-from sparselayers.nn.conversion.kinds import Kind, generated_class, kind_of, register_kind
-from sparselayers.nn.formats.weight import Layout, SparseWeight
+from sparselayers.nn.conversion.kinds import (
+    Kind,
+    base_named,
+    generated_class,
+    kind_of,
+    register_kind,
+)
+from sparselayers.nn.formats.weight import Layout, SparseWeight, weights_of
 from sparselayers.nn.layers.layer import CompositeLayer
+from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import Slot, slots_of
 from sparselayers.ops.grouped import Span, grouped_spmm, parts_of, runs_of
@@ -40,7 +45,7 @@ class _Experts(SparseModule):
         """
         experts, shares = _routing(hidden_states, [*routing, *named.values()])
         up, down = _weight_names(self)
-        count = self._shape_of(up)[0]
+        count = Slot(self, up).layout.parts
         ids, order = experts.reshape(-1).sort(stable=True)
         bounds = torch.searchsorted(ids, torch.arange(count + 1, device=ids.device))
         if not (bounds.is_cpu or bounds.is_meta):
@@ -65,21 +70,26 @@ class _Experts(SparseModule):
             return output
         return output + getattr(self, f"{name}_bias").index_select(0, ids).to(output.dtype)
 
-    def _products(self, name: str, rows: Tensor, bounds: Tensor) -> Tensor:
+    def _products(self, name: str, rows: Tensor, bounds: Any) -> Tensor:
+        """`bounds` is a tensor, or a list if the host knows them."""
         weight = self._sparse_weights.get(name)
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
-        if isinstance(weight, SparseWeight) and (is_traced or weight.pattern_in(self)._is_stand_in):
+        is_sparse = isinstance(weight, SparseWeight)
+        is_whole = is_sparse and (is_traced or Slot(self, name).pattern._is_stand_in)
+        if isinstance(bounds, list) and (is_whole or is_traced):
+            bounds = torch.tensor(bounds, device="cpu")
+        if is_whole:
             return self._traced_product(name, rows, bounds)
         if torch.jit.is_tracing():
             form = weight.format if weight else "dense"
             raise RuntimeError(f"torch.jit.trace would fix the routing, since {name} is {form}.")
         if rows.is_meta:
-            return rows.new_empty(rows.shape[0], self._shape_of(name)[1])
+            return rows.new_empty(rows.shape[0], Slot(self, name).layout.shape[1])
         if is_traced:
             inputs = dict(enumerate(_split(rows, bounds)[:-1]))
         else:
             # With no token at all, an empty product still makes the gradient that DDP waits for.
-            runs = runs_of(bounds.tolist()) or {0: (0, 0)}
+            runs = runs_of(bounds if isinstance(bounds, list) else bounds.tolist()) or {0: (0, 0)}
             inputs = dict(zip(runs, _pieces(rows, runs.values()), strict=True))
         outputs = self._each_product(name, inputs)
         if self._observers:
@@ -92,8 +102,9 @@ class _Experts(SparseModule):
 
     def _each_product(self, name: str, inputs: dict[int, Tensor]) -> list[Tensor]:
         if (weight := self._sparse_weights.get(name)) is None:
-            stock: Tensor = getattr(self, name)
-            matrices = (stock.mT if self.is_transposed else stock).unbind()
+            layout = Slot(self, name).layout
+            stock = getattr(self, name).view(layout.parts, -1, layout.stock_shape[-1])
+            matrices = (stock.mT if layout.is_transposed else stock).unbind()
             return [nn.functional.linear(input, matrices[part]) for part, input in inputs.items()]
         if weight.is_quantized:
             return [weight.linear(self, input, None, part) for part, input in inputs.items()]
@@ -115,13 +126,6 @@ class _Experts(SparseModule):
         pairs = enumerate(zip(_split(operands[1], bounds), outputs, strict=False))
         return torch.cat([*(self._observed(name, *pair, part) for part, pair in pairs), idle])
 
-    def _shape_of(self, name: str) -> tuple[int, ...]:
-        weight = self._sparse_weights.get(name)
-        return (weight or Slot(self, name)).layout.shape
-
-    def to_module(self) -> nn.Module:
-        return densify(copy.deepcopy(self, {id(self.config): self.config}))
-
     @classmethod
     def from_dense(cls, source: nn.Module, sparsity: float | None = None) -> NoReturn:
         raise TypeError("experts are converted in place: call sl.sparsify with `types: Experts`.")
@@ -129,6 +133,74 @@ class _Experts(SparseModule):
 
 class SparseExperts(_Experts, CompositeLayer):
     """Experts with sparse float weights."""
+
+
+class _Llama4:
+    transposes: ClassVar = {"gate_up_proj": True, "down_proj": True}
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        """Each expert is given every token, as zeros unless it was chosen. Those are left out."""
+        rows = hidden_states.reshape(self.num_experts, -1, self.hidden_size)
+        experts = torch.arange(self.num_experts, device=rows.device).unsqueeze(1)
+        # A row of zeros gives zeros. Its gradient is zero too if the activation is, at zero.
+        is_needed = (rows != 0).any(2) | (self.act_fn(rows.new_zeros(1)) != 0)
+        chosen = torch.where(is_needed, experts, self.num_experts).view(-1, 1)
+        return _Experts.forward(self, rows.flatten(0, 1), chosen, rows.new_ones(chosen.shape))
+
+    def _apply_gate(self: Any, rows: Tensor) -> Tensor:
+        gate, up = rows.chunk(2, 1)
+        return up * self.act_fn(gate)
+
+
+class _JetMoe:
+    transposes: ClassVar = {"weight": False}
+
+    def forward(self: Any, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
+        return self._products("weight", inputs, [0, *itertools.accumulate(expert_size)])
+
+
+class _Numbers:
+    """DBRX's parent takes an expert's matrix as `view(shape)[expert]`, and here gets its number."""
+
+    def view(self, shape: Any) -> _Numbers:
+        return self
+
+    def __getitem__(self, expert: Any) -> int:
+        return int(expert)
+
+
+class _DbrxWeight(LazyWeight):
+    def view(self, *shape: Any) -> Any:
+        sizes = -1, self._slot.module.ffn_hidden_size, self._slot.module.hidden_size
+        return _Numbers() if shape == (sizes,) else super().view(*shape)
+
+
+class _Dbrx:
+    transposes: ClassVar = {"w1": False, "v1": False, "w2": True}
+
+    def __getattr__(self: Any, name: str) -> Any:
+        if name not in weights_of(self):
+            return SparseModule.__getattr__(self, name)
+        return _Numbers() if torch.compiler.is_compiling() else _DbrxWeight(Slot(self, name))
+
+    def forward(self: Any, x: Tensor, *matrices: Any) -> Tensor:
+        numbers = [each for each in matrices if not isinstance(each, Tensor)]
+        if not (numbers or self._observers):
+            return self._stock_class.forward(self, x, *matrices)
+        first = matrices[0]  # while it is calibrated, all three may still be dense
+        at = numbers or [(first.storage_offset() - self.w1.storage_offset()) // first.numel()]
+        bounds = [x.shape[0] * (each > at[0]) for each in range(self.moe_num_experts + 1)]
+        gate, up = self._products("w1", x, bounds), self._products("v1", x, bounds)
+        return self._products("w2", self.activation_fn(gate) * up, bounds)
+
+
+# The classes that do not follow the interface, each with the methods that replace `_Experts`'s.
+# `transposes` says of each weight whether it has its inputs first.
+_DESIGNS = {"Llama4TextExperts": _Llama4, "JetMoeParallelExperts": _JetMoe, "DbrxExpertGLU": _Dbrx}
+
+
+def _design_of(cls: type) -> Any:
+    return _DESIGNS[base.__name__] if (base := base_named(cls, *_DESIGNS)) else None
 
 
 class AllExperts(nn.Module):
@@ -191,31 +263,29 @@ def _weight_names(module: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
-@functools.cache
 def _layer_for(stock: type, layer: type) -> type[nn.Module]:
     name = layer.__name__.removesuffix("Experts") + stock.__name__
-    return generated_class(name, (layer, stock))
+    return generated_class(name, (*filter(None, [_design_of(stock)]), layer, stock))
 
 
 @register_kind
 class ExpertsKind(Kind):
     name, rule_type, layer, weight_rank = "experts", "Experts", SparseExperts, 3
     generic_layer, gains_unpruned, packs_each_part = _Experts, True, True
-    weight_names = staticmethod(_weight_names)
 
     def stock_base(self, cls: type) -> type[nn.Module] | None:
         """The class whose forward `use_experts_implementation` has wrapped."""
         for base in cls.__mro__:
             if getattr(vars(base).get("forward"), "__globals__", {}).get("__name__") == _INTERFACE:
                 return base
-        return None
+        return base_named(cls, *_DESIGNS)
 
     def layer_for(self, stock: Any, format: Any = SparseWeight) -> Any:
         layer = super().layer_for(stock, format)
         return layer if stock is None else _layer_for(stock, layer)
 
     def traceable_for(self, stock: Any) -> Any:
-        return _layer_for(stock, AllExperts)
+        return stock if _design_of(stock) else _layer_for(stock, AllExperts)
 
     def why_not(self, module: Any) -> str | None:
         if getattr(module, "_is_expert_parallel", False):
@@ -225,10 +295,17 @@ class ExpertsKind(Kind):
     def spared(self, model: nn.Module) -> dict[nn.Module, str]:
         return dict.fromkeys(routers(model), "`all` spares the routers of experts")
 
+    def weight_names(self, module: Any) -> Sequence[str]:
+        design = _design_of(type(module))
+        return list(design.transposes) if design else _weight_names(module)
+
     def layout(self, module: Any, name: str, stock_shape: tuple[int, ...]) -> Layout:
-        count, rows, cols = stock_shape
-        rows, cols = (cols, rows) if module.is_transposed else (rows, cols)
-        return Layout((count, rows, cols), (count * rows, cols), bool(module.is_transposed), count)
+        design, (*stack, rows, cols) = _design_of(type(module)), stock_shape
+        count, rows = (*stack, rows) if stack else (module.moe_num_experts, module.ffn_hidden_size)
+        is_transposed = design.transposes[name] if design else bool(module.is_transposed)
+        rows, cols = (cols, rows) if is_transposed else (rows, cols)
+        stock = None if stack else stock_shape
+        return Layout((count, rows, cols), (count * rows, cols), is_transposed, count, 1, stock)
 
 
 def routers(model: nn.Module) -> set[nn.Module]:

@@ -17,7 +17,6 @@ from sparselayers.nn.conversion import events
 from sparselayers.nn.conversion.change import change, install
 from sparselayers.nn.conversion.kinds import STOCK_CLASS
 from sparselayers.nn.formats.weight import Layout, SparseWeight
-from sparselayers.nn.lazy_weight import LazyWeight
 from sparselayers.nn.module import SparseModule
 from sparselayers.nn.slot import Slot, slots_of, sparse_slots
 
@@ -106,10 +105,8 @@ class SparseLayer(_FloatLayer):
 
     @property
     def weight(self) -> Tensor:
-        """The stock module's weight, read-only and not built until its entries are needed."""
-        if torch.compiler.is_compiling():
-            return self._stock_weight("weight")
-        return LazyWeight(Slot(self))
+        """The stock module's weight, which is not built until its entries are needed."""
+        return SparseModule.__getattr__(self, "weight")
 
     def _matrix(self) -> SparseMatrix:
         weight = self._sparse_weights["weight"]

@@ -11,7 +11,7 @@ from sparselayers.core.layouts import as_sparse
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
 from sparselayers.functional.linear import linear_of
-from sparselayers.nn.conversion.kinds import STOCK_CLASS, Kind, register_kind
+from sparselayers.nn.conversion.kinds import STOCK_CLASS, Kind, base_named, register_kind
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import SparseLayer
 from sparselayers.nn.module import SparseModule
@@ -105,6 +105,7 @@ class LinearKind(Kind):
     name, rule_type = "linear", "Linear"
     layer, stock = SparseLinear, nn.Linear
     generic_layer, gains_unpruned = _Linear, True
+    function = nn.functional.linear
 
     def settings(self, module: Any) -> dict[str, Any]:
         rows, cols = Slot(module).layout.shape
@@ -120,9 +121,7 @@ class Conv1DKind(LinearKind):
     """transformers' Conv1D, as in GPT-2: a linear layer whose weight is (in, out)."""
 
     def stock_base(self, cls: type) -> type[nn.Module] | None:
-        # By name, since importing transformers takes seconds.
-        own = (base for base in cls.__mro__ if base.__module__.startswith("transformers."))
-        return next((base for base in own if base.__name__ == "Conv1D"), None)
+        return base_named(cls, "Conv1D")
 
     def takes(self, cls: type) -> bool:
         return self.stock_base(cls) is not None

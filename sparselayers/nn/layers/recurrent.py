@@ -1,4 +1,4 @@
-"""SparseLSTM and SparseGRU."""
+"""SparseLSTM, SparseGRU and SparseRNN."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,14 +28,18 @@ _SETTINGS = "input_size hidden_size num_layers bias batch_first dropout bidirect
 
 
 class RecurrentLayer(CompositeLayer):
-    """What SparseLSTM and SparseGRU share. A state is a list here, whatever its length."""
+    """What the three layers share. A state is a list here, whatever its length."""
 
     _all_weights: list[list[str]]  # the parameters' names, for each layer and direction
-    _state_count: ClassVar[int]
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
         return [[getattr(self, name) for name in names] for names in self._all_weights]
+
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        is_pair = self.mode == "LSTM"
+        output, state = self._run(input, hx if is_pair or hx is None else [hx])
+        return output, tuple(state) if is_pair else state[0]
 
     def flatten_parameters(self) -> None:
         """For code that calls it on the stock module. There is nothing to lay out for cuDNN."""
@@ -96,7 +100,7 @@ class RecurrentLayer(CompositeLayer):
     def _first_state(
         self, state: Sequence[Tensor] | None, batch: Sequence[int], input: Tensor
     ) -> Sequence[Tensor]:
-        widths = (self.proj_size or self.hidden_size, self.hidden_size)[: self._state_count]
+        widths = (self.proj_size or self.hidden_size, self.hidden_size)[: 1 + (self.mode == "LSTM")]
         shapes = [(len(self._all_weights), *batch, width) for width in widths]
         if state is None:
             return [input.new_zeros(shape) for shape in shapes]
@@ -191,8 +195,6 @@ class SparseLSTM(RecurrentLayer):
     torch.Size([5, 2, 32])
     """
 
-    _state_count = 2
-
     def __init__(
         self,
         input_size: int,
@@ -213,12 +215,6 @@ class SparseLSTM(RecurrentLayer):
         stock = nn.LSTM(input_size, hidden_size, *options, device="meta")
         self._start_as(stock, sparsity, pattern, device, dtype)
 
-    def forward(
-        self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Any, tuple[Tensor, Tensor]]:
-        output, (hidden, memory) = self._run(input, hx)
-        return output, (hidden, memory)
-
 
 class SparseGRU(RecurrentLayer):
     """nn.GRU whose weights are each sparse. It takes the same arguments, `device` and `dtype` too.
@@ -228,8 +224,6 @@ class SparseGRU(RecurrentLayer):
     >>> sl.SparseGRU(16, 32, sparsity=0.75)(torch.randn(5, 2, 16))[0].shape
     torch.Size([5, 2, 32])
     """
-
-    _state_count = 1
 
     def __init__(
         self,
@@ -250,11 +244,35 @@ class SparseGRU(RecurrentLayer):
         stock = nn.GRU(input_size, hidden_size, *options, device="meta")
         self._start_as(stock, sparsity, pattern, device, dtype)
 
-    def forward(
-        self, input: Tensor | PackedSequence, hx: Tensor | None = None
-    ) -> tuple[Any, Tensor]:
-        output, (hidden,) = self._run(input, None if hx is None else [hx])
-        return output, hidden
+
+class SparseRNN(RecurrentLayer):
+    """nn.RNN whose weights are each sparse. It takes the same arguments, `device` and `dtype` too.
+
+    `pattern` may give some weights a pattern, in a dict by name. Others are random at `sparsity`.
+
+    >>> sl.SparseRNN(16, 32, nonlinearity="relu")(torch.randn(5, 2, 16))[0].shape
+    torch.Size([5, 2, 32])
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sparsity: float = 0.9,
+        pattern: Patterns = None,
+    ) -> None:
+        options = (num_layers, nonlinearity, bias, batch_first, dropout, bidirectional)
+        stock = nn.RNN(input_size, hidden_size, *options, device="meta")
+        self._start_as(stock, sparsity, pattern, device, dtype)
 
 
 class RecurrentKind(Kind):
@@ -264,7 +282,8 @@ class RecurrentKind(Kind):
         return [name for name in module._flat_weights_names if name.startswith("weight")]
 
     def settings(self, module: Any) -> dict[str, Any]:
-        settings = {name: getattr(module, name) for name in _SETTINGS.split()}
+        names = _SETTINGS.split() + ["nonlinearity"] * (self.stock is nn.RNN)
+        settings = {name: getattr(module, name) for name in names}
         return settings | ({"proj_size": module.proj_size} if module.proj_size else {})
 
     def why_not_onnx(self, module: Any) -> str | None:
@@ -282,11 +301,6 @@ class RecurrentKind(Kind):
         attributes.update(_flat_weights=weights, _flat_weight_refs=references)
 
 
-@register_kind
-class LstmKind(RecurrentKind):
-    name, layer, stock = "lstm", SparseLSTM, nn.LSTM
-
-
-@register_kind
-class GruKind(RecurrentKind):
-    name, layer, stock = "gru", SparseGRU, nn.GRU
+register_kind(RecurrentKind, name="lstm", layer=SparseLSTM, stock=nn.LSTM)
+register_kind(RecurrentKind, name="gru", layer=SparseGRU, stock=nn.GRU)
+register_kind(RecurrentKind, name="rnn", layer=SparseRNN, stock=nn.RNN)

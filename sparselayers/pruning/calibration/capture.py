@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparselayers.core.torch_compat import tree_map_only
 from sparselayers.nn.conversion.change import opened
-from sparselayers.nn.lazy_weight import LazyWeight
+from sparselayers.nn.lazy_weight import MATMULS, LazyWeight
 from sparselayers.nn.module import observe
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.batches import setting, tensors_in
@@ -55,7 +55,7 @@ def capture_products(
                     enter = functools.partial(mode.enter_tied, slot)
                     stack.enter_context(other.module.register_forward_pre_hook(enter))
             # A module's one `weight` gets the module's input. Only the layer knows what others get.
-            if slot.name != "weight":
+            if slot.name != "weight" or slot.kind.packs_each_part:
                 stack.enter_context(opened(slot.module))
                 stack.callback(observe(slot, functools.partial(mode.observe, slot)))
         with mode:
@@ -71,10 +71,15 @@ class InputCaptureMode(TorchFunctionMode):
         self._before, self._after = before, after
         self._running: dict[nn.Module, Product | None] = {}
         self._is_reading = False
+        # Only its call of torch's function shows what a subclass multiplies the weight by.
+        self._subclasses = {s.module: s for s in slots if s.kind.has_own_forward(type(s.module))}
+        self._functions = {slot.kind.function for slot in self._subclasses.values()}
 
     def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if layer in self._subclasses:
+            return self._views.note_weight(self._subclasses[layer])  # a mask makes it anew
         self._running[layer] = None
-        if Slot(layer) in self._slots:
+        if Slot(layer) in self._slots and not Slot(layer).kind.packs_each_part:
             self._running[layer] = product = Product(Slot(layer), (*args, *kwargs.values())[0])
             self._before(product)
 
@@ -101,12 +106,28 @@ class InputCaptureMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             return self._attend(_ATTENTION.bind(*args, **kwargs).arguments)
+        may_be_own = self._subclasses and (name in MATMULS or func in self._functions)
+        if may_be_own and (product := self._own_product(func, *args, **kwargs)):
+            self._before(product)
+            self._after(product, output := func(*args, **kwargs))
+            return output
         if name in FACTORS:
             return self._compute(FACTORS[name](*args, **kwargs), lambda: func(*args, **kwargs))
         result = func(*args, **kwargs)
         if name in MOVES or name in CASTS:
             self._views.note(name, func, args, kwargs, result)
         return result
+
+    def _own_product(
+        self, func: Any, input: Any, weight: Any = None, bias: Any = None, *rest: Any, **named: Any
+    ) -> Product | None:
+        """A subclass's product, if it is that of its stock module. Any other counts as a read."""
+        is_flipped = func.__name__ in MATMULS
+        for module, slot in self._subclasses.items():
+            is_own = (is_flipped or func is slot.kind.function) and bias is module.bias
+            if is_own and _is_weight(weight, slot, is_flipped):
+                return Product(slot, input) if slot.kind.are_own(module, *rest, **named) else None
+        return None
 
     def _is_read(self, weight: Any) -> bool:
         view = self._views.of(weight)
@@ -144,6 +165,15 @@ class InputCaptureMode(TorchFunctionMode):
         return self._compute(last, lambda: F.linear(heads, weight, bias)), scores
 
 
+def _is_weight(tensor: Any, slot: Slot, is_flipped: bool) -> bool:
+    if isinstance(tensor, LazyWeight):
+        return tensor._dense is None and (tensor._slot, tensor._is_flipped) == (slot, is_flipped)
+    own = None if slot.converted or tensor is None else slot.module.weight
+    if own is None or not is_flipped:
+        return own is not None and tensor is own
+    return tensor._base is own and own.dim() == 2 and tensor.is_set_to(own.t())
+
+
 def _batch_first(input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return input.transpose(0, 1) if input.dim() == 3 else input, weight
 
@@ -162,8 +192,11 @@ class WeightViews:
         count = 0
         for slot in slots:
             self._first[slot], count = count, count + math.prod(slot.layout.shape)
-            if not slot.is_sparse:
-                self._known[getattr(slot.module, slot.name)] = self._of_weight(slot)
+            self.note_weight(slot)
+
+    def note_weight(self, slot: Slot) -> None:
+        if not slot.is_sparse:
+            self._known[getattr(slot.module, slot.name)] = self._of_weight(slot)
 
     def note(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Remember a call of one of CASTS or MOVES."""
@@ -212,7 +245,7 @@ class WeightViews:
     def of(self, tensor: Any) -> _View | None:
         if not isinstance(tensor, Tensor):
             return None
-        if isinstance(tensor, LazyWeight) and tensor._dense is None:
+        if isinstance(tensor, LazyWeight) and tensor._dense is None and not tensor._is_flipped:
             return self._of_weight(tensor._slot) if tensor._slot in self._first else None
         return self._known.get(tensor)
 

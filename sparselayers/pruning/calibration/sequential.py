@@ -128,6 +128,7 @@ def _warn_of_readers(analysis: Analysis, jobs: Sequence[Job]) -> None:
     """A parent that is itself a layer kind is exempt, since its sparse form calls its children."""
     layers = [module for module in analysis.model.modules() if kind_of(module)]
     called = {child for layer in layers for child in layer.children()}
+    called |= {j.slot.module for j in jobs if j.slot.kind.has_own_forward(type(j.slot.module))}
     # To a tied layer, the calls of the other holders look like reads.
     jobs = [job for job in jobs if analysis.holders[id(job.slot.parameter)] <= 1]
     jobs = [job for job in jobs if job.slot.module not in called]

@@ -16,8 +16,9 @@ from sparselayers.core.errors import CheckpointError, RecipeError, warn
 from sparselayers.core.torch_compat import uncompiled
 from sparselayers.nn.conversion.change import check_can_change
 from sparselayers.nn.conversion.events import replica_group
-from sparselayers.nn.conversion.optimizer_state import as_optimizers, gradient_watchers
+from sparselayers.nn.conversion.optimizer_state import as_optimizers, gradient_watchers, references
 from sparselayers.nn.entries import count_of
+from sparselayers.nn.slot import Slot
 from sparselayers.pruning.allocation.curves import check_batches
 from sparselayers.pruning.calibration.analysis import analysed
 from sparselayers.pruning.methods import GROWTHS, METHODS
@@ -112,6 +113,8 @@ class Pruner:
                 moves += [(t, rule, fraction) for t in targets if t.slot.parameter.requires_grad]
         for target in [t for _, targets, _ in goals for t in targets] + [t for t, *_ in moves]:
             self._check_can_update(target)
+        for target in self._selection.targets:
+            _check_copies(target.name, target.slot, is_updating=bool(goals or moves))
         self._scores.finish()
         probes = [self._probes[target] for target, *_ in moves if target in self._probes]
         if probes and not any(probe.saw_backward for probe in probes):
@@ -270,6 +273,29 @@ def _compiling_for_any_nnz() -> Iterator[None]:
         yield
     finally:  # not the earlier value, since several Pruners may end in any order
         config.dynamic_sources = config.dynamic_sources.replace(_NNZ_SOURCES, "", 1)
+
+
+def _check_copies(label: str, slot: Slot, *, is_updating: bool) -> None:
+    """Raise if a `deepcopy` that the user's own loop averages into misses, or will miss, a pattern.
+
+    It is known by values that changed since the last call, with no training or load to explain it.
+    That is too little to change its pattern on, since it might be a snapshot that is worked on.
+    """
+    for module in slot.sparse.copies or () if slot.is_sparse else ():
+        own = Slot(module, slot.name)
+        if not own.is_sparse or own.sparse.followed or (values := own.parameter).is_meta:
+            continue
+        sample = values.detach()[:: len(values) // 256 + 1].nan_to_num()
+        form = own.sparse.replacements, values.shape, values.dtype, values.device
+        before, own.sparse.last_seen = own.sparse.last_seen, (form, sample)
+        is_written = before and before[0] == form and not torch.equal(before[1], sample)
+        is_averaged = is_written and values.grad is None and id(values) not in references()
+        if is_averaged and (is_updating or own.pattern != slot.pattern):
+            raise RuntimeError(
+                f"a deepcopy of {label!r} is being written to, as a moving average is, and would "
+                "mix unrelated weights, since it does not follow new patterns. Use "
+                "sl.MovingAverage or torch's AveragedModel, or copy once the patterns are final."
+            )
 
 
 def _check_has_no_shares(rules: Iterable[Rule]) -> None:

@@ -44,6 +44,11 @@ MIXTURES = {
 OTHER_MIXTURES = {
     "llama4_text": {},
     "jetmoe": {"kv_channels": 8},
+    "dbrx": {
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 24, "moe_num_experts": 4},
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "d_model": 32,
+    },
     "switch_transformers": SWITCH,
     "nllb-moe": {"encoder_sparse_step": 1, "decoder_sparse_step": 1},
 }
@@ -148,6 +153,22 @@ def test_every_matrix_is_sparse_or_reported(name):
     if name in MIXTURES | OTHER_MIXTURES:
         assert any("router" in each.reason for each in report.dense)
         assert not [layer for layer in report.layers if {"router", "gate"} & {*layer.split(".")}]
+
+
+@pytest.mark.sweep("dbrx")
+@pytest.mark.filterwarnings("error:.*builds the dense", "error:.*a parent reads")
+@pytest.mark.parametrize("name", ["llama4_text", "jetmoe", "dbrx"])
+def test_experts_of_their_own_design_are_calibrated_quantised_and_saved(name, tmp_path):
+    model, ids = build(name), torch.randint(3, 40, (8, 16))
+    report = sl.sparsify(model, {"sparsity": 0.5, "types": "Experts"}, calibration=[ids])
+    assert report.layers
+    assert not [each for each in report.dense if "no kind" in each.reason]
+    expected = output_of(sl.densify(copy.deepcopy(model)))
+    for tolerance in (1e-5, 0.05):
+        assert_close(output_of(model), expected, rtol=0, atol=tolerance)
+        sl.hf.save_pretrained(model, tmp_path)
+        assert torch.equal(output_of(sl.hf.from_pretrained(tmp_path)), output_of(model))
+        sl.quantize(model)
 
 
 @pytest.mark.sweep("resnet", "mixtral")
