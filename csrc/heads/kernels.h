@@ -30,7 +30,7 @@ using Entry = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
 // `left` has a row for each row of the whole pattern, and `right` for each column.
 template <class T>
 struct TypedKernels {
-  using Product = void (*)(const Group& group, T* values, const Rows<T>& left, const Rows<T>& right);
+  using Product = void (*)(const Group&, T* values, const Rows<T>& left, const Rows<T>& right);
   Product multiply;        // left = W × right
   Product add_transposed;  // right += Wᵀ × left
   Product sample;          // values = left × rightᵀ

@@ -122,7 +122,9 @@ void sample(const Group& group, T* values, const Rows<T>& left, const Rows<T>& r
           }
         }
         Vector<T> all = add_neighbours<T>(sums[0], sums[1]);
-        if constexpr (kAtOnce == 4) all = add_neighbours<T>(all, add_neighbours<T>(sums[2], sums[3]));
+        if constexpr (kAtOnce == 4) {
+          all = add_neighbours<T>(all, add_neighbours<T>(sums[2], sums[3]));
+        }
         *dot = span.first ? *dot + add_parts<T>(all) : add_parts<T>(all);
       }
     });

@@ -14,7 +14,8 @@ struct Stack {
         width(width),
         row_stride(width + (is_packed ? 0 : one_of({0, 3}))),
         head_stride(is_packed || below(4) ? height * row_stride : 0),
-        stored(random_values(dtype, (count - 1) * head_stride + (height - 1) * row_stride + width)) {}
+        stored(random_values(dtype, (count - 1) * head_stride + (height - 1) * row_stride + width)) {
+  }
 
   double at(int64_t head, int64_t row, int64_t j = 0) const {
     return stored.get(head * head_stride + row * row_stride + j);
@@ -39,7 +40,8 @@ struct HeadsCase : Case {
   }
 
   // With no tolerance for sums of small integers.
-  void check(const Stack& found, int64_t head, const Sums& sums, double tolerance, const char* what) {
+  void check(const Stack& found, int64_t head, const Sums& sums, double tolerance,
+             const char* what) {
     double largest = 1;
     for (const double sum : sums) largest = std::max(largest, std::abs(sum));
     const double allowed = largest * tolerance * (wide == SL_FLOAT64 ? 1e-8 : 1);
