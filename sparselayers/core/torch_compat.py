@@ -28,7 +28,7 @@ _Result = TypeVar("_Result")
 # Where torch's C functions are found. Windows knows a loaded library by its bare name, and unlike
 # the other systems does not look for a symbol in the libraries that another one depends on.
 LIBRARY_FILE = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
-AOTPackageLoader = torch._C._aoti.AOTIModelPackageLoader  # type: ignore[attr-defined]
+AOTPackageLoader = torch._C._aoti.AOTIModelPackageLoader
 IncompatibleKeys = _IncompatibleKeys
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
