@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from sparselayers.core.indexing import widened
 from sparselayers.core.torch_compat import tree_flatten, tree_map_only
 from sparselayers.pruning import batches
+from sparselayers.pruning.allocation.depth import kept_in, shortened_stacks
 from sparselayers.pruning.calibration.blocks import outermost_blocks
 from sparselayers.pruning.fidelity import outputs as results
 from sparselayers.pruning.fidelity.losses import OUTPUT_LOSSES, relative_error
@@ -40,6 +41,7 @@ class Distillation:
 
     The loss is the error of the outputs, plus `block_weight` times the mean relative error of the
     blocks' outputs, plus `label_weight` times the loss that the model returns. Padding is left out.
+    Where `depth` has removed blocks, one that stays stands in for those removed after it too.
 
     Args:
         model: The model to train, or its DDP wrapper.
@@ -97,6 +99,7 @@ class Distillation:
         self._temperature, self._outputs = temperature, outputs
         self._block_weight, self._label_weight = block_weight, label_weight
         self._blocks = self._find_blocks(blocks) if block_weight else []
+        self._pairs()
         # Nothing is evicted: each epoch asks for every batch once, so the first are as good as any.
         self._cache: dict[bytes | None, ModelOutputs] = {}
         self._capacity = self._free = cache_gb * 1e9
@@ -104,14 +107,14 @@ class Distillation:
     @property
     def blocks(self) -> tuple[str, ...]:
         """The names of the modules whose outputs are compared."""
-        return tuple(self._blocks)
+        return tuple(self._pairs())
 
     def __call__(self, batch: Any) -> Tensor:
-        """`batch` is a tensor, a tuple of arguments or a mapping of keyword arguments."""
+        """`batch` is a tensor, a tuple of arguments, a mapping of keyword arguments, or texts."""
         return self._loss(self._model, batch)
 
     def attach(self, trainer: Any) -> None:
-        """Make a transformers Trainer train on this loss. It evaluates as before."""
+        """Make a Trainer, also of sentence-transformers, train on this loss alone."""
         if unwrapped(trainer.model) is not unwrapped(self._model):
             raise ValueError("expected a Trainer of the model that is distilled, got another's.")
         stock = trainer.compute_loss
@@ -119,7 +122,8 @@ class Distillation:
         def compute_loss(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return stock(model, inputs, *args, **kwargs)
-            return self._loss(model, inputs)  # Trainer's wrapper, which averages the gradients
+            # `model` is Trainer's wrapper, which averages the gradients.
+            return _mean([self._loss(model, batch) for batch in _batches_in(trainer, inputs)])
 
         self._teacher.to(trainer.args.device)
         trainer.compute_loss = compute_loss
@@ -137,24 +141,41 @@ class Distillation:
         vars(self).update(state, _cache={}, _capacity=capacity, _free=capacity)
 
     def __repr__(self) -> str:
-        return f"Distillation(blocks={len(self._blocks)}, temperature={self._temperature:g})"
+        return f"Distillation(blocks={len(self.blocks)}, temperature={self._temperature:g})"
 
     def _find_blocks(self, patterns: str | Sequence[str] | None) -> list[str]:
         if patterns is None:  # not inner blocks: two models send different tokens to an expert
-            names = list(outermost_blocks(self._teacher))
-        else:
-            names = _named_blocks(self._teacher, patterns)
+            return list(outermost_blocks(self._teacher))
+        return _named_blocks(self._teacher, patterns)
+
+    def _pairs(self) -> dict[str, str]:
+        """The teacher's block for each of the model's. A Pruner may remove blocks at any time."""
+        names = {name: name for name in self._blocks}
+        teacher = dict(self._teacher.named_modules())
+        for stack, (kept, _) in shortened_stacks(unwrapped(self._model)).items():
+            theirs = kept_in(teacher[stack]).blocks if stack in teacher else ()
+            if len(theirs) == len(kept) or not set(kept) <= set(theirs):
+                continue
+            ends = [theirs.index(number) - 1 for number in kept[1:]] + [len(theirs) - 1]
+            prefix = f"{stack}." if stack else ""
+            for name in [each for each in names if each.startswith(prefix)]:
+                number, dot, rest = name.removeprefix(prefix).partition(".")
+                del names[name]
+                if int(number) in ends:
+                    names[name] = f"{prefix}{ends.index(int(number))}{dot}{rest}"
         present = dict(unwrapped(self._model).named_modules(remove_duplicate=False))
-        if missing := [name for name in names if name not in present]:
+        if missing := [name for name in names.values() if name not in present]:
             raise ValueError(
                 f"the teacher has the block {missing[0]!r}, and the model does not. Name blocks "
                 "that both have with `blocks`, or set `block_weight` to 0."
             )
-        return names
+        return {own: name for name, own in names.items()}
 
     def _loss(self, model: nn.Module, batch: Any) -> Tensor:
         arguments = batches.as_arguments(model, batch)
-        wanted, own = self._teacher_outputs(arguments), self._run(model, arguments, cast=False)
+        pairs = self._pairs()
+        wanted = self._teacher_outputs(arguments, pairs)
+        own = self._run(model, arguments, {name: name for name in pairs}, cast=False)
         errors = []
         for name, (rows, kind) in wanted.outputs.items():  # a teacher may have other heads too
             output = own.outputs.get(name)
@@ -173,7 +194,9 @@ class Distillation:
             loss = loss + self._label_weight * own.loss
         return loss
 
-    def _run(self, model: nn.Module, arguments: Any, *, cast: bool) -> ModelOutputs:
+    def _run(
+        self, model: nn.Module, arguments: Any, blocks: Mapping[str, str], *, cast: bool
+    ) -> ModelOutputs:
         """With `cast`, floating-point inputs take the model's dtype."""
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             raise TypeError("DataParallel splits the batch, and mixes up the blocks. Use torchrun.")
@@ -185,20 +208,21 @@ class Distillation:
                 states.setdefault(name, []).append(state.clone())
 
         with ExitStack() as hooks:
-            for name in self._blocks:
-                block = unwrapped(model).get_submodule(name)
+            for name, path in blocks.items():
+                block = unwrapped(model).get_submodule(path)
                 hooks.enter_context(block.register_forward_hook(functools.partial(keep, name)))
             output = batches.prepare_call(model, arguments, cast=cast)()
         rows = tree_map_only(Tensor, lambda state: results.real_rows(state, masks), states)
         loss = output.get("loss") if isinstance(output, Mapping) else None
         return ModelOutputs(results.read_outputs(model, output, masks, self._outputs), rows, loss)
 
-    def _teacher_outputs(self, arguments: Any) -> ModelOutputs:
-        key = _digest(arguments) if self._capacity else None
+    def _teacher_outputs(self, arguments: Any, pairs: dict[str, str]) -> ModelOutputs:
+        key = _digest((arguments, pairs)) if self._capacity else None
         if key in self._cache:
             return self._cache[key]
         with torch.no_grad(), batches.without_fast_path():
-            outputs = self._run(self._teacher.eval(), arguments, cast=True)._replace(loss=None)
+            outputs = self._run(self._teacher.eval(), arguments, pairs, cast=True)
+        outputs = outputs._replace(loss=None)
         size = sum(tensor.nbytes for tensor in batches.tensors_in(outputs))
         if key is not None and size <= self._free:
             self._free -= size
@@ -219,6 +243,24 @@ class Distillation:
                 "that has already run hides its blocks: call torch.compiler.reset() first."
             )
         return _mean(errors)
+
+
+def _batches_in(trainer: Any, inputs: Any) -> list[Any]:
+    """The trainers of sentence-transformers give a batch for each column of their data."""
+    if not hasattr(trainer, "collect_features"):
+        return [inputs]
+    inputs = dict(inputs)
+    options = {key: inputs.pop(key, None) for key in ("prompt", "task", "dataset_name")}
+    first, *others = columns = trainer.collect_features(inputs)[0]
+    if isinstance(first, Mapping):
+        return list(columns)
+    pairs = [  # a CrossEncoder's columns are still text: queries, then passages or lists of them
+        (query, passage)
+        for column in others
+        for query, cell in zip(first, column, strict=True)
+        for passage in (cell if isinstance(cell, list) else [cell])
+    ]
+    return [trainer.model.preprocess(pairs, prompt=options["prompt"], task=options["task"])]
 
 
 def _digest(arguments: Any) -> bytes | None:

@@ -12,7 +12,14 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import sparselayers as sl
+
 WORDS = [f"w{number}" for number in range(32)]
+
+
+def counted_time(models, *_):
+    """For `--speedup`, a BERT's weights stand for its time, so that no test depends on a clock."""
+    return [sl.summary(model.encoder).parameters + 100 for model in models]
 
 
 def save_with_tokenizer(model, folder):
@@ -38,6 +45,20 @@ def _distilbert(folder):
         dim=32, hidden_dim=64, n_heads=2, n_layers=1, vocab_size=len(WORDS)
     )
     save_with_tokenizer(hf.DistilBertForMaskedLM(config), folder)
+
+
+def _embedder(folder):
+    from sentence_transformers import SentenceTransformer  # which takes seconds
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = hf.BertConfig(**sizes, num_hidden_layers=2, vocab_size=len(WORDS))
+    save_with_tokenizer(hf.BertModel(config), folder)
+    SentenceTransformer(str(folder)).save(str(folder), create_model_card=False)
+
+
+def _lines(file):
+    chance = random.Random(0)
+    file.write_text("\n".join(" ".join(chance.choices(WORDS[1:], k=6)) for _ in range(80)))
 
 
 def _resnet(folder):
@@ -73,6 +94,8 @@ _WRITERS = {
     "HuggingFaceTB/SmolLM2-135M": _llama,
     "distilbert/distilbert-base-uncased": _distilbert,
     "microsoft/resnet-50": _resnet,
+    "sentence-transformers/all-MiniLM-L6-v2": _embedder,
+    "passages.txt": _lines,
     "photos": _photos,
     "text.txt": _text,
     "data/train.tsv": _labelled_texts,

@@ -97,6 +97,14 @@ def check_built_models(accuracy, model, loss, y, **_):
     assert loss < 0.05 * y.var()
 
 
+def check_embedder(model, texts, vectors, **_):
+    dense = type(model)("sentence-transformers/all-MiniLM-L6-v2")
+    sizes = howto_inputs.counted_time([dense[0].model, model[0].model])
+    assert sizes[0] > 2.3 * sizes[1]
+    pair = torch.from_numpy(vectors[0]), dense.encode(texts, convert_to_tensor=True)
+    assert torch.cosine_similarity(*pair).min() > 0.95
+
+
 # What a reader of each page must end up with, from the page's own variables.
 OUTCOMES = {
     "vision.md": check_vision,
@@ -104,6 +112,7 @@ OUTCOMES = {
     "encoder.md": lambda classify, **_: check_int8(classify.model, 0.8),
     "sparse-training.md": check_sparse_training,
     "build-a-model.md": check_built_models,
+    "embedder.md": check_embedder,
     "lora.md": check_lora,
     "deploy.md": check_deployed,
     "add-a-method.md": check_new_method,
@@ -122,6 +131,9 @@ OUTCOMES = {
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(
+        "sparselayers.cli.training.search.seconds_per_batch", howto_inputs.counted_time
+    )
     with mock.patch.dict(METHODS):  # a page registers a method
         variables = follow(page)
     if page.name in OUTCOMES:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sparselayers.checkpoint.contents import Checkpoint, SavedWeight, key_of
 from sparselayers.checkpoint.encoding import check_format
 from sparselayers.nn.slot import Slot, quantized_slots, slots_of
+from sparselayers.pruning.allocation.depth import shortened_stacks
 from sparselayers.pruning.selection.targets import unwrapped
 
 _OTHER_QUANTIZER = (
@@ -35,7 +36,8 @@ def capture(
         state[key] = seen.setdefault(_identity(tensor), tensor.detach())
     paths = {path: plain_path(path) for path in (key.rpartition(".")[0] for key in state)}
     weights = _saved_weights(slots_by_key(model, live), state)
-    return Checkpoint(state, weights).renamed(paths)
+    depth = {plain_path(name): kept for name, kept in shortened_stacks(model).items()}
+    return Checkpoint(state, weights, depth=depth).renamed(paths)
 
 
 def plain_path(path: str) -> str:

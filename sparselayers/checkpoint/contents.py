@@ -113,6 +113,8 @@ class Checkpoint:
     source: str = "checkpoint"  # starts error messages
     version: int | None = None  # of the file's format
     medium: str = "file"  # what error messages call it
+    # By the name of a stack that has lost blocks: those that it kept, and how many it had.
+    depth: Mapping[str, tuple[Sequence[int], int]] = field(default_factory=dict)
 
     @property
     def is_quantized(self) -> bool:

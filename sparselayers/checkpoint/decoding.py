@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import reprlib
 from collections.abc import Mapping
@@ -33,12 +34,24 @@ def decode(tensors: Mapping[str, Tensor], source: str) -> Checkpoint:
         state = {key: value for key, value in tensors.items() if key not in (MANIFEST, CHECKSUM)}
         reader = _Reader(state | _aliased(state, manifest["aliases"]), int(manifest["version"]))
         weights = {name: reader.read(name, entry) for name, entry in manifest["layers"].items()}
+        depth = _depth(manifest.get("depth", {}))
     except CheckpointError as error:
         raise CheckpointError(f"{source}: {error}") from None
     state = {key: tensor for key, tensor in reader.state.items() if key not in reader.used_up}
     for saved in weights.values():
         state |= saved.state() if saved.keys else {}
-    return Checkpoint(state, weights, source, reader.version)
+    return Checkpoint(state, weights, source, reader.version, depth=depth)
+
+
+def _depth(entries: Any) -> dict[str, tuple[list[int], int]]:
+    with contextlib.suppress(AttributeError, LookupError, TypeError):
+        depth = {name: (entry["kept"], entry["of"]) for name, entry in entries.items()}
+        if all(
+            {*map(type, [*kept, total])} == {int} and kept == sorted({*kept}) and kept[-1] < total
+            for kept, total in depth.values()
+        ):
+            return depth
+    raise CheckpointError(f"expected the kept blocks of each stack, got {reprlib.repr(entries)}.")
 
 
 def why_unreadable_version(version: object) -> str | None:

@@ -55,7 +55,9 @@ def encode(checkpoint: Checkpoint, format: int | None = None) -> tuple[dict[str,
         if mask is None and saved.pattern.shape[1] <= _SHORT_COLUMNS:
             short.add(saved.keys[2])
     tensors, aliases = _stored_once(state, short)
-    return sealed(tensors, {"version": version, "layers": entries, "aliases": aliases}), version
+    manifest = {"version": version, "layers": entries, "aliases": aliases}
+    depth = {name: {"kept": kept, "of": total} for name, (kept, total) in checkpoint.depth.items()}
+    return sealed(tensors, manifest | ({"depth": depth} if depth else {})), version
 
 
 def sealed(tensors: Mapping[str, Tensor], manifest: object) -> dict[str, Tensor]:

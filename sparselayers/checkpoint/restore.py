@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections import defaultdict
 from typing import Any
@@ -20,15 +21,24 @@ from sparselayers.nn.conversion.change import Holding, Step, change, packed, ste
 from sparselayers.nn.conversion.convert import adapt_parents
 from sparselayers.nn.conversion.ties import tied_to
 from sparselayers.nn.slot import Slot
+from sparselayers.pruning.allocation.depth import CannotRemove, find_stacks, keeping
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     model = inner_model(model)
-    checkpoint = checkpoint.renamed(_compiled_paths(model))
-    fit = check_fit(model, checkpoint)
-    if any(_has_own_loading_code(module) for module in model.modules()):
-        _rehearse(model, checkpoint)
-    finish(*_steps(model, fit, checkpoint))
+    with contextlib.ExitStack() as undo:
+        for name, stack in find_stacks(model).items() if checkpoint.depth else ():
+            kept, total = checkpoint.depth.get(plain_path(name), ((), 0))
+            try:
+                if len(kept) < len(stack) <= total:
+                    undo.enter_context(keeping(model, name, kept))
+            except CannotRemove as error:
+                raise CheckpointError(f"{checkpoint.source} does not fit: {error}") from None
+        checkpoint = checkpoint.renamed(_compiled_paths(model))
+        fit = check_fit(model, checkpoint)
+        if any(_has_own_loading_code(module) for module in model.modules()):
+            _rehearse(model, checkpoint)
+        finish(undo.pop_all, *_steps(model, fit, checkpoint))
 
 
 def convert(model: nn.Module, checkpoint: Checkpoint) -> None:

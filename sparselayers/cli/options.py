@@ -13,6 +13,7 @@ from sparselayers.checkpoint.encoding import VERSIONS
 from sparselayers.checkpoint.files import as_path, staging_folder
 from sparselayers.cli.console import CommandError, say
 from sparselayers.inference.quantization import quantize
+from sparselayers.nn.slot import sparse_slots
 from sparselayers.pruning.report import LargerThanDense
 from sparselayers.recipe import Recipe, as_recipe
 
@@ -29,10 +30,10 @@ def add_count(parser: argparse.ArgumentParser, name: str, default: int, help: st
     parser.add_argument(name, type=count, default=default, metavar="N", help=help)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, *, needs_recipe: bool = True) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument(
-        "--recipe", required=True, help="a YAML file, or just a sparsity such as 0.5 or 2:4"
+        "--recipe", required=needs_recipe, help="a YAML file, or just a sparsity such as 0.5 or 2:4"
     )
     parser.add_argument("--quantize", action="store_true", help="save the sparse layers in int8")
     parser.add_argument(
@@ -55,9 +56,13 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_recipe(arguments: argparse.Namespace) -> Recipe:
     """Read --recipe, and check it and the other arguments of `add_model_arguments`."""
-    recipe = as_recipe(arguments.recipe)
-    if not recipe.prune:
-        raise CommandError(f"{recipe.location}: there is no `prune:` section. Add a rule.")
+    recipe = as_recipe({} if arguments.recipe is None else arguments.recipe)
+    prunes = bool(recipe.prune) or recipe.depth is not None
+    if getattr(arguments, "speedup", None) is None:
+        if not prunes:
+            raise CommandError(f"{recipe.location}: there is no `prune:` section. Add a rule.")
+    elif prunes:
+        raise CommandError("--speedup chooses what to prune. Give a recipe with only `train:`.")
     arguments.quantize |= arguments.quantize_dense
     if arguments.quantize:
         if arguments.format == 1:
@@ -69,7 +74,8 @@ def read_recipe(arguments: argparse.Namespace) -> Recipe:
 def quantize_if_asked(model: nn.Module, arguments: argparse.Namespace, batches: Any) -> None:
     if arguments.quantize:
         say("Quantising")
-        quantize(model, dense=arguments.quantize_dense, calibration=batches)
+        dense = arguments.quantize_dense or not any(sparse_slots(model))
+        quantize(model, dense=dense, calibration=batches)
 
 
 def count(text: str) -> int:

@@ -19,15 +19,17 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
-from sparselayers.checkpoint.files import as_path
+from sparselayers.checkpoint.files import as_path, publish_folder, staging_folder
 from sparselayers.cli.console import CommandError, failing_with, say
 from sparselayers.hf import from_pretrained
 from sparselayers.integrations.hf import folder as hf_folder
 from sparselayers.integrations.hf.compressed import sparsity_format
 from sparselayers.integrations.hf.pretrained import exported_class, local_folder
+from sparselayers.nn.slot import converted_slots
 from sparselayers.pruning.report import summary
 
-RESULTS_NAME = "finetune_results.json"
+RESULTS_NAME, RECIPE_NAME = "finetune_results.json", "finetune_recipe.yaml"
+_DEPTH_KEY = "sparselayers_depth"  # in the config of a model that is only shallower
 _PROCESSOR_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -52,10 +54,24 @@ class Pretrained:
     @functools.cached_property
     def encoder(self) -> Any:
         """The SentenceTransformer that runs the model, or None if it is no sentence encoder."""
-        file = self._sentence_files.get(_SENTENCE_CONFIG)
-        kind = json.loads(file.read_bytes()).get("model_type") if file else None
-        is_encoder = self._sentence_files and kind in (None, "SentenceTransformer")
+        is_encoder = _describe_an_encoder(self._sentence_files)
         return load_encoder(self.source, self.model) if is_encoder else None
+
+    @property
+    def is_reranker(self) -> bool:
+        """transformers notes `problem_type` as it trains a regression, which scores one text."""
+        config = self.model.config
+        if not type(self.model).__name__.endswith("ForSequenceClassification"):
+            return False
+        is_marked = any(key.startswith(("sentence_transformers", "sbert_")) for key in vars(config))
+        has_one_score = config.num_labels == 1 and config.problem_type is None
+        return is_marked or has_one_score or bool(self._sentence_files)
+
+    def as_used(self) -> Any:
+        """The model, which from now on returns a sentence encoder's embeddings."""
+        if self.encoder is not None:
+            _add_pooling(self.model, self.encoder)
+        return self.model
 
     def check_alike(self, other: Pretrained) -> None:
         """Refuse a model with other token ids or class order, which would run without an error."""
@@ -69,23 +85,25 @@ class Pretrained:
 
     def stored_bytes(self) -> int:
         """The size of a sparse model's files, or of the tensors that a dense one uses."""
-        if summary(self.model).layers:
+        if any(converted_slots(self.model)):
             files = hf_folder.weight_files(local_folder(self.source))
             return sum(file.stat().st_size for file in files)
         tensors = {id(each): each for each in self.model.state_dict(keep_vars=True).values()}
         return sum(tensor.nbytes for tensor in tensors.values())
 
-    def save(self, out: Path, format: int | None) -> None:
+    def save(self, out: Path, format: int | None, recipe: str = "") -> None:
         """Replace the model in `out`, with what goes with it, and touch nothing else."""
         old = [*processor_files(out), *_sentence_files_in(out).values()]
         # What lies behind a link to another folder is not ours to remove.
         old = [file for file in old if file.parent.resolve().is_relative_to(out.resolve())]
-        old += out.glob(RESULTS_NAME)  # the figures of the model that goes
+        old += [*out.glob(RESULTS_NAME), *out.glob(RECIPE_NAME)]  # of the model that goes
 
         def write_more(stage: Path) -> None:
             if self.processor is not None:
                 with failing_with("cannot write the tokenizer or processor", "Nothing changed."):
                     self.processor.save_pretrained(stage)
+            if recipe:
+                (stage / RECIPE_NAME).write_text(recipe, encoding="utf-8")
             for name, file in self._sentence_files.items():
                 (stage / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, stage / name)
@@ -93,7 +111,16 @@ class Pretrained:
                 if target.is_file() and target not in old:
                     raise _would_overwrite(out, target)
 
-        hf_folder.write_folder(self.model, out, format=format, write_more=write_more, obsolete=old)
+        if any(converted_slots(self.model)):
+            hf_folder.write_folder(
+                self.model, out, format=format, write_more=write_more, obsolete=old
+            )
+            return
+        setattr(self.model.config, _DEPTH_KEY, summary(self.model).depth)
+        with staging_folder(out) as stage:
+            write_more(stage)
+            self.model.save_pretrained(stage, max_shard_size=sys.maxsize)
+            publish_folder(stage, out, [*hf_folder.model_files(out), *old], hf_folder.WEIGHTS_NAME)
 
 
 def load_model(source: str, device: str, dtype: str | None = None) -> Any:
@@ -117,6 +144,9 @@ def load_model(source: str, device: str, dtype: str | None = None) -> Any:
                 "expected its config's `architectures` to name a model class of transformers, "
                 f"got {config.architectures}. Load it in Python, and call sl.sparsify."
             )
+        has_head = not model_class.__name__.endswith("Model")
+        if has_head and _describe_an_encoder(_sentence_files_of(source)):
+            model_class = transformers.MODEL_MAPPING[type(config)]  # as that library loads it
         model, facts = model_class.from_pretrained(
             source, dtype=dtype or "auto", output_loading_info=True
         )
@@ -169,7 +199,8 @@ def _saved_class(settings: Path, key: str) -> Any:
 def check_replaceable(out: Path) -> None:
     others = [*hf_folder.model_files(out), *out.glob("model*.safetensors"), *processor_files(out)]
     others += _sentence_files_in(out).values()
-    if others and not hf_folder.has_marked_config(out):
+    is_shallower = any(_DEPTH_KEY.encode() in each.read_bytes() for each in out.glob("config.json"))
+    if others and not (is_shallower or hf_folder.has_marked_config(out)):
         raise _would_overwrite(out, others[0])
 
 
@@ -179,6 +210,8 @@ def _would_overwrite(out: Path, file: Path) -> CommandError:
 
 
 def how_to_load(out: Path) -> str:
+    if not hf_folder.has_marked_config(out):
+        return "It is an ordinary model with fewer blocks. Load it as before."
     if (out / _MODULES_NAME).exists():
         return "Run `import sparselayers.hf`, and load it with sentence-transformers as before."
     return f"Load it with sl.hf.from_pretrained({str(out)!r})."
@@ -196,6 +229,29 @@ def _sentence_files_of(source: str) -> dict[str, Path]:
         *(f"{glob.escape(name)}/*" for name in _subfolders(Path(modules))),
     ]
     return _sentence_files_in(Path(snapshot_download(source, allow_patterns=patterns)))
+
+
+def _describe_an_encoder(files: dict[str, Path]) -> bool:
+    config = json.loads(files[_SENTENCE_CONFIG].read_bytes()) if _SENTENCE_CONFIG in files else {}
+    return bool(files) and config.get("model_type") in (None, "SentenceTransformer")
+
+
+def _add_pooling(model: Any, encoder: Any) -> None:
+    """Make the transformer, and its copies, return the embeddings of its SentenceTransformer.
+
+    The modules that follow it stay as they are, so it is trained and saved like any other model.
+    """
+    modules = [module.requires_grad_(False) for module in list(encoder)[1:]]
+    sample = encoder.preprocess(["a"], prompt=encoder.prompts.get(encoder.default_prompt_name))
+
+    def pool(module: Any, args: Any, inputs: dict[str, Any], output: Any) -> dict[str, Any]:
+        states = output[0].float()
+        features = {**sample, **inputs, "token_embeddings": states}  # with the prompt's length
+        for each in modules:
+            features = each.to(states)(features)
+        return {"sentence_embedding": features["sentence_embedding"]}
+
+    model.register_forward_hook(pool, with_kwargs=True)
 
 
 def load_encoder(source: str, model: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from rich import filesize
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
             reference = Reference(scored, dict(enumerate(found.as_batches(held_out))))
     say("Pruning")
     report = sparsify(model, recipe, calibration=Split(batches) if batches else None)
-    if not report.layers:
+    if not (report.layers or report.depth):
         print(report)
         raise CommandError("no layer could be pruned, so nothing was saved.")
     options.quantize_if_asked(model, arguments, batches)
@@ -69,6 +70,9 @@ def _default_out(arguments: argparse.Namespace) -> Path:
 
 
 def _check_recipe(recipe: Recipe, data: Path | None) -> None:
+    goals = recipe.depth.values() if isinstance(recipe.depth, Mapping) else [recipe.depth]
+    if data is None and any(isinstance(goal, int | str) for goal in goals):
+        raise CommandError(f"{recipe.location}: `depth` needs sample inputs. Add --calibration.")
     for rule in recipe.prune:
         if rule.uses_calibration and data is None:
             hint = "" if rule.calibrated_by else " A recipe with `method: magnitude` needs none."

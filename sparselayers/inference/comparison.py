@@ -50,20 +50,13 @@ class Comparison:
     def metric(self) -> str:
         return self.match.metric
 
-    def table(
-        self, other: str = "other", rows: Sequence[tuple[str, str, str]] = (), first: str = "dense"
-    ) -> str:
-        """`first` and `other` head the columns. `rows`, of a title and two cells, go on top."""
+    def __repr__(self) -> str:
         cells = [
-            *((*row, "") for row in rows),
             _row("parameters", self.parameters, "{:,}".format, "smaller", "larger"),
             _row("size", self.bytes, filesize.decimal, "smaller", "larger"),
             _row("time per batch", self.seconds, lambda t: f"{t * 1e3:.2f} ms", "faster", "slower"),
         ]
-        return f"{text_table(['', first, other, 'change'], cells)}\nFidelity: {self.match}."
-
-    def __repr__(self) -> str:
-        return self.table()
+        return f"{text_table(['', 'dense', 'other', 'change'], cells)}\nFidelity: {self.match}."
 
 
 def compare(
@@ -77,8 +70,8 @@ def compare(
         dense: The model to compare with.
         other: A pruned, quantised or otherwise changed model with the same inputs and outputs.
         batches: Model inputs, as for calibration: tensors, tuples of arguments or mappings of
-            keyword arguments, in the dtype of `dense`. All are scored, and up to four are timed.
-            Use data that `other` was not fitted to.
+            keyword arguments, in the dtype of `dense`, or texts for sentence-transformers. All are
+            scored, and up to four are timed. Use data that `other` was not fitted to.
         outputs: What the models return: "softmax" or "sigmoid" for logits, "embedding" or
             "values". By default it is read from the model, and a plain tensor is scored by R².
 
@@ -99,30 +92,36 @@ def compare(
     check_is_module(dense)
     check_is_module(other)
     check_kind(outputs)
-    batches = as_batches(batches)
+    batches = as_batches(batches, dense)
     match = Reference(dense, dict(enumerate(batches)), outputs).score(other)
-    with evaluating(dense), evaluating(other), ExitStack() as stack:
-        if is_compiler_loaded():  # a compiled model is timed as compiled
-            stack.enter_context(torch.compiler.set_stance("default"))
-        seconds = _seconds(dense, other, batches)
+    before, after = seconds_per_batch([dense, other], batches)
     old, new = summary(dense), summary(other)
-    return Comparison(match, seconds, (old.bytes, new.bytes), (old.parameters, new.parameters))
+    return Comparison(
+        match, (before, after), (old.bytes, new.bytes), (old.parameters, new.parameters)
+    )
 
 
-def _seconds(dense: nn.Module, other: nn.Module, batches: Sequence[Any]) -> tuple[float, float]:
-    """For each model, the mean of the batches' median times."""
+def seconds_per_batch(
+    models: Sequence[nn.Module], batches: Sequence[Any], clock: Callable[..., float] = time_call
+) -> list[float]:
+    """For each model, the mean of the batches' median times. They are in the first one's dtype."""
 
     def timer(model: nn.Module, batch: Any) -> float:
-        cast = first_float(model).dtype != first_float(dense).dtype
-        return time_call(prepare_call(model, batch, cast=cast), [first_float(model).device])
+        cast = first_float(model).dtype != first_float(models[0]).dtype
+        return clock(prepare_call(model, batch, cast=cast), [first_float(model).device])
 
     count = min(len(batches), _TIMED_BATCHES)  # spread over all, which may be sorted by length
     timed = [batches[(2 * number + 1) * len(batches) // (2 * count)] for number in range(count)]
-    timers = [partial(timer, model, batch) for batch in timed for model in (dense, other)]
-    rounds = track(range(_ROUNDS), "Timing")
-    times = time_in_turns(dict(enumerate(timers)), rounds, _FEWEST_SECONDS / _ROUNDS)
+    timers = [partial(timer, model, batch) for batch in timed for model in models]
+    with ExitStack() as stack:
+        for model in models:
+            stack.enter_context(evaluating(model))
+        if is_compiler_loaded():  # a compiled model is timed as compiled
+            stack.enter_context(torch.compiler.set_stance("default"))
+        rounds = track(range(_ROUNDS), "Timing")
+        times = time_in_turns(dict(enumerate(timers)), rounds, _FEWEST_SECONDS / _ROUNDS)
     medians = [statistics.median(each) for each in times.values()]
-    return statistics.mean(medians[::2]), statistics.mean(medians[1::2])
+    return [statistics.mean(medians[number :: len(models)]) for number in range(len(models))]
 
 
 def _row(

@@ -63,7 +63,7 @@ def quantize(model: _Model, *, dense: bool = False, calibration: Any = None) -> 
     inner = unwrapped(model)
     if not isinstance(dense, bool):
         raise TypeError(f"expected True or False for dense, got {dense!r}.")
-    batches = None if calibration is None else as_batches(calibration)
+    batches = None if calibration is None else as_batches(calibration, model)
     refuse_masked_adapters(model, "quantise")
     names = {s: s.label(path) for path, module in inner.named_modules() for s in slots_of(module)}
     holders = defaultdict(list)

@@ -18,10 +18,11 @@ from sparselayers.core.torch_compat import is_compiler_loaded, tree_leaves, tree
 from sparselayers.pruning.selection.targets import unwrapped
 
 Arguments = dict[str, Any] | tuple[Any, ...]
+_TEXTS_IN_A_BATCH = 16
 
 
-def as_batches(calibration: Any) -> list[Any]:
-    """The batches as a list, since each is needed once per block."""
+def as_batches(calibration: Any, model: nn.Module | None = None) -> list[Any]:
+    """The batches as a list, since each is needed once per block. A `model` batches any texts."""
     if isinstance(calibration, Tensor | Mapping):
         return [calibration]
     is_iterable = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
@@ -34,9 +35,34 @@ def as_batches(calibration: Any) -> list[Any]:
         raise ValueError(
             "expected at least one batch, got none. An iterator can be read only once."
         )
+    if model is None and all(isinstance(each, str) for each in batches):
+        return batches  # a callback learns its model later
+    if model is not None and _are_texts(model, batches):
+        size = _TEXTS_IN_A_BATCH
+        batches = [batches[start : start + size] for start in range(0, len(batches), size)]
     for index, batch in enumerate(batches):
-        check_batch(batch, f"batch {index}")
+        if model is not None and _are_texts(model, batch):
+            batches[index] = _preprocessed(model, batch)
+        else:
+            check_batch(batch, f"batch {index}")
     return batches
+
+
+def _are_texts(model: nn.Module, items: Any) -> bool:
+    """Whether these are a SentenceTransformer's texts, or a CrossEncoder's pairs of them."""
+    model = unwrapped(model)
+    if not (hasattr(model, "default_prompt_name") and isinstance(items, list | tuple) and items):
+        return False
+    if not hasattr(model, "rank"):
+        return all(isinstance(item, str) for item in items)
+    if all(isinstance(item, str) for item in items):
+        raise TypeError("expected a list of (query, passage) pairs for a CrossEncoder, got texts.")
+    return all(isinstance(x, list | tuple) and [*map(type, x)] == [str, str] for x in items)
+
+
+def _preprocessed(model: nn.Module, texts: Any) -> dict[str, Any]:
+    own: Any = unwrapped(model)
+    return dict(own.preprocess(list(texts), prompt=own.prompts.get(own.default_prompt_name)))
 
 
 def check_batch(batch: Any, name: str) -> None:
@@ -89,6 +115,7 @@ def without_fast_path() -> Iterator[None]:
 def as_arguments(model: nn.Module, batch: Any) -> Arguments:
     """The keyword or positional arguments that the batch stands for."""
     check_batch(batch, "the batch")
+    batch = _preprocessed(model, batch) if _are_texts(model, batch) else batch
     if not isinstance(batch, Mapping):
         return (batch,) if isinstance(batch, Tensor) else tuple(batch)
     # A Sequential, such as a SentenceTransformer, may hand one mapping from module to module.

@@ -20,6 +20,7 @@ from sparselayers.nn.conversion.convert import adapt_parents
 from sparselayers.nn.conversion.events import replica_group
 from sparselayers.nn.conversion.optimizer_state import as_optimizers
 from sparselayers.nn.entries import largest_in
+from sparselayers.pruning.allocation.depth import blocks_removed
 from sparselayers.pruning.batches import as_arguments, as_batches, evaluating, samples_in, try_batch
 from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 from sparselayers.pruning.fidelity.scores import Reference
@@ -47,14 +48,15 @@ def sparsify(
     optimizer: Optimizer | None = None,
     masks: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Prune `model` in place, straight to the recipe's final sparsity.
+    """Prune `model` in place, straight to the recipe's depth and final sparsity.
 
     Args:
         model: Any module.
         recipe: A sparsity such as 0.8, a rule or a recipe as a mapping, a YAML file or a `Recipe`.
             Without one, layers that are at least half zeros become sparse with just those zeros.
         calibration: Batches of model inputs: tensors, tuples of arguments or mappings of keyword
-            arguments. A tenth of the samples is held out, to measure the fidelity.
+            arguments, or texts for a model of sentence-transformers. A tenth of the samples is
+            held out, to measure the fidelity.
         optimizer: One that already holds the model's parameters. It goes on working.
         masks: By name, a pattern, a sparse matrix or True where a weight stays. Applied first.
 
@@ -73,17 +75,23 @@ def sparsify(
         (0.5, 'R2', True)
     """
     model, optimizers = targets.unwrapped(model), as_optimizers(optimizer)
-    checked_masks, goals = read_masks(model, masks, optimizers), None
-    if recipe is None:
-        selection = targets.select_mostly_zero(model, optimizers) if masks is None else Selection()
-    else:
-        selection = targets.select_by_rules(model, as_recipe(recipe).prune, optimizers)
-        goals = [(rule, own, rule.sparsity) for rule, own in selection.groups]
-    check_trains(selection, has_steps=False)
-    split = None if calibration is None else hold_out(model, calibration)
-    batches = batches_for(selection, None if split is None else split.batches)
-    seed, group = seed_for(selection), replica_group(model)
-    convert(Update(model, optimizers, batches, seed, 0, group), selection, checked_masks, goals)
+    checked, split = as_recipe({} if recipe is None else recipe), None
+    if checked.depth is not None and calibration is not None:
+        calibration = split = hold_out(model, calibration)
+    with blocks_removed(model, checked, split.batches if split else None):
+        checked_masks, goals = read_masks(model, masks, optimizers), None
+        if recipe is not None:
+            selection = targets.select_by_rules(model, checked.prune, optimizers)
+            goals = [(rule, own, rule.sparsity) for rule, own in selection.groups]
+        elif masks is None:
+            selection = targets.select_mostly_zero(model, optimizers)
+        else:
+            selection = Selection()
+        check_trains(selection, has_steps=False)
+        split = None if calibration is None else hold_out(model, calibration)
+        batches = batches_for(model, selection, None if split is None else split.batches)
+        seed, group = seed_for(selection), replica_group(model)
+        convert(Update(model, optimizers, batches, seed, 0, group), selection, checked_masks, goals)
     warn_if_larger(model)
     return summary(model) if split is None else split.report(model)
 
@@ -97,11 +105,15 @@ def check_trains(selection: Selection, *, has_steps: bool) -> None:
             )
 
 
-def batches_for(selection: Selection, calibration: Iterable[Any] | None) -> list[Any]:
+def batches_for(
+    model: nn.Module, selection: Selection, calibration: Iterable[Any] | None
+) -> list[Any]:
     """The calibration batches. If no rule uses any, none are read."""
     rules = selection.rules
     if calibration is not None:
-        return as_batches(calibration) if any(rule.uses_calibration for rule in rules) else []
+        return (
+            as_batches(calibration, model) if any(rule.uses_calibration for rule in rules) else []
+        )
     for rule in rules:
         if rule.calibrated_by:
             raise RecipeError(
@@ -174,7 +186,7 @@ def hold_out(model: nn.Module, calibration: Iterable[Any] | Split) -> Split:
     """Set a random tenth of the samples aside, and record the model's outputs for them."""
     if isinstance(calibration, Split):
         return calibration
-    batches = as_batches(calibration)
+    batches = as_batches(calibration, model)
     try:
         with evaluating(model):
             kept, held = _split(model, batches)

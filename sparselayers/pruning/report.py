@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rich import filesize
@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from sparselayers.core.errors import listed, warn
 from sparselayers.nn.conversion.convert import SKIP_NOTE
 from sparselayers.nn.slot import Slot, converted_slots, is_converted, quantized_slots, sparse_slots
+from sparselayers.pruning.allocation.depth import shortened_stacks
 from sparselayers.pruning.fidelity.scores import Fidelity
 from sparselayers.pruning.selection.targets import unwrapped
 
@@ -64,6 +65,8 @@ class Report:
             at most 1. It is None without such data.
         metric: What the fidelity is, such as "equal top answers".
         held_out: Both of those, or a text that says why they were not measured.
+        depth: For each stack that has lost blocks, those that it kept and how many it had. The
+            other figures leave the removed blocks out.
 
     Example:
         >>> import torch, sparselayers as sl
@@ -79,6 +82,7 @@ class Report:
     bytes: int = 0
     dense_bytes: int = 0
     held_out: Fidelity | str | None = None
+    depth: Mapping[str, tuple[tuple[int, ...], int]] = field(default_factory=dict)
 
     @property
     def fidelity(self) -> float | None:
@@ -118,7 +122,7 @@ class Report:
         layers = {name: made(LayerReport, each) for name, each in state["layers"].items()}
         dense = tuple(made(DenseWeight, each) for each in state.get("dense", ()))
         held_out = made(Fidelity, state.get("held_out"))
-        vars(self).update(state, layers=layers, dense=dense, held_out=held_out)
+        vars(self).update({"depth": {}} | state, layers=layers, dense=dense, held_out=held_out)
 
     def __repr__(self) -> str:
         head = f"Removed {self.removed:.1%} of the model" if self.layers else "No sparse layers."
@@ -126,6 +130,8 @@ class Report:
         if self.bytes:
             sizes += f", {filesize.decimal(self.dense_bytes)} -> {filesize.decimal(self.bytes)}"
         lines = [f"{head}: {sizes}.", self._table()] if self.layers else [f"{head} {sizes}."]
+        for name, (kept, total) in self.depth.items():
+            lines.insert(0, f"Kept the blocks {[*kept]} of the {total} in {_shown(name)}.")
         lines += self._reasons()
         if isinstance(self.held_out, Fidelity):
             lines.append(f"Fidelity on held-out data: {self.held_out}.")
@@ -216,7 +222,8 @@ def summary(model: nn.Module) -> Report:
             cls = type(slot.module).__name__
             layers[name] = LayerReport(cls, shape, nnz, math.prod(shape), tied, slot.is_quantized)
     dense = (*_dense_weights(model, skipped, copies), *unpruned)
-    return Report(layers, skipped, stored, dense, *_memory_of(model))
+    depth = {name: (kept, total) for name, (kept, total) in shortened_stacks(model).items()}
+    return Report(layers, skipped, stored, dense, *_memory_of(model), depth=depth)
 
 
 def _memory_of(model: nn.Module) -> tuple[int, int]:

@@ -74,6 +74,33 @@ def _as_version(value: object) -> int:
     return version
 
 
+def _as_amount(value: Any) -> int | str:
+    """A number of blocks, or a share as a percentage, which JSON cannot take for a number."""
+    if str(value).strip().endswith("%") or (isinstance(value, float) and 0 < value < 1):
+        share = values.as_share(value)
+        return f"{share * 100:.12g}%" if share else values.as_integer(0, minimum=1)
+    return values.as_integer(value, minimum=1)
+
+
+def _as_blocks(value: object) -> int | str | tuple[int, ...]:
+    if not isinstance(value, list | tuple | range):
+        return _as_amount(value)
+    blocks = as_tuple(value, lambda each, _: values.as_integer(each, minimum=0))
+    if not blocks or list(blocks) != sorted(set(blocks)):
+        raise FieldError("expected the blocks to keep in rising order, as in [0, 2, 5].")
+    return blocks
+
+
+def _as_depth(value: object) -> Any:
+    if not isinstance(value, Mapping):
+        return _as_blocks(value)
+    goals = {}
+    for name, goal in value.items():
+        with under(str(name)):
+            goals[values.as_name_pattern(name) if name != "" else ""] = _as_blocks(goal)
+    return FrozenDict(goals) or None
+
+
 @dataclass(frozen=True)
 class Recipe:
     """A model to build, rules to prune by and free-form settings for the training script.
@@ -86,6 +113,8 @@ class Recipe:
         prune: The rules, each a sparsity or a mapping. The last one that matches a module wins.
         train: Any data that JSON can hold.
         location: What errors call the recipe, such as its file's name.
+        depth: What to keep of each stack of repeated blocks: a share such as "50%", a count or a
+            list of blocks. A mapping gives one of these for each stack that it names.
 
     Raises:
         RecipeError: A key is unknown, or a value is invalid.
@@ -101,6 +130,7 @@ class Recipe:
     prune: Annotated[tuple[Rule, ...], _each(as_rule, "prune")] = ()
     train: Annotated[Mapping[str, Any], freeze] = field(default_factory=dict)
     location: str = field(default="recipe", compare=False, repr=False)
+    depth: Annotated[Any, _as_depth] = None
 
     def __post_init__(self) -> None:
         entries = self.prune
@@ -112,17 +142,19 @@ class Recipe:
 
     def __getstate__(self) -> dict[str, Any]:
         rules = [rule.as_data() for rule in self.prune]
-        return vars(self) | {"model": [*map(vars, self.model)], "prune": rules}
+        layers = [*map(vars, self.model)]
+        return vars(self) | {"model": layers, "prune": rules, "depth": _plain(self.depth)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, version=_VERSION, train=freeze(state["train"]))
+        vars(self)["depth"] = self.depth and _as_depth(self.depth)
         for key, cls in (("model", LayerSpec), ("prune", Rule)):  # older pickles hold the objects
             vars(self)[key] = tuple(cls(**x) if isinstance(x, dict) else x for x in state[key])
 
     @property
     def uses_calibration(self) -> bool:
-        """False if every rule names a method that needs no sample inputs."""
-        return any(rule.uses_calibration for rule in self.prune)
+        """False if every rule names a method that needs no sample inputs, with no `depth`."""
+        return self.depth is not None or any(rule.uses_calibration for rule in self.prune)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Recipe":
@@ -139,7 +171,7 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain, JSON-able data from which `as_recipe` makes an equal recipe."""
-        return _plain(self)
+        return {key: each for key, each in _plain(self).items() if each is not None}
 
     def for_run(self, steps: int) -> "Recipe":
         """Return the recipe with shares such as `end: 60%` turned into steps of a run so long."""
@@ -199,12 +231,13 @@ def _parse(data: Mapping[str, Any], location: str = "recipe") -> Recipe:
         # A newer recipe is bound to have unknown keys, and its version is the better complaint.
         with under("version"):
             version = _as_version(data.get("version"))
-        if data.keys() & keys_of(Rule) and data.keys() & keys_of(Recipe) <= {"version"}:
+        if data.keys() & keys_of(Rule) and data.keys() & keys_of(Recipe) <= {"version", "depth"}:
             entry = copy.copy(data) if isinstance(data, LocatedDict) else dict(data)
             entry.pop("version", None)
+            depth = entry.pop("depth", None)
             rule = as_rule(entry, locate(data, fallback=location))
             rule = replace(rule, **version_1_defaults(entry)) if version == 1 else rule
-            return Recipe(prune=(rule,), location=location)
+            return Recipe(prune=(rule,), location=location, depth=depth)
         return sections.from_mapping(Recipe, data, {"prune": Rule}, location=location)
     except FieldError as error:
         raise RecipeError(f"{locate(data, *error.path, fallback=location)}: {error}") from None

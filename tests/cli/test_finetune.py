@@ -78,7 +78,7 @@ def test_it_learns_the_labels_and_reports_the_saved_model(command, make, oracle,
     assert {layer.sparsity for layer in sl.summary(sparse).layers.values()} == {0.75}
     for name, model in (("dense", dense), ("sparse", sparse)):
         assert [*results[name]["scores"].values()] == pytest.approx([oracle(model)], rel=1e-4)
-        assert f"{sum(parameter.numel() for parameter in model.parameters()):,} |" in out
+        assert re.search(rf"parameters +\|.* {sum(p.numel() for p in model.parameters()):,}", out)
     assert good(oracle(sparse))
     assert results["sparse"]["bytes"] == Path("out/model.safetensors").stat().st_size
     assert re.search(r"Step 20 of 40: loss \S+, sparsity 75.0%, \w+ on ", err)
@@ -294,7 +294,7 @@ def test_held_out_rows_epochs_a_teacher_and_a_dtype(command):
     status, out, err = command(f"finetune half --recipe recipe.yaml {options} --out out")
     assert status == 0, err
     assert "Step 48 of 48" in err
-    assert re.search(r"before \| +after", out)
+    assert re.search(r"before \| +before in int8 \| +after", out)
     assert "on held-out data (8 texts)" in out
     assert "on dev.csv (21 texts)" in out
     assert sl.hf.from_pretrained("out").dtype == torch.bfloat16
@@ -360,13 +360,8 @@ def test_mistakes_in_a_folder_of_images(command):
     assert "val/drak: unknown label 'drak'. Did you mean" in command(f"{FINETUNE} --out out").err
     (image := Path("data/train/dark/3.png")).write_bytes(image.read_bytes()[:200])
     assert f"cannot read the image {image}" in command(f"{FINETUNE} --out out").err
+    write_recipe(distill=False)
     assert "a folder of images for each class" in command(f"{FINETUNE}/val/light --out out").err
-
-
-def test_a_model_without_a_head(command):
-    tiny.text_classifier().distilbert.save_pretrained("dense")
-    write_recipe()
-    assert "image classifier, got a DistilBertModel" in command(f"{FINETUNE} --out out").err
 
 
 def test_a_loss_that_diverges_ends_the_run(command):

@@ -2,11 +2,13 @@ import copy
 from pathlib import Path
 
 import pytest
+import sentence_transformers
 import torch
 import transformers
 from cli import tiny
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from sklearn.neighbors import NearestNeighbors
 from torch.testing import assert_close
 
 import sparselayers as sl
@@ -96,3 +98,63 @@ def test_finetune_keeps_them_too(command):
     inputs = transformers.AutoTokenizer.from_pretrained("out")(*TEXTS[:2], return_tensors="pt")
     expected = sl.densify(sl.hf.from_pretrained("out"))(inputs.input_ids).logits.tanh()
     assert_close(CrossEncoder("out").predict([TEXTS[:2]], convert_to_tensor=True), expected)
+
+
+def in_python(encoder, kind):
+    """A model, 120 of its inputs, and its own way to run them."""
+    texts = [text for text, _ in tiny.rows(120)]
+    if kind == "embedder":
+        return encoder, texts, lambda model, own: model.encode(own, convert_to_tensor=True)
+    pairs = list(zip(texts, texts[::-1], strict=True))
+    ranker = CrossEncoder("dense", activation_fn=torch.nn.Identity())
+    return ranker, pairs, lambda model, own: model.predict(own, convert_to_tensor=True)
+
+
+@pytest.mark.parametrize("kind", ["embedder", "reranker"])
+def test_python_takes_plain_texts_and_preprocessed_batches(encoder, kind):
+    dense, inputs, run = in_python(encoder, kind)
+    prompt = dense.prompts.get(dense.default_prompt_name)
+    prepared = [dense.preprocess(inputs[n : n + 16], prompt=prompt) for n in range(0, 120, 16)]
+    model, twin = copy.deepcopy(dense), copy.deepcopy(dense)
+    for each, data in ((model, inputs), (twin, prepared)):
+        assert sl.sparsify(each, {"depth": 1, "sparsity": 0.5}, calibration=data).fidelity < 1
+    assert_close(model.state_dict(), twin.state_dict())
+    own, wanted = run(model, inputs), run(dense, inputs)
+    scores = sl.compare(dense, model, inputs).match.scores
+    explained = 1 - (own - wanted).square().sum() / (wanted - wanted.mean(0)).square().sum()
+    assert scores["R2"] == pytest.approx(explained.item(), abs=1e-4)
+    loss = sl.Distillation(model.eval(), dense, block_weight=0, outputs="values")
+    for batch in (inputs[:16], prepared[0]):
+        assert_close(loss(batch), (own - wanted)[:16].square().sum() / wanted[:16].square().sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["embedder", "reranker"])
+def test_attach_works_with_their_trainers(encoder, kind):
+    datasets = pytest.importorskip("datasets")  # which those trainers need, and this package not
+    dense, inputs, run = in_python(encoder, kind)
+    model, name = copy.deepcopy(dense), type(dense).__name__
+    sl.sparsify(model, 0.75)
+    before, texts = run(model, inputs), [text for text, _ in tiny.rows(120)]
+    arguments = getattr(sentence_transformers, f"{name}TrainingArguments")(
+        "run", max_steps=30, learning_rate=0.01, use_cpu=True, save_strategy="no", report_to="none"
+    )
+    data = datasets.Dataset.from_dict({"query": texts, "passage": texts[::-1]})
+    trainer = getattr(sentence_transformers, f"{name}Trainer")(model, arguments, data)
+    sl.Distillation(model, dense, block_weight=1).attach(trainer)
+    trainer.train()
+    wanted = run(dense, inputs)
+    assert (run(model, inputs) - wanted).norm() < (before - wanted).norm()
+
+
+def test_the_share_of_equal_neighbours():
+    dense, other, x = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), torch.randn(150, 8)
+    other.load_state_dict({"weight": dense.weight + 0.3 * other.weight, "bias": dense.bias})
+    search = NearestNeighbors(n_neighbors=11, metric="cosine").fit(dense(x).detach())
+    old, new = (
+        [{*[n for n in row if n != own][:10]} for own, row in enumerate(found)]
+        for found in (search.kneighbors(model(x).detach())[1] for model in (dense, other))
+    )
+    expected = sum(len(one & two) for one, two in zip(old, new, strict=True)) / 1500
+    scores = sl.compare(dense, other, x, outputs="embedding").match.scores
+    assert scores["same 10 nearest neighbours"] == pytest.approx(expected)

@@ -35,7 +35,7 @@ def ids_of(text):
     return [WORDS.index(word) for word in text.split()]
 
 
-def _save_with_tokenizer(model):
+def save_with_tokenizer(model):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained("dense")
@@ -51,7 +51,7 @@ def language_model():
         Path(f"data/{name}.txt").write_text(text)
     sizes = {"n_embd": 8, "n_head": 2, "n_layer": 2, "n_positions": 16, "vocab_size": 20}
     config = hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.3)
-    return _save_with_tokenizer(hf.GPT2LMHeadModel(config))
+    return save_with_tokenizer(hf.GPT2LMHeadModel(config))
 
 
 def rows(count):
@@ -70,7 +70,7 @@ def text_classifier():
         Path(f"data/{name}.csv").write_text("".join(["text,label\n", *lines]))
     sizes = {"dim": 16, "hidden_dim": 32, "n_heads": 2, "n_layers": 2, "vocab_size": 20}
     config = hf.DistilBertConfig(**sizes, **_LABELS)
-    return _save_with_tokenizer(hf.DistilBertForSequenceClassification(config))
+    return save_with_tokenizer(hf.DistilBertForSequenceClassification(config))
 
 
 def image_classifier():

@@ -23,7 +23,8 @@ _HEADER_WITHIN = 20  # rows; a title or notes may stand above it
 _TEXT_NAMES = (
     *("text", "question sentence", "sentence", "review", "content", "sentence1 sentence2"),
     *("text1 text2", "text_a text_b", "question1 question2", "premise hypothesis"),
-    *("question answer", "query passage", "anchor positive"),
+    *("question answer", "query passage", "anchor positive", "question context"),
+    *("source target", "input output", "article summary", "document summary"),
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _Rows = Iterator[tuple[str, list[Any]]]
@@ -37,9 +38,17 @@ class Columns:
     option: str = ""  # how to name others
 
 
-def text_columns(names: Sequence[str], option: str) -> Columns:
+def text_columns(names: Sequence[str], option: str, *, pairs: bool = False) -> Columns:
     """The columns of these names, or else of the usual ones."""
-    return Columns([names] if names else [choice.split() for choice in _TEXT_NAMES], option)
+    usual = [choice.split() for choice in _TEXT_NAMES if " " in choice or not pairs]
+    return Columns([names] if names else usual, option)
+
+
+def has_column(path: Path, columns: Columns) -> bool:
+    """Whether it is a table with anything in that column."""
+    with contextlib.suppress(CommandError):
+        return is_table(path) and any(read_table(path, [columns]))
+    return False
 
 
 def is_table(path: Path) -> bool:

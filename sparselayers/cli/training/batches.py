@@ -29,6 +29,7 @@ class Batches:
 
     def __init__(self, task: Task, examples: pa.Table) -> None:
         self.task, self.examples = task, examples
+        self.has_labels = task.metric == "perplexity" or "labels" in examples.column_names
         chance = random.Random(task.settings.seed)
         order = chance.sample(range(len(examples)), len(examples))
         has_lengths = "length" in examples.column_names

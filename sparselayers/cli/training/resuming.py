@@ -46,6 +46,7 @@ def identity_of(
         "teacher": teacher,
         "version": recipe.version,
         _RULES: recipe.to_dict()["prune"],
+        "`depth`": recipe.to_dict().get("depth"),
         **{f"`{key}`": value for key, value in settings.items()},
         "data": training.fingerprint(),
         "number of processes": processes,
@@ -60,6 +61,18 @@ def checksum(model: Any, processor: Any = None) -> str:
     for tensor in model.state_dict().values():
         digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
+
+
+def check_unchanged(
+    saved: Mapping[str, Any], identity: Mapping[str, Any], folder: Path, hint: str = ""
+) -> None:
+    """`hint` is added if the rules differ."""
+    identity = json.loads(json.dumps(identity))
+    if changed := [key for key, own in identity.items() if saved.get(key, own) != own]:
+        raise CommandError(
+            f"the {' and the '.join(changed)} changed since the run in {folder} began. Undo the "
+            f"change to resume it, or add --restart to discard it.{hint * (_RULES in changed)}"
+        )
 
 
 class Checkpoints(TrainerCallback):
@@ -82,12 +95,7 @@ class Checkpoints(TrainerCallback):
         if "version" not in saved:  # begun under the defaults of version 1
             saved[_RULES] = as_recipe({"version": 1, "prune": saved[_RULES]}).to_dict()["prune"]
             hint = " If the rules are as they were, add `version: 1` to the recipe."
-        if changed := [key for key, own in self._identity.items() if saved.get(key, own) != own]:
-            hint = hint if _RULES in changed else ""
-            raise CommandError(
-                f"the {' and the '.join(changed)} changed since the run in {self._folder} began. "
-                f"Undo the change to resume it, or add --restart to discard it.{hint}"
-            )
+        check_unchanged(saved, self._identity, self._folder, hint)
         return checkpoint
 
     def discard(self, kept: Path | None = None) -> None:

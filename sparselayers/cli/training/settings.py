@@ -67,7 +67,7 @@ class Distill:
     """The arguments of `sl.Distillation`, and the dtype that the teacher runs in."""
 
     temperature: Annotated[float, _as_positive] = 2.0
-    block_weight: Number = 40.0
+    block_weight: Annotated[float | None, _as_number] = None  # by the kind of output
     label_weight: Number = 0.0
     blocks: Patterns = ()
     dtype: Annotated[str, sections.one_of(*DTYPES)] = "float32"
@@ -78,6 +78,8 @@ class Distill:
 
 
 def _as_distill(value: object) -> Distill | None:
+    if isinstance(value, Distill):
+        return value
     if isinstance(value, Mapping):
         return from_mapping(Distill, value)
     return Distill() if values.as_flag(value) else None
@@ -121,9 +123,13 @@ class Settings:
         if self.dropout is None:  # noise only keeps a model from following its teacher
             object.__setattr__(self, "dropout", self.distill is None)
 
+    @property
+    def needs_labels(self) -> bool:
+        return self.distill is None or self.distill.label_weight > 0
 
-def settings_of(recipe: Recipe) -> Settings:
-    written = _as_written(recipe)
+
+def settings_of(recipe: Recipe, **overrides: Any) -> Settings:
+    written = {**_as_written(recipe), **{key: each for key, each in overrides.items() if each}}
     for key, value in written.items():
         if key in TRAINER_NAMES and key not in keys_of(Settings):
             problem = f"unknown key {key!r}. Did you mean {TRAINER_NAMES[key]!r}?"

@@ -20,12 +20,15 @@ from sparselayers.cli.console import CommandError, say
 from sparselayers.cli.training.batches import Batches, without_labels
 from sparselayers.cli.training.settings import TRAINER_NAMES, Settings, count_of, setting_error
 from sparselayers.core.progress import clock_time
+from sparselayers.distillation import Distillation
+from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.report import summary
 from sparselayers.recipe import Recipe
 from sparselayers.recipe.values import matches, show, suggest
 
 _SECONDS_BETWEEN_LINES = 60
 _EPOCHS = 3
+QUICK_BATCHES = 16  # for a fidelity on the way
 _SHARE_BETWEEN_LINES = 0.05
 # These would be ignored, or break the batching, scoring or resuming that the command does itself.
 _RESERVED = (
@@ -110,6 +113,28 @@ def freeze(model: nn.Module, recipe: Recipe, settings: Settings) -> None:
         raise setting_error(recipe, "leaves nothing to train. Freeze less.", "freeze")
 
 
+def distillation(
+    model: nn.Module, teacher: nn.Module, recipe: Recipe, settings: Settings, *, cache: bool
+) -> Distillation:
+    assert settings.distill is not None
+    options = dataclasses.asdict(settings.distill)
+    del options["dtype"]
+    options |= {"blocks": options["blocks"] or None, "cache_gb": options["cache_gb"] * cache}
+    try:
+        return Distillation(model, teacher, **options)
+    except ValueError as error:
+        raise setting_error(recipe, str(error), "distill") from None
+
+
+def set_modes(model: Any, settings: Settings) -> None:
+    for module in model.modules():
+        if getattr(module, "track_running_stats", False):
+            # BatchNorm must follow the pruned layers, unless it is frozen.
+            module.training = not module.affine or module.weight.requires_grad
+        elif not getattr(module, "gradient_checkpointing", False):
+            module.training = bool(settings.dropout)
+
+
 class Trainer(transformers.Trainer):
     """Trains on `Batches`, with or without dropout."""
 
@@ -117,8 +142,7 @@ class Trainer(transformers.Trainer):
 
     def __init__(self, model: Any, arguments: Any, batches: Batches, callbacks: list[Any]) -> None:
         self.batches, settings = batches, batches.task.settings
-        needs_labels = settings.distill is None or settings.distill.label_weight > 0
-        collate = operator.itemgetter(0) if needs_labels else _first_without_labels
+        collate = operator.itemgetter(0) if settings.needs_labels else _first_without_labels
         self._saved_config = copy.deepcopy(model.config)
         super().__init__(model, arguments, collate, batches, callbacks=callbacks)
         self.remove_callback(transformers.PrinterCallback)
@@ -130,13 +154,7 @@ class Trainer(transformers.Trainer):
         return result
 
     def compute_loss_context_manager(self) -> Any:
-        # Trainer has just called model.train().
-        for module in self.model.modules():
-            if getattr(module, "track_running_stats", False):
-                # BatchNorm must follow the pruned layers, unless it is frozen.
-                module.training = not module.affine or module.weight.requires_grad
-            elif not getattr(module, "gradient_checkpointing", False):
-                module.training = bool(self.batches.task.settings.dropout)
+        set_modes(self.model, self.batches.task.settings)  # Trainer has just called model.train()
         return super().compute_loss_context_manager()
 
 
@@ -147,11 +165,14 @@ def _first_without_labels(items: list[Any]) -> Any:
 class Reporter(TrainerCallback):
     """Prints a line now and then, with the score at every `eval_every` steps."""
 
-    def __init__(self, name: str, scoring: Batches) -> None:
-        self._name, self._scoring = name, scoring
+    def __init__(self, name: str, scoring: Batches, dense: nn.Module) -> None:
+        self._name, self._scoring, self._reference = name, scoring, None
+        if not scoring.has_labels:
+            self._reference = Reference(dense, dict(enumerate(scoring.inputs(QUICK_BATCHES))))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not (report := summary(kwargs["model"])).layers:
+        report = summary(kwargs["model"])
+        if not (report.layers or report.depth):
             raise CommandError(f"no layer can be pruned, so nothing was trained.\n{report}")
         self._first_step, self._began = state.global_step, time.monotonic()
         self._last_line = self._began
@@ -172,7 +193,10 @@ class Reporter(TrainerCallback):
         if not state.is_world_process_zero:
             return
         facts = [f"loss {loss:.4g}", f"sparsity {summary(model).sparsity:.1%}"]
-        if self._scores_at(state):
+        if self._scores_at(state) and self._reference is not None:
+            match = self._reference.score(model)
+            facts.append(f"{match.metric} on {self._name} {match.value:.3f}")
+        elif self._scores_at(state):
             score = self._scoring.score(model)
             facts.append(f"{task.metric} on {self._name} {score:{task.metric_format}}")
         self._last_line = time.monotonic()

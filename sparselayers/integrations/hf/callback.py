@@ -19,6 +19,7 @@ from sparselayers.core.errors import CheckpointError
 from sparselayers.integrations import training
 from sparselayers.nn.conversion import events
 from sparselayers.nn.slot import sparse_slots
+from sparselayers.pruning.allocation.depth import remove_blocks
 from sparselayers.pruning.batches import as_batches
 from sparselayers.pruning.selection.targets import unwrapped
 from sparselayers.pruning.training.pruner import Pruner
@@ -53,8 +54,12 @@ class PruningCallback(TrainerCallback):
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         events.install_hooks()  # Trainer resumes before any sparse layer exists
+        model = unwrapped(kwargs["model"])
+        # Before Trainer loads a checkpoint, makes its optimizer or wraps the model.
+        batches = self._calibration and as_batches(self._calibration, model)
+        remove_blocks(model, self._recipe, batches)
         # Of any other module Trainer saves a plain state dict, and would load it while dense.
-        if not isinstance(model := unwrapped(kwargs["model"]), PreTrainedModel):
+        if not isinstance(model, PreTrainedModel):
             self._resume_hook = training.convert_before_loading(model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -137,7 +137,7 @@ def make_plan(
     ignore: Sequence[str] = (),
 ) -> Plan:
     sparsity = check_goal(sparsity, speedup)
-    model, batches = unwrapped(model), as_batches(calibration)
+    model, batches = unwrapped(model), as_batches(calibration, model)
     highest = _HIGHEST_FOR_SPEED if sparsity is None else 1 - LEAST_SHARE * (1 - sparsity)
     rule = Rule(ignore=tuple(ignore), sparsity=highest, method=method, location="plan")
     selection = select_by_rules(model, [rule], ())

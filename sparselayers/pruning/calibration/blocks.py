@@ -31,7 +31,7 @@ def find_units(
     repeated = {block for parent in model.modules() for block in _repeated_in(parent)}
     deep = {block for block in repeated if sum(len(slots_of(m)) for m in block.modules()) > 1}
     inner = {block: deep.intersection(block.modules()) - {block} for block in repeated}
-    chained = _chained({each for block in filter(holds, inner) for each in inner[block]}, run)
+    chained = chained_blocks({each for block in filter(holds, inner) for each in inner[block]}, run)
 
     def units_in(module: nn.Module, is_block: bool) -> Iterator[nn.Module]:
         can_be_called = type(module).forward is not nn.Module.forward or "forward" in vars(module)
@@ -65,7 +65,7 @@ def _repeated_in(parent: nn.Module) -> list[nn.Module]:
     return [child for child in containers if counts[type(child)] > 1]
 
 
-def _chained(blocks: set[nn.Module], run: Callable[[], object]) -> set[nn.Module]:
+def chained_blocks(blocks: set[nn.Module], run: Callable[[], object]) -> set[nn.Module]:
     """Those that are fed by one of their own class, as a stage's blocks are and experts are not."""
     chained: set[nn.Module] = set()
     latest: dict[type, list[Tensor]] = {}

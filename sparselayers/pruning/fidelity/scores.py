@@ -17,13 +17,14 @@ from sparselayers.pruning.fidelity.outputs import UnreadableOutput, outputs_of
 
 _RECORDED_VALUES = 2**23  # for each output; a language model's logits would take gigabytes
 _FEW_ROWS = 100
+_NEIGHBOURS, _NEAREST, _MOST_QUERIES = "same 10 nearest neighbours", 10, 1000
 _Key = tuple[int, str]  # a batch's number and an output's name
 
-# The first is the fidelity. The second is shown beside it, as it sees what the first does not.
+# The first is the fidelity. The others are shown beside it, as they see what it does not.
 _METRICS = {
     "softmax": ("equal top answers",),
     "sigmoid": ("equal label sets",),
-    "embedding": ("mean cosine", "R2"),
+    "embedding": ("mean cosine", "R2", _NEIGHBOURS),
     "score": ("rank correlation", "R2"),
     "values": ("R2",),
     "unknown": ("R2", "equal top answers"),
@@ -125,10 +126,22 @@ def _fidelity(pairs: Sequence[tuple[_Record, _Record]], samples: int) -> Fidelit
         "mean cosine": lambda: F.cosine_similarity(own, wanted).mean().item(),
         "rank correlation": lambda: _rank_correlation(own, wanted),
         "R2": lambda: _r_squared(own, wanted),
+        _NEIGHBOURS: lambda: _same_neighbours(own, wanted),
     }
     metrics, agreement = _METRICS[pairs[0][1].kind], is_equal.double().mean().item
+    metrics = metrics[: None if len(own) >= _FEW_ROWS else 2]  # among a few, any ten are near
     scores = {metric: min(formulas.get(metric, agreement)(), 1.0) for metric in metrics}
     return Fidelity(scores, samples, len(is_equal))
+
+
+def _same_neighbours(own: Tensor, wanted: Tensor) -> float:
+    """The share of a dense vector's neighbours that its new one finds in the dense index."""
+    index, nearest = F.normalize(wanted), []
+    for queries in (own, wanted):
+        scores = queries[:_MOST_QUERIES] @ index.T
+        scores.diagonal().fill_(-math.inf)
+        nearest.append(scores.topk(_NEAREST).indices)
+    return (nearest[0][:, :, None] == nearest[1][:, None]).any(2).double().mean().item()
 
 
 def _r_squared(own: Tensor, wanted: Tensor) -> float:

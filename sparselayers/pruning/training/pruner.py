@@ -20,6 +20,8 @@ from sparselayers.nn.conversion.optimizer_state import as_optimizers, gradient_w
 from sparselayers.nn.entries import count_of
 from sparselayers.nn.slot import Slot
 from sparselayers.pruning.allocation.curves import check_batches
+from sparselayers.pruning.allocation.depth import blocks_removed
+from sparselayers.pruning.batches import as_batches
 from sparselayers.pruning.calibration.analysis import analysed
 from sparselayers.pruning.methods import GROWTHS, METHODS
 from sparselayers.pruning.one_shot import batches_for, check_trains, convert, seed_for
@@ -41,8 +43,8 @@ _OLD_RUN = "It is from sparselayers 0.1, whose defaults differ: add `version: 1`
 class Pruner:
     """Follows a recipe's schedules while a model trains. Call `step` after each optimizer step.
 
-    The layers are converted at once. To resume, make the Pruner, then load the model's, the
-    optimizer's and the pruner's state.
+    Blocks are removed and layers converted at once. To resume, make the Pruner, then load the
+    model's, the optimizer's and the pruner's state.
 
     Args:
         model: Any module. Under DistributedDataParallel all ranks take the first one's decisions.
@@ -82,20 +84,24 @@ class Pruner:
         masks: Mapping[str, Any] | None = None,
     ) -> None:
         self._model, self._optimizers = unwrapped(model), as_optimizers(optimizer)
-        checked_masks = read_masks(self._model, masks, self._optimizers)
-        given: Any = {} if recipe is None and masks is not None else recipe
-        _check_has_no_shares(rules := as_recipe(given).prune)
-        self._selection = select_by_rules(self._model, rules, self._optimizers)
-        check_trains(self._selection, has_steps=True)
-        self._batches = batches_for(self._selection, calibration)
-        self._warn_if_unused(has_data=calibration is not None)
-        self._process_group = process_group
-        self._seed, self._step = seed_for(self._selection), 0
+        written: Any = {} if recipe is None and masks is not None else recipe
+        _check_has_no_shares((given := as_recipe(written)).prune)
+        has_depth, batches = given.depth is not None, None
+        if has_depth and calibration is not None:
+            calibration = batches = as_batches(calibration, self._model)
+        self._process_group, self._step = process_group, 0
         self._loaded_nnz: dict[str, int] | None = None
-        self._check_calibration()
-        groups = self._selection.groups
-        goals = [(rule, targets, rule.sparsity_at(0) or 0.0) for rule, targets in groups]
-        convert(self._update(), self._selection, checked_masks, goals)
+        with blocks_removed(self._model, given, batches):
+            checked_masks = read_masks(self._model, masks, self._optimizers)
+            self._selection = select_by_rules(self._model, given.prune, self._optimizers)
+            check_trains(self._selection, has_steps=True)
+            self._batches = batches_for(self._model, self._selection, calibration)
+            self._warn_if_unused(has_data=calibration is not None and not has_depth)
+            self._seed = seed_for(self._selection)
+            self._check_calibration()
+            groups = self._selection.groups
+            goals = [(rule, targets, rule.sparsity_at(0) or 0.0) for rule, targets in groups]
+            convert(self._update(), self._selection, checked_masks, goals)
         self._set_method_states({})
         self._start_watching()
         warn_if_larger(self._model, {t.slot: rule.sparsity for rule, t in self._selection.pairs})
