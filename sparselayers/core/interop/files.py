@@ -24,7 +24,7 @@ def load_pattern(path: Path, shape: tuple[int, int]) -> SparsityPattern:
         raise ValueError("there is no such file.")
     with torch.device("cpu"):
         if name.endswith(".csv"):
-            return SparsityPattern.from_edges(*_edges(path), shape=shape)
+            return SparsityPattern.from_edges(*_edges(path, shape), shape=shape)
         # Matrix Market's header is read first, since the reader allocates what it announces.
         matrix = scipy.sparse.load_npz(path) if name.endswith(".npz") else None
         if (found := scipy.io.mminfo(path)[:2] if matrix is None else matrix.shape) != shape:
@@ -33,12 +33,16 @@ def load_pattern(path: Path, shape: tuple[int, int]) -> SparsityPattern:
         return unpack_scipy(matrix)[0]
 
 
-def _edges(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _edges(path: Path, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     """The first two fields of each line. The first line may be a header."""
     text = path.read_text(encoding="utf-8-sig")
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
-    lines = lines[1:] if lines and re.match(r'\s*"?[^\W\d].*,\s*"?[^\W\d]', lines[0]) else lines
+    lines = lines[1:] if lines and re.match(r' *"?[^\W\d].*[,;\t] *"?[^\W\d]', lines[0]) else lines
     if not lines:
         raise ValueError("expected lines of `row,column`, got none.")
-    edges = np.loadtxt(lines, np.int64, delimiter=",", quotechar='"', usecols=(0, 1), ndmin=2)
+    comma = next((each for each in lines[0].strip() if each in ",;\t"), ",")
+    # The first two fields of a whole matrix, or of a (2, edges) index, would pass for edges.
+    if (width := lines[0].count(comma) + 1) > 3 and (len(lines), width) in (shape, (2, width)):
+        raise ValueError(f"expected a line for each entry, got a {len(lines)} x {width} matrix.")
+    edges = np.loadtxt(lines, np.int64, delimiter=comma, quotechar='"', usecols=(0, 1), ndmin=2)
     return edges[:, 0], edges[:, 1]

@@ -29,7 +29,9 @@ def test_every_format_relative_to_the_recipe(tmp_path, capsys):
     scipy.sparse.save_npz(tmp_path / "a.npz", matrix.tocsc())
     (tmp_path / "a.csv").write_text("2,0\n0,3\n0, 1\n2,0\n\n")
     (tmp_path / "named.CSV").write_text('\ufeff"row","column",w\n2,0,.5\n0,3,1\n0,1,2\n', "utf-8")
-    for name in ("a.mtx", "dense.mtx", "a.npz", "a.csv", "named.CSV"):
+    (tmp_path / "b.csv").write_bytes(b"to;from;w\r\n2;0;0,5\r\n0;3;1\r\n0;1;2\r\n")
+    (tmp_path / "c.csv").write_text("2\t0\n0\t3\n0\t1\n")
+    for name in ("a.mtx", "dense.mtx", "a.npz", "a.csv", "named.CSV", "b.csv", "c.csv"):
         assert torch.equal(mask_of(sl.build(recipe_in(tmp_path, name))[0].pattern), MASK), name
     assert cli.main(["check", str(tmp_path / "recipe.yaml")]) == 0
 
@@ -60,6 +62,9 @@ def test_faults_are_named(tmp_path):
         ("a.csv", "0,1\n3,0\n", "row indices of at least 0 and below 3, got 3"),
         ("b.csv", "0,1.5\n", "1.5"),
         ("c.csv", "row,column\n", "got none"),
+        ("d.csv", "0,1,0,1\n0,0,0,0\n1,0,0,0\n", "a 3 x 4 matrix"),
+        ("e.csv", "0,0,1,2,2\n1,3,2,0,1\n", "a 2 x 5 matrix"),
+        ("f.csv", "\tto\tfrom\n0\t2\t0\n", "could not convert"),  # pandas' index column
         ("a.npz", "text", "cannot use .*a.npz"),
         ("wild.npz", None, "below 4, got 9"),
         ("pickle.npz", None, "allow_pickle=False"),
