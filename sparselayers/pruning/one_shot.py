@@ -223,7 +223,7 @@ def _is_stack(model: nn.Module, batch: Any) -> bool:
     leaves = tree_leaves(as_arguments(model, batch))
     tensors = [each for each in leaves if isinstance(each, Tensor) and each.dim()]
     is_plain = all(isinstance(leaf, Tensor | bool | int | float | str | None) for leaf in leaves)
-    is_plain = is_plain and not any(each.is_nested or each.is_sparse_csr for each in tensors)
+    is_plain = is_plain and not any(x.is_nested or x.layout != torch.strided for x in tensors)
     return is_plain and len({len(each) for each in tensors}) == 1
 
 

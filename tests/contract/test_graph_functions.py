@@ -296,6 +296,36 @@ def test_sparse_inputs(backend, device, kind):
         assert_close(layer.values.grad, (upstream.T @ x.dense)[weight.mask])
 
 
+@pytest.mark.parametrize("kind", ["matrix", "scipy", "uncoalesced", "csr"])
+def test_rigl_grows_from_a_sparse_input_as_from_a_dense_one(kind):
+    x, weights = Operand(kind, (6, 150), "cpu", density=0.01), []
+    for given in (x.given, x.dense):
+        torch.manual_seed(0)
+        layer = sl.SparseLinear(150, 5, sparsity=0.8, dtype=torch.float64)
+        optimizer, first = torch.optim.SGD(layer.parameters(), lr=0.1), layer.pattern
+        regrow = {"method": "rigl", "every": 2, "end": 8}
+        pruner = sl.Pruner(layer, {"sparsity": 0.8, "regrow": regrow}, optimizer)
+        for _ in range(3):
+            layer(given).square().sum().backward()
+            optimizer.step(), pruner.step(), optimizer.zero_grad()
+        assert layer.pattern != first
+        weights.append(layer.to_dense())
+    assert_close(*weights)
+
+
+def test_calibration_does_not_cut_a_graph_into_samples():
+    class Network(nn.Sequential):
+        def forward(self, x, graph):
+            return SF.mm(graph, self[0](x))
+
+    x, graph, weights = torch.randn(50, 32), (torch.rand(50, 50) < 0.1).float().to_sparse(), []
+    for given in (graph, sl.as_sparse(graph)):
+        torch.manual_seed(0)
+        sl.sparsify(model := Network(nn.Linear(32, 64)), 0.7, calibration=[(x, given)])
+        weights.append(model[0].to_dense())
+    assert_close(*weights)
+
+
 def test_a_sparse_input_of_three_dimensions_and_an_int8_layer(device):
     dense = torch.randn(2, 3, 64, device=device) * (torch.rand(2, 3, 64, device=device) < 0.01)
     layer = sl.SparseLinear(64, 32, sparsity=0.5, device=device)

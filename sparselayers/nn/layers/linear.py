@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.layouts import as_sparse
+from sparselayers.core.layouts import as_sparse, is_sparse
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.core.validation import as_size
-from sparselayers.functional.linear import linear_of
+from sparselayers.functional.linear import linear_of, read_input
 from sparselayers.nn.conversion.kinds import STOCK_CLASS, Kind, base_named, register_kind
 from sparselayers.nn.formats.weight import Layout
 from sparselayers.nn.layers.layer import SparseLayer
@@ -24,6 +24,9 @@ class _Linear(SparseModule):
     out_features: int
 
     def forward(self, input: Any, outputs: Any = None) -> Tensor:
+        if self._observers and is_sparse(input):  # they keep the input and multiply by it
+            matrix = read_input(input, Slot(self).parameter, self.in_features)
+            input = matrix.to_dense().view(input.shape)
         output = self._product("weight", input, self.bias)
         return output if outputs is None else output[..., outputs]
 
