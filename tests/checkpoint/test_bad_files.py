@@ -128,9 +128,9 @@ def test_inconsistent_files_with_a_correct_checksum(path, refused, edit, message
     refused(message)
 
 
-class Scaled(nn.Linear):
+class Squashed(nn.Linear):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return nn.functional.linear(x, self.weight.tanh(), self.bias)
 
 
 class Picky(nn.Linear):
@@ -147,7 +147,7 @@ class Picky(nn.Linear):
         (1, lambda: nn.Embedding(3, 3), "model's Embedding"),
         (1, lambda: nn.ReLU(), "no layer '1'"),
         (1, lambda: nn.LayerNorm(3), "layer '1'"),
-        (1, lambda: Scaled(3, 3), "forward"),
+        (1, lambda: Squashed(3, 3), "forward"),
         (2, lambda: nn.Linear(3, 4), r"2.weight of shape \(4, 3\), got \(3, 3\)"),
         (2, lambda: sl.SparseLinear(3, 3), "sl.densify"),
         (2, lambda: Picky(3, 3), "not today"),
