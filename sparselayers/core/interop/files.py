@@ -37,12 +37,20 @@ def _edges(path: Path, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     """The first two fields of each line. The first line may be a header."""
     text = path.read_text(encoding="utf-8-sig")
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
-    lines = lines[1:] if lines and re.match(r' *"?[^\W\d].*[,;\t] *"?[^\W\d]', lines[0]) else lines
+    # pandas and R begin each line with its number, in a column that has no name.
+    first = int(bool(lines and re.match(r'("")?[,;\t]', lines[0])))
+    has_header = first or (lines and re.match(r' *"?[^\W\d].*[,;\t] *"?[^\W\d]', lines[0]))
+    lines = lines[1:] if has_header else lines
     if not lines:
         raise ValueError("expected lines of `row,column`, got none.")
     comma = next((each for each in lines[0].strip() if each in ",;\t"), ",")
     # The first two fields of a whole matrix, or of a (2, edges) index, would pass for edges.
-    if (width := lines[0].count(comma) + 1) > 3 and (len(lines), width) in (shape, (2, width)):
+    if (width := lines[0].count(comma) + 1 - first) > 3 and (len(lines), width) in (
+        shape,
+        (2, width),
+    ):
         raise ValueError(f"expected a line for each entry, got a {len(lines)} x {width} matrix.")
-    edges = np.loadtxt(lines, np.int64, delimiter=comma, quotechar='"', usecols=(0, 1), ndmin=2)
-    return edges[:, 0], edges[:, 1]
+    edges = np.loadtxt(lines, delimiter=comma, quotechar='"', usecols=(first, first + 1), ndmin=2)
+    if len(wrong := edges[~(np.abs(edges) < 2**53) | (edges != edges.round())]):
+        raise ValueError(f"expected whole numbers as indices, got {wrong[0]}.")
+    return edges[:, 0].astype(np.int64), edges[:, 1].astype(np.int64)

@@ -31,7 +31,10 @@ def test_every_format_relative_to_the_recipe(tmp_path, capsys):
     (tmp_path / "named.CSV").write_text('\ufeff"row","column",w\n2,0,.5\n0,3,1\n0,1,2\n', "utf-8")
     (tmp_path / "b.csv").write_bytes(b"to;from;w\r\n2;0;0,5\r\n0;3;1\r\n0;1;2\r\n")
     (tmp_path / "c.csv").write_text("2\t0\n0\t3\n0\t1\n")
-    for name in ("a.mtx", "dense.mtx", "a.npz", "a.csv", "named.CSV", "b.csv", "c.csv"):
+    (tmp_path / "pandas.csv").write_text(",0,1\n0,2,0\n1,0,3\n2,0,1\n")
+    np.savetxt(tmp_path / "numpy.csv", [[2, 0], [0, 3], [0, 1]], delimiter=",")
+    tables = ("a.csv", "named.CSV", "b.csv", "c.csv", "pandas.csv", "numpy.csv")
+    for name in ("a.mtx", "dense.mtx", "a.npz", *tables):
         assert torch.equal(mask_of(sl.build(recipe_in(tmp_path, name))[0].pattern), MASK), name
     assert cli.main(["check", str(tmp_path / "recipe.yaml")]) == 0
 
@@ -64,7 +67,6 @@ def test_faults_are_named(tmp_path):
         ("c.csv", "row,column\n", "got none"),
         ("d.csv", "0,1,0,1\n0,0,0,0\n1,0,0,0\n", "a 3 x 4 matrix"),
         ("e.csv", "0,0,1,2,2\n1,3,2,0,1\n", "a 2 x 5 matrix"),
-        ("f.csv", "\tto\tfrom\n0\t2\t0\n", "could not convert"),  # pandas' index column
         ("a.npz", "text", "cannot use .*a.npz"),
         ("wild.npz", None, "below 4, got 9"),
         ("pickle.npz", None, "allow_pickle=False"),
