@@ -174,6 +174,13 @@ def _coarse_triton_blocks(request):
 
 
 @pytest.fixture(autouse=True)
+def _default_stance():
+    """Tests that interrupt every call in turn also interrupt the code that restores the stance."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.set_stance("default")
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 

@@ -171,6 +171,11 @@ def is_mutating_op(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
 
 
+def stance_setting(name: str) -> tuple[object, str, object]:
+    """What set_stance assigns. Its constructor does so at once, which Ctrl-C could make lasting."""
+    return torch._dynamo.eval_frame, "_stance", torch._dynamo.eval_frame.DynamoStance(name)
+
+
 def tracing_errors() -> tuple[type[Exception], ...]:
     return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from rich import filesize
 from torch import nn
 
 from sparselayers.core.progress import track
-from sparselayers.core.torch_compat import is_compiler_loaded
+from sparselayers.core.torch_compat import is_compiler_loaded, stance_setting
 from sparselayers.nn.conversion.convert import check_is_module
-from sparselayers.pruning.batches import as_batches, evaluating, first_float, prepare_call
+from sparselayers.pruning.batches import as_batches, evaluating, first_float, prepare_call, setting
 from sparselayers.pruning.fidelity.outputs import OutputKind, check_kind
 from sparselayers.pruning.fidelity.scores import Fidelity, Reference
 from sparselayers.pruning.report import summary, text_table
@@ -117,7 +116,7 @@ def seconds_per_batch(
         for model in models:
             stack.enter_context(evaluating(model))
         if is_compiler_loaded():  # a compiled model is timed as compiled
-            stack.enter_context(torch.compiler.set_stance("default"))
+            stack.enter_context(setting(*stance_setting("default")))
         rounds = track(range(_ROUNDS), "Timing")
         times = time_in_turns(dict(enumerate(timers)), rounds, _FEWEST_SECONDS / _ROUNDS)
     medians = [statistics.median(each) for each in times.values()]

@@ -14,7 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparselayers.core.torch_compat import is_compiler_loaded, tree_leaves, tree_map_only
+from sparselayers.core.torch_compat import (
+    is_compiler_loaded,
+    stance_setting,
+    tree_leaves,
+    tree_map_only,
+)
 from sparselayers.pruning.selection.targets import unwrapped
 
 Arguments = dict[str, Any] | tuple[Any, ...]
@@ -97,7 +102,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             # The flags are set directly: an override of train() may do things that do not undo.
             stack.enter_context(setting(module, "training", False))
         if is_compiler_loaded():  # code that was compiled earlier would skip the hooks
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(setting(*stance_setting("force_eager")))
         yield
 
 

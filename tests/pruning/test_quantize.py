@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparselayers as sl
+from sparselayers.pruning.batches import evaluating
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:sl.quantize leaves", "ignore:Exception ignored"
@@ -239,3 +240,18 @@ def test_sizes_at_half(structure, tmp_path):
     sl.save(sl.quantize(layer), path)
     assert path.stat().st_size <= 0.66 * 768 * 256
     assert sl.summary(layer).bytes <= 0.85 * 768 * 256
+
+
+def test_ctrl_c_in_an_evaluation_leaves_torch_compile_working():
+    model, graphs = mlp(), []
+    compiled = torch.compile(
+        lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+
+    def evaluate():
+        with evaluating(model):
+            pass
+
+    assert sum(interrupted(evaluate, call) for call in range(100)) in range(5, 100)
+    compiled(X)
+    assert graphs
