@@ -8,10 +8,8 @@ and `call` time a forward pass without gradients, and `embedding` one with backw
 
 from __future__ import annotations
 
-import argparse
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +17,8 @@ import torch
 from torch import Tensor
 
 import sparselayers as sl
-from benchmarks.timing import interleaved, processor
+from benchmarks.cases import run_cases
+from benchmarks.timing import interleaved
 from sparselayers import functional as SF
 
 
@@ -198,20 +197,5 @@ CASES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; by default all")
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"expected some of {', '.join(CASES)}, got {', '.join(sorted(unknown))}")
-    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}, float32")
-    for name in names:
-        torch.manual_seed(0)
-        CASES[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(CASES, __doc__)

@@ -9,8 +9,6 @@ kept, as from one epoch to the next, or new.
 
 from __future__ import annotations
 
-import argparse
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +17,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import sparselayers as sl
-from benchmarks.timing import interleaved, processor
+from benchmarks.cases import run_cases
+from benchmarks.timing import interleaved
 from sparselayers import functional as SF
 
 NODES, EDGES = 20_000, 200_000
@@ -165,20 +164,5 @@ CASES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; by default all")
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"expected some of {', '.join(CASES)}, got {', '.join(sorted(unknown))}")
-    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}, float32")
-    for name in names:
-        torch.manual_seed(0)
-        CASES[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(CASES, __doc__)
