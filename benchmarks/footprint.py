@@ -64,14 +64,16 @@ def live_bytes() -> tuple[int, int]:
     return plans + sum(indices.values()), sum(others.values())
 
 
-def kept_by(make: Callable[[], nn.Module], rows: int = 512) -> Kept:
+def kept_by(make: Callable[[], nn.Module], batch_sizes: Sequence[int] = (512,)) -> Kept:
     before, layer = live_bytes(), make()
     weights = next(layer.parameters())
     with torch.no_grad():
-        layer(weights.new_ones(rows, layer.in_features))
+        for rows in batch_sizes:
+            layer(weights.new_ones(rows, layer.in_features))
     inference = live_bytes()[0] - before[0]
     optimizer = torch.optim.AdamW(layer.parameters())
-    stepper(layer, rows)()
+    for rows in batch_sizes:
+        stepper(layer, rows)()
     optimizer.step()  # which has also made the gradients known to Python
     indices, others = (now - then for now, then in zip(live_bytes(), before, strict=True))
     return Kept(inference / weights.numel(), indices / weights.numel(), indices + others)
@@ -112,7 +114,7 @@ def backends(label: str, names: Sequence[str], device: torch.device) -> None:
     """A row for each backend, from a layer of 768 → 3072."""
 
     def kept(make: Callable[..., nn.Module], dtype: torch.dtype, **options: float) -> Kept:
-        return kept_by(lambda: make(768, 3072, device=device, dtype=dtype, **options), rows)
+        return kept_by(lambda: make(768, 3072, device=device, dtype=dtype, **options), [rows])
 
     rows = 512 if label == "CPU" else 4  # only the native plans depend on them
     cases = ((0.9, torch.float32), (0.8, torch.bfloat16))
@@ -158,6 +160,14 @@ def main() -> None:
         memory = kept_by(sparse).total / kept_by(dense).total
         file = file_bytes(sparse()) / file_bytes(dense())
         print(f"{shape[0]}→{shape[1]} at 90%: {memory:.1%} of the memory, {file:.1%} of the file")
+        for threads in (64, 2):
+            torch.set_num_threads(threads)
+            kept = kept_by(sparse, (*range(1, 17), *range(24, 920, 8)))
+            print(
+                f"  after 128 batch sizes on {threads} threads: "
+                f"{kept.total / kept_by(dense).total:.1%} of the memory, and "
+                f"{kept.inference:.1f} bytes of indices a weight in inference"
+            )
     every_backend()
     if only_memory:
         return

@@ -1,7 +1,6 @@
 // A convolution and its two gradients: the tile loops of the linear products, on other panels.
 #include <cstring>
 
-#include "entries.h"
 #include "unfolder.h"
 
 namespace sl {
@@ -9,51 +8,36 @@ namespace {
 
 constexpr int64_t kEntriesForAColumn = 48;
 
-// Each slot is an even run of the positions. Where there are too few, `ways` tasks share a slot and
-// split the blocks.
-class Division {
+// Each slot is an even run of the positions, and one of those that are abreast.
+class Slots : public Division {
  public:
-  Division(const Request& request, const Stencil& stencil, int64_t max_slots)
-      : request_(request),
-        positions_(stencil.positions),
-        line_width_(kLineBytes / request.sum_bytes()),
-        lines_(divide_up(positions_, line_width_)) {
-    const double features = stencil.target.channels + stencil.source.channels * stencil.taps.size();
-    workers = workers_for((request.csr.nnz + 4 * features) * (lines_ + 1), request.threads);
-    panels = divide_up(lines_, request.instruction_set.panel_lines);
-    slots = std::min({panels, max_slots, int64_t{workers}});
-    ways = workers % slots == 0 ? workers / slots : divide_up(2 * workers, slots);
-    const PlanStyle style = plan_style(request, stencil.arrangement.transpose, panels);
-    plan = &request.pattern.plan(request.csr, stencil.arrangement, style, ways, request.threads);
-    ways = std::min<int64_t>(ways, plan->blocks.size());
-  }
+  // Tasks that share a slot all unfold its panels, so a transpose gets as few blocks as it can.
+  Slots(const Request& request, const Stencil& stencil, int64_t max_slots)
+      : Division(request, stencil.arrangement, stencil.positions,
+                 stencil.target.channels + stencil.source.channels * stencil.taps.size(), max_slots,
+                 kMostSlots),
+        panel_lines_(request.instruction_set.panel_lines) {}
 
-  int workers;
-  int64_t panels, slots, ways;
-  const Plan* plan;
-
-  int64_t panels_of(int64_t slot) const {
-    const int64_t lines = share(lines_, slots, slot + 1) - share(lines_, slots, slot);
-    return divide_up(lines, request_.instruction_set.panel_lines);
-  }
+  int64_t panels_of(int64_t slot) const { return divide_up(lines_of(slot), panel_lines_); }
 
   Panel panel(int64_t slot, int64_t index) const {
-    const int64_t start = share(lines_, slots, slot), count = panels_of(slot);
-    const int64_t lines = share(lines_, slots, slot + 1) - start;
-    const int64_t begin = start + share(lines, count, index);
-    const int64_t end = start + share(lines, count, index + 1), first = begin * line_width_;
-    return {index, first, int(std::min(end * line_width_, positions_) - first), int(end - begin)};
+    const int64_t start = share(lines, abreast, slot), count = panels_of(slot);
+    return Division::panel(index, start + share(lines_of(slot), count, index),
+                           start + share(lines_of(slot), count, index + 1));
   }
 
  private:
-  const Request& request_;
-  int64_t positions_, line_width_, lines_;
+  int64_t lines_of(int64_t slot) const {
+    return share(lines, abreast, slot + 1) - share(lines, abreast, slot);
+  }
+
+  int64_t panel_lines_;
 };
 
 // One task: a slot's panels against some of the blocks.
 class Walk {
  public:
-  Walk(const Request& request, const Stencil& stencil, const Division& division, int64_t task,
+  Walk(const Request& request, const Stencil& stencil, const Slots& division, int64_t task,
        const void* source, const void* target)
       : slot(task / division.ways),
         stencil_(stencil),
@@ -148,7 +132,7 @@ class Walk {
   }
 
   const Stencil& stencil_;
-  const Division& division_;
+  const Slots& division_;
   const Block *begin_, *end_;
   Unfolder unfolder_;
   Scratch buffer_;
@@ -159,10 +143,10 @@ class Walk {
 
 // Calls visit(walk, panel, block) for every pair, and checks the indices.
 template <class Visit>
-void sweep(const Request& request, const Stencil& stencil, const Division& division,
+void sweep(const Request& request, const Stencil& stencil, const Slots& division,
            const void* source, const void* target, const Visit& visit) {
   IndexCheck check(request.csr);
-  const int64_t tasks = division.slots * division.ways;
+  const int64_t tasks = division.abreast * division.ways;
   run_tasks(division.workers, tasks + division.workers, [&](int64_t task) {
     if (task >= tasks) return check.add_share(division.workers, task - tasks);
     Walk walk(request, stencil, division, task, source, target);
@@ -190,7 +174,7 @@ void convolve(const Request& request, const sl_convolution& convolution, bool tr
               const void* values, const void* bias, const void* in, void* out) {
   const Stencil stencil(convolution, request.csr.rows, request.csr.cols, transpose);
   const int64_t bytes = result_bytes(request, convolution.batch, stencil.target);
-  const Division division(request, stencil, INT64_MAX);
+  const Slots division(request, stencil, INT64_MAX);
   const DtypeKernels& kernels = request.kernels();
   prefer_huge_pages(out, bytes);
   if (!stencil.covers_target) {
@@ -229,9 +213,9 @@ void sample_convolution(const Request& request, const sl_convolution& convolutio
   const int64_t columns = stencil.source.channels * stencil.taps.size();
   const int64_t ways = std::max<int64_t>(1, request.csr.nnz / (kEntriesForAColumn * columns));
   const int64_t slots = std::min(Dots::most_slots(request), divide_up(request.threads, ways));
-  const Division division(request, stencil, slots);
+  const Slots division(request, stencil, slots);
   const DtypeKernels& kernels = request.kernels();
-  const Dots dots(request, *division.plan, division.slots, division.panels, values);
+  const Dots dots(request, *division.plan, division.abreast, division.panels, values);
   sweep(request, stencil, division, input, output,
         [&](Walk& walk, const Panel& panel, const Block& block) {
           const auto sample = kernels.tiles[panel.lines - 1].sample;

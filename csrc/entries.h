@@ -76,10 +76,17 @@ class PlannedValues {
   Scratch ordered_;
 };
 
+constexpr int64_t kMostSlots = 8;
+
 // An array of nnz sums for each slot, which end up in `values`.
 class Dots {
  public:
-  static int64_t most_slots(const Request& request) { return std::min(8, request.threads); }
+  // A large matrix has blocks enough for all threads, so it gets only two.
+  static int64_t most_slots(const Request& request) {
+    int64_t slots = kMostSlots;
+    while (slots > 2 && slots * request.csr.nnz * request.sum_bytes() > 16 << 20) slots /= 2;
+    return slots;
+  }
 
   Dots(const Request& request, const Plan& plan, int64_t slots, int64_t panels, void* values)
       : request_(request),

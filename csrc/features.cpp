@@ -46,6 +46,11 @@ Features detect_features() {
   found.avx512_vnni = found.avx512 && has_all(extended.ecx, bit_AVX512VNNI);
   found.avx512_vbmi2 = found.avx512 && has_all(extended.ecx, bit_AVX512VBMI2);
   found.avx512_bfloat16 = found.avx512 && has_all(newer.eax, 1 << 5);  // older headers lack a name
+#ifdef SL_VNNI_AS_AVX512
+  found.avx2_vnni = found.avx512_vnni;
+#else
+  found.avx2_vnni = found.avx2 && has_all(newer.eax, 1 << 4);
+#endif
   return found;
 }
 #else

@@ -13,10 +13,10 @@ namespace tables {
 extern const Kernels avx512, avx2, neon, baseline;
 }
 namespace int8::tables {
-extern const Kernels avx512vbmi2, avx512vnni, avx2, neondot, baseline;
+extern const Kernels avx512vbmi2, avx512vnni, avx2vnni, avx2, neondot, baseline;
 }
 namespace fused::tables {
-extern const Kernels avx512vnni, avx512, avx2, neondot, baseline;
+extern const Kernels avx512vnni, avx512, avx2vnni, avx2, neondot, baseline;
 }
 namespace heads::tables {
 extern const Kernels avx512, avx2, baseline;
@@ -41,6 +41,8 @@ std::vector<InstructionSet> detect_instruction_sets() {
   add(has_vbmi2, {"avx512vbmi2", &tables::avx512, &i8::avx512vbmi2, &fu::avx512vnni, &he::avx512});
   add(has_vnni, {"avx512vnni", &tables::avx512, &i8::avx512vnni, &fu::avx512vnni, &he::avx512});
   add(has.avx512, {"avx512", &tables::avx512, int8_avx2, &fu::avx512, &he::avx512});
+  add(has.bmi && has.avx2_vnni,
+      {"avx2vnni", &tables::avx2, &i8::avx2vnni, &fu::avx2vnni, &he::avx2});
   add(has.avx2, {"avx2", &tables::avx2, int8_avx2, &fu::avx2, &he::avx2});
   add(true, {"baseline", &tables::baseline, &i8::baseline, &fu::baseline, &he::baseline});
 #elif defined(__aarch64__)

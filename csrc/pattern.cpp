@@ -1,6 +1,7 @@
 #include "pattern.h"
 
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
 
@@ -66,10 +67,11 @@ sl_pattern::sl_pattern(const Csr& csr) : rows_(csr.rows), cols_(csr.cols), nnz_(
   fingerprint_ = fingerprint_rows(csr, 0, rows_);
 }
 
-const Plan& sl_pattern::plan(const Csr& csr, const Arrangement& arrangement, const PlanStyle& style,
-                             int64_t ways, int threads) {
+std::shared_ptr<const Plan> sl_pattern::plan(const Csr& csr, const Arrangement& arrangement,
+                                             const PlanStyle& style, int64_t ways, int threads) {
   const int64_t blocks = block_count(arrangement.rows(csr), ways);
   const std::lock_guard<std::mutex> lock(mutex_);
+  if (std::exchange(threads_, threads) != threads) plans_.clear();
   const auto known = plans_.find({arrangement, style, blocks});
   if (known != plans_.end()) return known->second;
   // Another thread could write to the caller's indices between the check and the planning.
@@ -79,13 +81,13 @@ const Plan& sl_pattern::plan(const Csr& csr, const Arrangement& arrangement, con
   const Csr copy = view(crow.data(), col.data());
   require_valid(copy);
   require(fingerprint_rows(copy, 0, rows_) == fingerprint_, SL_BAD_INDICES);
-  Plan made = make_plan(copy, arrangement, style, blocks, threads);
-  return plans_.emplace(std::tuple(arrangement, style, blocks), std::move(made)).first->second;
+  return plans_[{arrangement, style, blocks}] =
+             std::make_shared<const Plan>(make_plan(copy, arrangement, style, blocks, threads));
 }
 
 int64_t sl_pattern::bytes() {
   const std::lock_guard<std::mutex> lock(mutex_);
   int64_t total = 0;
-  for (const auto& [key, plan] : plans_) total += plan.bytes();
+  for (const auto& [key, plan] : plans_) total += plan->bytes();
   return total;
 }

@@ -16,8 +16,9 @@ struct sl_pattern {
     return {crow, col, rows_, cols_, nnz_};
   }
 
-  const sl::Plan& plan(const sl::Csr& csr, const sl::Arrangement& arrangement,
-                       const sl::PlanStyle& style, int64_t ways, int threads);
+  // Plans that were made for another number of threads are dropped.
+  std::shared_ptr<const sl::Plan> plan(const sl::Csr& csr, const sl::Arrangement& arrangement,
+                                       const sl::PlanStyle& style, int64_t ways, int threads);
   int64_t bytes();
   uint32_t fingerprint() const { return fingerprint_; }
 
@@ -27,7 +28,9 @@ struct sl_pattern {
   int64_t rows_, cols_, nnz_;
   uint32_t fingerprint_;
   std::mutex mutex_;
-  std::map<std::tuple<sl::Arrangement, sl::PlanStyle, int64_t>, sl::Plan> plans_;
+  int threads_ = 0;
+  using Key = std::tuple<sl::Arrangement, sl::PlanStyle, int64_t>;
+  std::map<Key, std::shared_ptr<const sl::Plan>> plans_;
 };
 
 namespace sl {

@@ -32,7 +32,8 @@ int64_t tile_width(double density, int64_t span, int64_t column_bytes) {
 
 // Cuts the rows into about `count` runs of equal work.
 std::vector<Block> cut_blocks(const Csr& csr, int64_t count) {
-  const int64_t step = csr.rows >= 64 * count ? 16 : 1;
+  // Whole squares suit the transposes, but would make short blocks uneven.
+  const int64_t step = csr.rows >= 128 * count ? 16 : csr.rows >= 32 * count ? 4 : 1;
   const int64_t tallest = std::min<int64_t>(2 * level2_rows(), 1 << 15);
   auto work_before = [&](int64_t row) { return csr.crow[row] + kRowCost * row; };
   std::vector<Block> blocks;

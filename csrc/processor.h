@@ -11,7 +11,7 @@ struct Features {
   bool avx2;    // with FMA
   bool bmi;     // with POPCNT
   bool avx512;  // F, BW, DQ and VL, with AVX2
-  bool avx512_vnni, avx512_vbmi2, avx512_bfloat16;
+  bool avx2_vnni, avx512_vnni, avx512_vbmi2, avx512_bfloat16;
   bool neon_dot_product;
 };
 const Features& features();

@@ -1,22 +1,10 @@
 // Shares the pairs of a panel and a block among the workers, and packs the panels for them.
 #pragma once
 
-#include "entries.h"
+#include "division.h"
 #include "machine.h"
 
 namespace sl {
-
-struct Panel {
-  int64_t index;
-  int64_t first;
-  int count;
-  int lines;
-
-  Slice of(int64_t first_feature, int64_t features) const {
-    return {first_feature, features, first, count, lines};
-  }
-  int64_t bytes(int64_t features) const { return features * lines * kLineBytes; }
-};
 
 class Sweep {
  public:
@@ -25,29 +13,16 @@ class Sweep {
   Sweep(const Request& request, bool transpose, int64_t width, int64_t max_slots, int buffers = 1)
       : request_(request),
         buffers_(buffers),
-        width_(width),
-        line_width_(kLineBytes / request.sum_bytes()),
-        lines_(divide_up(width, line_width_)),
-        panels_(divide_up(lines_, request.instruction_set.panel_lines)) {
-    const Csr& csr = request.csr;
-    workers_ = workers_for((csr.nnz + 4.0 * (csr.rows + csr.cols)) * (lines_ + 1), request.threads);
-    const int64_t panel_bytes = (transpose ? csr.rows : csr.cols) * widest_panel_bytes();
-    const bool panel_is_huge = panel_bytes > kPrivatePanelBytes;
-    const int64_t abreast = panel_is_huge ? 1 : std::min({panels_, max_slots, int64_t{workers_}});
-    ways_ = workers_ % abreast == 0 ? workers_ / abreast : divide_up(2 * workers_, abreast);
-    // With few panels for each worker, narrower ones come out even.
-    if (abreast == workers_ && panels_ < 8 * workers_) {
-      panels_ = std::min(lines_, divide_up(panels_, workers_) * workers_);
-    }
-    const PlanStyle style = plan_style(request, transpose, panels_);
-    plan_ = &request.pattern.plan(csr, {transpose, 1, {}}, style, ways_, request.threads);
-    ways_ = std::min<int64_t>(ways_, plan_->blocks.size());
+        division_(divide(request, transpose, width, max_slots)),
+        plan_(division_.plan.get()),
+        workers_(division_.workers),
+        panels_(division_.panels) {
     const double repacked = double(plan_->tiled_columns) / plan_->cols;
-    const bool shares = panel_is_huge || ways_ > 4;
-    const bool by_tile = repacked <= (shares ? 1.5 : 1.5 * ways_);
+    const bool shares = is_huge(plan_->cols * widest_panel_bytes()) || division_.ways > 4;
+    const bool by_tile = repacked <= (shares ? 1.5 : 1.5 * division_.ways);
     packing_ = by_tile ? kByTile : shares ? kShared : kByPanel;
     const bool adds_up = max_slots < panels_;
-    slots_ = packing_ == kShared || adds_up ? abreast : panels_;
+    slots_ = packing_ == kShared || adds_up ? division_.abreast : panels_;
   }
 
   const Plan& plan() const { return *plan_; }
@@ -64,7 +39,7 @@ class Sweep {
     if (packing_ == kShared) {
       run_shared(operand, visit, check);
     } else {
-      const int64_t groups = packing_ == kByTile ? plan_->blocks.size() : ways_;
+      const int64_t groups = packing_ == kByTile ? plan_->blocks.size() : division_.ways;
       const int64_t tasks = slots_ * groups;
       // The check comes last, where it fills the wait for the slowest worker.
       run_tasks(workers_, tasks + workers_, [&](int64_t task) {
@@ -76,11 +51,26 @@ class Sweep {
   }
 
  private:
-  static constexpr int64_t kPrivatePanelBytes = 4 << 20;
   // Who packs the operand: each task a tile at a time, each task a whole panel, or all together.
   enum Packing { kByTile, kByPanel, kShared };
 
-  int64_t widest_panel_bytes() const { return divide_up(lines_, panels_) * kLineBytes; }
+  static bool is_huge(int64_t panel_bytes) { return panel_bytes > 4 << 20; }
+
+  static Division divide(const Request& request, bool transpose, int64_t width, int64_t max_slots) {
+    constexpr int64_t kFewestEntries = 6;  // in a block's column, to repay loading it
+    const Csr& csr = request.csr;
+    const int64_t columns = transpose ? csr.rows : csr.cols;
+    const int64_t widest = request.instruction_set.panel_lines * kLineBytes;
+    const int64_t most = is_huge(columns * widest) ? 1 : Dots::most_slots(request);
+    int64_t abreast = 1;
+    while (abreast < most && csr.nnz * abreast < kFewestEntries * columns * request.threads) {
+      abreast *= 2;
+    }
+    if (is_huge(columns * std::min(widest, width * request.sum_bytes()))) max_slots = 1;
+    return {request, {transpose, 1, {}}, width, double(csr.rows + csr.cols), max_slots, abreast};
+  }
+
+  int64_t widest_panel_bytes() const { return divide_up(division_.lines, panels_) * kLineBytes; }
 
   int64_t buffer_bytes() const { return buffers_ * plan_->tallest_block * widest_panel_bytes(); }
 
@@ -88,10 +78,11 @@ class Sweep {
     return column * request_.packed_bytes(panel.lines);
   }
 
+  // The wider panels come first, so that no worker is left with two of them at the end.
   Panel panel(int64_t index) const {
-    const int64_t begin = share(lines_, panels_, index), end = share(lines_, panels_, index + 1);
-    const int64_t first = begin * line_width_;
-    return {index, first, int(std::min(end * line_width_, width_) - first), int(end - begin)};
+    const int64_t each = division_.lines / panels_, wider = division_.lines % panels_;
+    const int64_t first = index * each + std::min(index, wider);
+    return division_.panel(index, first, first + each + (index < wider));
   }
 
   template <class Visit>
@@ -142,15 +133,11 @@ class Sweep {
 
   const Request& request_;
   int buffers_;
-  int64_t width_;
-  int64_t line_width_;
-  int64_t lines_;
-  int64_t panels_;
-  int workers_;
-  int64_t ways_;  // how many tasks share one panel
-  int64_t slots_;
-  Packing packing_;
+  Division division_;
   const Plan* plan_;
+  int workers_;
+  int64_t panels_, slots_;
+  Packing packing_;
 };
 
 }  // namespace sl

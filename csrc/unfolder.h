@@ -6,9 +6,10 @@
 
 #include <numeric>
 
+#include "division.h"
 #include "lookahead.h"
+#include "machine.h"
 #include "stencil.h"
-#include "sweep.h"
 
 namespace sl {
 

@@ -76,26 +76,45 @@ class Buffer {
   int64_t count_ = 0;
 };
 
-// Temporary memory. Fresh pages cost more than a small product, so a thread keeps modest amounts.
+// Temporary memory. Fresh pages cost more than a small product, so a thread keeps small buffers, and
+// larger ones while all threads together have few.
 class Scratch {
  public:
   enum Use { kPanel, kBlock, kSharedPanels, kEntries, kDots, kUseCount };
 
   Scratch(Use use, int64_t bytes) {
-    static thread_local Buffer<char> kept[kUseCount];
-    Buffer<char>& buffer = bytes <= kKeptBytes ? kept[use] : own_;
-    if (buffer.size() < bytes) buffer = Buffer<char>(bytes);
-    data_ = buffer.data();
+    static thread_local Kept kept[kUseCount];
+    data_ = kept[use].grow_to(bytes) ? kept[use].buffer.data() : (own_ = Buffer<char>(bytes)).data();
   }
 
   char* data() const { return data_; }
 
  private:
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr int64_t kKeptBytes = 0;  // a roomy buffer would hide an overrun
+  static constexpr int64_t kSmall = 0, kLargest = 0;  // a roomy buffer would hide an overrun
 #else
-  static constexpr int64_t kKeptBytes = 24 << 20;
+  static constexpr int64_t kSmall = 1 << 20, kLargest = 24 << 20;
 #endif
+  static constexpr int64_t kAllLarge = 128 << 20;
+
+  struct Kept {
+    static inline std::atomic<int64_t> all_large{0};
+    Buffer<char> buffer;
+
+    static int64_t counted(int64_t bytes) { return bytes > kSmall ? bytes : 0; }
+    ~Kept() { all_large -= counted(buffer.size()); }
+
+    bool grow_to(int64_t bytes) {
+      if (bytes <= buffer.size()) return true;
+      if (bytes > kLargest) return false;
+      const int64_t more = counted(bytes) - counted(buffer.size());
+      if (more && all_large + more > kAllLarge) return false;
+      buffer = Buffer<char>(bytes);
+      all_large += more;
+      return true;
+    }
+  };
+
   Buffer<char> own_;
   char* data_;
 };

@@ -14,6 +14,14 @@
 #define SL_INLINE_LAMBDA __attribute__((always_inline))
 #define SL_UNROLL _Pragma("GCC unroll 16")
 
+// The byte dot product of x86. With SL_AVX_VNNI it has 256 bits, and is spelt in assembly, which
+// needs no newer compiler and lets a processor with AVX-512 test the same code in its own encoding.
+#if defined(__AVX512VNNI__) || (defined(SL_AVX_VNNI) && defined(SL_VNNI_AS_AVX512))
+#define SL_VNNI "vpdpbusd"
+#elif defined(SL_AVX_VNNI)
+#define SL_VNNI "%{vex%} vpdpbusd"
+#endif
+
 namespace sl {
 namespace {
 

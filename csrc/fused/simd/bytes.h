@@ -12,14 +12,14 @@ namespace sl::fused {
 namespace {
 
 // The sums are spelt in assembly, since with intrinsics GCC copies each of them at every step.
-#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#if defined(SL_VNNI) || defined(__ARM_FEATURE_DOTPROD)
 constexpr int kWeightLimit = 0;
 
 // Adds the products of a lane's four bytes with four weights to it, for two blocks.
 SL_INLINE Ints add_products(Ints sums, const Ints* inputs, const Ints* weights) {
   SL_EACH(i, 2) {
-#if defined(__AVX512VNNI__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs[i]), "v"(weights[i]));
+#if defined(SL_VNNI)
+    asm(SL_VNNI " %2, %1, %0" : "+v"(sums) : "v"(inputs[i]), "v"(weights[i]));
 #else
     sums = (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs[i], (int8x16_t)weights[i]);
 #endif

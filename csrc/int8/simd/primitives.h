@@ -10,7 +10,7 @@
 #endif
 
 // AVX2 multiplies inputs by the weights' magnitudes, and the signs must reach the inputs somehow.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(SL_VNNI)
 #define SL_UNSIGNED_WEIGHTS 1
 #else
 #define SL_UNSIGNED_WEIGHTS 0
@@ -28,7 +28,7 @@ constexpr int kWidth = kLanes<float>;
 
 // VNNI multiplies unsigned by signed bytes, so there an input is stored with 128 added, and a sum
 // starts at -128 times the sum of its weights.
-#if defined(__AVX512VNNI__)
+#if defined(SL_VNNI)
 constexpr uint8_t kInputOffset = 128;
 #else
 constexpr uint8_t kInputOffset = 0;
@@ -51,6 +51,9 @@ SL_INLINE Bytes magnitudes_of(Bytes weights) { return (Bytes)_mm256_abs_epi8((__
 SL_INLINE Ints dot(Ints sums, Bytes inputs, Bytes weights) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)inputs, (__m512i)weights);
+#elif defined(SL_VNNI)
+  asm(SL_VNNI " %2, %1, %0" : "+x"(sums) : "x"(inputs), "xm"(weights));
+  return sums;
 #elif defined(__AVX2__)
   // With the weight's sign moved to the input, a pair is at most 2 × 128 × 127 and cannot saturate.
   return dot_magnitudes(sums, (Bytes)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights),
