@@ -9,6 +9,7 @@ from torch import nn
 import sparselayers as sl
 from sparselayers.inference import tuning
 from sparselayers.ops.backends import BACKENDS
+from sparselayers.ops.backends.native import break_even
 
 
 @pytest.fixture
@@ -57,16 +58,40 @@ def small_model():
     )
 
 
+@pytest.fixture
+def processor(request, monkeypatch):
+    """Imitates what torch says of the processor, and of its BLAS."""
+    features = dict.fromkeys(request.param.split(), True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.__config__, "show", lambda: f"BLAS_INFO={request.param}")
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: "accelerate" not in features)
+    monkeypatch.setattr(break_even, "_rates", break_even._rates.__wrapped__)
+
+
 @pytest.mark.parametrize(
-    ("sparsity", "rows", "dtype", "expected"),
+    ("processor", "sparsity", "rows", "dtype", "expected"),
     [
-        (0.0, 2048, torch.float32, "dense"),
-        (0.0, 8, torch.float32, "native"),
-        (0.0, 2048, torch.bfloat16, "native"),
-        (0.5, 2048, torch.float32, "native"),
+        ("avx2", 0.01, 2048, torch.float32, "dense"),
+        ("avx2", 0.01, 8, torch.float32, "native"),
+        ("avx2", 0.0, 8, torch.float32, "dense"),
+        ("avx2", 0.0, 1, torch.bfloat16, "dense"),
+        ("avx2", 0.0, 2048, torch.bfloat16, "native"),
+        ("avx2", 0.6, 2048, torch.float32, "native"),
+        ("avx512_bf16", 0.1, 2048, torch.bfloat16, "dense"),
+        ("avx512_bf16", 0.7, 2048, torch.bfloat16, "native"),
+        ("avx512_bf16", 0.1, 2048, torch.float16, "native"),
+        ("avx512_bf16 amx_bf16", 0.7, 2048, torch.bfloat16, "dense"),
+        ("avx512_bf16 amx_bf16", 0.7, 8, torch.bfloat16, "native"),
+        ("avx512_bf16 amx_bf16", 0.95, 2048, torch.bfloat16, "native"),
+        ("amx_fp16", 0.7, 2048, torch.float16, "dense"),
+        ("accelerate bf16", 0.7, 2048, torch.float32, "dense"),
+        ("accelerate bf16", 0.9, 2048, torch.float32, "native"),
+        ("accelerate bf16", 0.1, 2048, torch.bfloat16, "native"),
     ],
+    indirect=["processor"],
 )
-def test_dense_serves_nearly_full_matrices_in_both_passes(used, sparsity, rows, dtype, expected):
+@pytest.mark.usefixtures("processor")
+def test_dense_serves_where_it_is_faster_in_both_passes(used, sparsity, rows, dtype, expected):
     layer = sl.SparseLinear(20, 30, sparsity=sparsity, dtype=dtype)
     layer(torch.randn(rows, 20, dtype=dtype, requires_grad=True)).sum().backward()
     assert sorted(used) == [(expected, "sddmm"), (expected, "spmm"), (expected, "spmm_t")]

@@ -58,7 +58,7 @@ class DenseBackend(Backend):
         gradient = _backward(output, _evened(input, conv), weight, conv, 1)
         if (places := _places_first(pattern, conv)) > 1:
             return conversion.gather(pattern, gradient.movedim(1, -1), places)
-        return gradient.flatten() if _is_full(pattern) else _gather(pattern, gradient)
+        return _gather(pattern, gradient)
 
     def multiply_int8(self, packed: Tensor, operands: Operands, conv: Convolution | None) -> Tensor:
         scales, input, bias = operands
@@ -129,8 +129,7 @@ def _weight(pattern: SparsityPattern, values: Tensor, conv: Convolution) -> Tens
     """In the input's memory format, which saves torch a copy."""
     if (places := _places_first(pattern, conv)) > 1:
         return as_kernels(conversion.scatter(pattern, values, places), conv)
-    matrix = values if _is_full(pattern) else _scatter(pattern, values)
-    return matrix.reshape(_weight_shape(pattern, conv))
+    return _scatter(pattern, values).reshape(_weight_shape(pattern, conv))
 
 
 def _weight_shape(pattern: SparsityPattern, conv: Convolution) -> tuple[int, ...]:
@@ -151,12 +150,16 @@ def _is_full(pattern: SparsityPattern) -> bool:
 
 
 def _gather(pattern: SparsityPattern, matrix: Tensor) -> Tensor:
+    if _is_full(pattern):
+        return matrix.flatten()
     if conversion.can_copy(pattern):
         return conversion.gather(pattern, matrix)
     return matrix.reshape(-1).index_select(0, _positions(pattern))
 
 
 def _scatter(pattern: SparsityPattern, values: Tensor) -> Tensor:
+    if _is_full(pattern):
+        return values.reshape(pattern.shape)
     if conversion.can_copy(pattern):
         return conversion.scatter(pattern, values)
 

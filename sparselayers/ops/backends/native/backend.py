@@ -13,13 +13,11 @@ from torch import Tensor
 from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Backend, Operands
 from sparselayers.ops.backends.geometry import Convolution, Shape
-from sparselayers.ops.backends.native import conversion, heads, images, library
+from sparselayers.ops.backends.native import break_even, conversion, heads, images, library
 from sparselayers.ops.backends.native.handle import Dense, call
 from sparselayers.ops.backends.native.library import DTYPE_CODES
 from sparselayers.ops.backends.packed import DAMAGED, check_fit
 
-# Filling the dense matrix takes about as long as multiplying it by this many more columns.
-_SCATTER_COLUMNS = 32
 _pack_int8_product = struct.Struct("7q6P").pack  # sl_int8_product
 _FEW_CHANNELS = 16
 
@@ -31,6 +29,7 @@ class NativeBackend(Backend):
     ignores_autocast = True
 
     why_missing = staticmethod(library.why_missing_on)
+    loses_to_dense = staticmethod(break_even.loses_to_dense)
     convolve = staticmethod(images.convolve)
     convolve_t = staticmethod(images.convolve_t)
     sample_convolution = staticmethod(images.sample_convolution)
@@ -42,17 +41,6 @@ class NativeBackend(Backend):
         if pattern._col.dtype is torch.int64:
             return f"it takes fewer than 2**31 rows, columns and entries, got {pattern}."
         return None
-
-    def loses_to_dense(
-        self, pattern: SparsityPattern, dtype: torch.dtype, width: int, conv: Convolution | None
-    ) -> bool:
-        if conv is not None:
-            return images.loses_to_dense(pattern, dtype, width, conv)
-        # Whether a 16-bit GEMM is fast depends on too much; sl.tune finds out.
-        if width < _SCATTER_COLUMNS or dtype.itemsize < 4:
-            return False
-        dense_work = pattern.shape[0] * pattern.shape[1] * (width + _SCATTER_COLUMNS)
-        return pattern.nnz * width > library.library().break_even_density * dense_work
 
     def describe(self) -> list[str]:
         runnable = ", ".join(library.instruction_sets()) or "none"

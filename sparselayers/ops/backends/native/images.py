@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from ctypes import Array, addressof, c_int64
 
 import torch
@@ -13,33 +12,6 @@ from sparselayers.core.pattern import SparsityPattern
 from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.geometry import Convolution, Shape
 from sparselayers.ops.backends.native.handle import Dense, call
-from sparselayers.ops.backends.native.library import library
-
-# Costs, in multiplications of torch's dense convolution. For each position: unfolding one column.
-_UNFOLDING = 3
-# For each weight and call: reading it here, reordering it in torch, and scattering it for torch.
-_READING, _REORDERING, _SCATTERING = 40, 60, 70
-_DENSE_CALL = 1_000_000
-_LINE = 16  # positions
-# Unlike MKL's products, oneDNN's convolutions use the whole width of any processor.
-_HIGHEST_BREAK_EVEN = 0.7
-
-
-def loses_to_dense(
-    pattern: SparsityPattern, dtype: torch.dtype, positions: int, convolution: Convolution
-) -> bool:
-    loaded = library()
-    # For other types torch may unfold the whole input, which is slow and large.
-    if dtype != torch.float32 and not (dtype == torch.bfloat16 and loaded.has_avx512):
-        return False
-    geometry, (rows, cols), nnz = convolution.geometry, pattern.shape, pattern.nnz
-    entries = nnz / min(loaded.break_even_density, _HIGHEST_BREAK_EVEN)
-    each_position = entries + _UNFOLDING * cols * geometry.groups
-    direct = each_position * math.ceil(positions / _LINE) * _LINE + entries * _READING
-    is_moved = convolution.channels_last and math.prod(geometry.kernel) > 1
-    is_scattered = is_moved or nnz < rows * cols
-    each_weight = positions + _REORDERING + _SCATTERING * is_scattered
-    return direct > rows * cols * each_weight + _DENSE_CALL
 
 
 def convolve(pattern: SparsityPattern, operands: Operands, conv: Convolution) -> Tensor:

@@ -73,11 +73,6 @@ class Library:
             )
         check(self.c.sl_use_instruction_set(self.instruction_sets.index(instruction_set)))
         self.instruction_set = instruction_set
-        self.has_avx512 = instruction_set.startswith("avx512")
-        # The density at which these kernels take as long as torch's dense product. MKL leaves
-        # AVX-512 unused on AMD's processors, where we then have twice its vector width.
-        is_wider = self.c.sl_processor_is_amd() and torch.backends.mkl.is_available()
-        self.break_even_density = (0.95 if is_wider else 0.5) if self.has_avx512 else 0.6
 
 
 @functools.cache
