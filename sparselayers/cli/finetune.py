@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_path(parser, "--data", _DATA_HELP, required=True)
     options.add_path(parser, "--eval", _EVAL_HELP, nargs="+", action="extend", default=[])
     parser.add_argument("--speedup", type=float, metavar="N", help=_SPEEDUP_HELP)
-    parser.add_argument("--minutes", type=float, help="how long --speedup may train (default: 10)")
+    parser.add_argument("--minutes", type=float, help="how long --speedup may train (default: 25)")
     parser.add_argument("--max-length", type=options.count, metavar="N", help="tokens in a text")
     parser.add_argument("--teacher", metavar="MODEL", help="what to distil from (default: MODEL)")
     parser.add_argument(
@@ -61,7 +61,7 @@ def _check_goal(arguments: argparse.Namespace) -> None:
         if arguments.minutes is not None:
             raise CommandError("--minutes goes with --speedup. A recipe has `train: epochs`.")
         return
-    arguments.minutes = 10.0 if arguments.minutes is None else arguments.minutes
+    arguments.minutes = 25.0 if arguments.minutes is None else arguments.minutes
     for name, least in (("speedup", 1), ("minutes", 0)):
         if not least < (value := getattr(arguments, name)) < math.inf:
             raise CommandError(f"expected --{name} to be a number above {least}, got {value:g}.")

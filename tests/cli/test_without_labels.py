@@ -182,6 +182,25 @@ def test_what_does_not_suit_is_named_before_training(command, make, options, mes
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(
+    ("metric", "rows", "goal", "sparsity"),
+    [
+        ("equal top answers", 400, 2.5, 0.8),
+        ("equal top answers", 40_000, 2.5, 0),
+        ("mean cosine", 400, 2.5, 0),
+        ("mean cosine", 400, 3.1, 0.4),
+        ("mean cosine", 400, 9, 0.4),
+    ],
+)
+def test_depth_decides_only_between_mixes_that_a_trial_cannot_tell_apart(
+    metric, rows, goal, sparsity
+):
+    trials = [(0, 2.6, 0.92), (0.4, 3.0, 0.91), (0.8, 2.5, 0.9)]
+    keys, basis = ("sparsity", "speedup", "fidelity"), {"metric": metric, "rows": rows}
+    mixes = [dict(zip(keys, trial, strict=True)) | basis for trial in trials]
+    assert search.best_of(mixes, goal)["sparsity"] == sparsity
+
+
 @pytest.mark.slow
 def test_speedup_chooses_resumes_and_saves_its_recipe(command, monkeypatch):
     dense = tiny.save_with_tokenizer(bert(hf.BertModel)())

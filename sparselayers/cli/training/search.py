@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import math
@@ -24,7 +25,12 @@ from sparselayers.cli.training.results import NEAR_ENOUGH, in_int8
 from sparselayers.core.errors import RecipeError
 from sparselayers.core.progress import clock_time
 from sparselayers.inference.comparison import seconds_per_batch
-from sparselayers.pruning.allocation.depth import find_stacks, remove_blocks, shortened_stacks
+from sparselayers.pruning.allocation.depth import (
+    find_stacks,
+    kept_in,
+    remove_blocks,
+    shortened_stacks,
+)
 from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.one_shot import Split, sparsify
 from sparselayers.recipe import Recipe, as_recipe
@@ -40,7 +46,9 @@ def with_defaults(recipe: Recipe, model: Any, max_length: int | None) -> Recipe:
     """The user's `train:`, over settings that suit a short distillation."""
     # Dense tables would cost the optimizer more than all the rest.
     tables = [name for name, each in model.named_modules() if isinstance(each, nn.Embedding)]
-    train: dict[str, Any] = {"lr": 6e-4, "freeze": tables, "trainer": {"adam_beta2": 0.98}}
+    # Adam moves every weight alike, so a wider layer's outputs move further.
+    lr = round(0.5 / max(getattr(model.config, "hidden_size", 768), 384), 5)
+    train: dict[str, Any] = {"lr": lr, "freeze": tables, "trainer": {"adam_beta2": 0.98}}
     if model.main_input_name == "input_ids" and "batch_size" not in recipe.train:
         train["batch_tokens"] = 512
     train |= {**recipe.to_dict()["train"], **({"max_length": max_length} if max_length else {})}
@@ -61,6 +69,18 @@ def _time_call(call: Callable[[], object], devices: object) -> float:
     return elapsed() / count
 
 
+def best_of(mixes: list[dict[str, Any]], speedup: float) -> dict[str, Any]:
+    """Of those that a trial cannot tell from the best, the deepest: it gains for longest."""
+    if not (fast := [mix for mix in mixes if mix["speedup"] >= NEAR_ENOUGH * speedup]):
+        return max(mixes, key=lambda mix: mix["speedup"])
+    top = max(fast, key=lambda mix: mix["fidelity"])
+    # Two standard errors of a difference in counted answers. The other metrics are far steadier.
+    is_counted = top["metric"].startswith("equal")
+    margin = 2 * math.sqrt(2 * (1 - top["fidelity"]) / top["rows"]) if is_counted else 0
+    alike = [mix for mix in fast if mix["fidelity"] >= top["fidelity"] - margin]
+    return max(alike, key=lambda mix: (mix["sparsity"], mix["fidelity"]))
+
+
 class Search:
     """A mix is a dict with the `depth` and `sparsity`, and after its trial with the findings."""
 
@@ -71,7 +91,7 @@ class Search:
         self._training, self._settings, self._device = training, training.task.settings, device
         self._batches = training.inputs(self._settings.calibration_batches)
         self._dense = self._as_served(model)
-        self._stacks = {name: len(stack) for name, stack in find_stacks(model).items()}
+        self._stacks = {name: kept_in(stack).blocks for name, stack in find_stacks(model).items()}
 
     def choose(self, held_out: Batches, folder: Path, identity: Any) -> tuple[Recipe, str]:
         """The best recipe, and its text. What is known is kept in `folder`, to resume from."""
@@ -100,8 +120,7 @@ class Search:
                 _write(state, file)
             found = f"{mix['speedup']:.2f} times as fast, {mix['metric']} {mix['fidelity']:.3f}"
             say(f"{self._describe(mix)}: {found} after {mix['steps']} steps")
-        fast = [mix for mix in mixes if mix["speedup"] >= NEAR_ENOUGH * command.speedup]
-        best = max(fast or mixes, key=lambda mix: mix["fidelity" if fast else "speedup"])
+        best = best_of(mixes, command.speedup)
         length, seconds = self._length(best)
         say(f"Chose {self._describe(best)}. Expect about {clock_time(seconds)} of training")
         written = self._as_recipe(best, "sparsegpt") | {"train": self._recipe.to_dict()["train"]}
@@ -117,7 +136,9 @@ class Search:
         shallow = copy.deepcopy(self._model)
         for name in list(self._stacks):
             try:
-                remove_blocks(shallow, Recipe(depth={name: [0]}), self._batches[:1])
+                remove_blocks(
+                    shallow, Recipe(depth={name: self._stacks[name][:1]}), self._batches[:1]
+                )
             except RecipeError as error:
                 say(f"Keeping all of {name}: {str(error).partition('depth: ')[2]}")
                 del self._stacks[name]
@@ -126,7 +147,7 @@ class Search:
             self._prune(sparse := copy.deepcopy(shallow), {"sparsity": sparsity}, "magnitude")
             models.append(self._as_served(sparse))
         dense, *one_block = seconds_per_batch(models, self._batches, _time_call)
-        full = max(self._stacks.values(), default=1)
+        full = max(map(len, self._stacks.values()), default=1)
         outside = one_block[0] - (dense - one_block[0]) / max(full - 1, 1)
 
         def speedup(count: int, sparsity: float) -> float:
@@ -142,11 +163,24 @@ class Search:
             most = f"{speedup(1, _TIMED[-1]):.1f} times as fast, with one block at 90% sparsity"
             raise CommandError(f"this model runs at most {most}. Ask for less.")
         middle = min(least, key=lambda count: abs(count - math.sqrt(min(least) * max(least))))
-        mixes = []
-        for count in sorted({min(least), middle, max(least)}):
-            depth = {name: math.ceil(own * count / full) for name, own in self._stacks.items()}
-            mixes.append({"depth": depth, "sparsity": least[count]})
+        mixes = [
+            {"depth": self._blocks(count / full, is_even=False), "sparsity": least[count]}
+            for count in sorted({min(least), middle, max(least)})
+        ]
+        # Before training, the last blocks seem to matter most. Of a few, others may learn better.
+        with contextlib.suppress(RecipeError):
+            even = mixes[0] | {"depth": self._blocks(min(least) / full, is_even=True)}
+            mixes += [even] * (even not in mixes)
         return mixes
+
+    def _blocks(self, share: float, *, is_even: bool) -> dict[str, list[int]]:
+        """This share of each stack: evenly spread blocks, or those that the data chooses."""
+        depth, model = dict[str, Any](), copy.deepcopy(self._model)
+        for name, blocks in self._stacks.items():
+            places = np.linspace(0, len(blocks) - 1, math.ceil(round(len(blocks) * share, 6)))
+            depth[name] = [blocks[round(place)] for place in places] if is_even else len(places)
+        remove_blocks(model, Recipe(depth=depth or None), self._batches)
+        return {name: [*kept.blocks] for name, kept in shortened_stacks(model).items()}
 
     def _as_recipe(self, mix: Mapping[str, Any], method: str) -> dict[str, Any]:
         rule = {"sparsity": mix["sparsity"], "method": method}
@@ -192,8 +226,7 @@ class Search:
         later_pace, match = elapsed() / again, reference.score(model)
         served = [self._dense, self._as_served(model.cpu())]
         dense, own = seconds_per_batch(served, self._batches, _time_call)
-        depth = {name: [*kept.blocks] for name, kept in shortened_stacks(model).items()}
-        found = {"depth": depth, "speedup": dense / own, "steps": steps, "metric": match.metric}
+        found = {"speedup": dense / own, "steps": steps, "metric": match.metric, "rows": match.rows}
         fidelity = -math.inf if math.isnan(match.value) else match.value
         return found | {"fidelity": fidelity, "paces": (pace, max(later_pace, pace / 10))}
 
