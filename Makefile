@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --d
 KERNEL_SOURCES := CMakeLists.txt $(wildcard cmake/* csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 
 .PHONY: demo test test-slow test-all lint test-torch-sparse test-sanitizers test-neon test-install \
-	test-windows build-macos test-triton test-gpu rehearse-gpu gpu-build gpu-test-triton \
+	test-floors test-windows build-macos test-triton test-gpu rehearse-gpu gpu-build gpu-test-triton \
 	gpu-test-others gpu-sources benchmark
 
 demo: $(VENV)/package.stamp
@@ -50,6 +50,19 @@ test-triton: $(VENV)/dev.stamp
 test-install: $(VENV)/dev.stamp
 	SKBUILD_CMAKE_DEFINE=CMAKE_CXX_FLAGS_RELEASE=-O1 $(BIN)/python scripts/check_install.py $(ARGS)
 
+FLOOR_TESTS := core checkpoint released functional/test_transforms.py nn/test_every_kind.py \
+	pruning/test_pruner.py ops/test_mps_without_a_mac.py cli/test_commands.py cli/test_data.py \
+	cli/test_sentence_transformers.py integrations/test_onnx.py integrations/hf/test_trainer.py \
+	integrations/loops/test_lightning.py integrations/loops/test_accelerate.py
+
+# The package is installed by copying its editable install, which spares compiling it again.
+test-floors: $(VENV)/package.stamp
+	$(BIN)/python -m venv .venv-floors
+	.venv-floors/bin/python $(PIP) install --quiet --no-compile -r requirements/floors.txt \
+		pytest hypothesis pandas
+	cp -R $(VENV)/lib/python*/site-packages/*sparselayers* .venv-floors/lib/python*/site-packages
+	OMP_NUM_THREADS=1 .venv-floors/bin/python -m pytest -m "not slow" $(FLOOR_TESTS:%=tests/%) $(ARGS)
+
 $(VENV)/package.stamp: requirements/demo.txt pyproject.toml $(KERNEL_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(PIP) install --quiet -r requirements/demo.txt
@@ -69,6 +82,7 @@ endef
 SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 # Instrumenting takes most of that build's time, and is wasted on kernels that cannot run here.
 UNSANITIZED = $(shell grep -qs avx2 /proc/cpuinfo && ! grep -q avx512f /proc/cpuinfo && echo avx512)
+VNNI_AS_AVX512 = $(shell grep -qs avx512_vnni /proc/cpuinfo && ! grep -q avx_vnni /proc/cpuinfo && echo ON)
 FOR_ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
@@ -76,11 +90,12 @@ WITH_ZIG := -DPython_EXECUTABLE=$(abspath $(BIN))/python -DSL_ZIG_TARGET
 
 test-sanitizers: $(VENV)/dev.stamp
 	$(call build_self_test,build/sanitizers,-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE)" \
-		-DSL_UNSANITIZED=$(UNSANITIZED))
+		-DSL_UNSANITIZED=$(UNSANITIZED) -DSL_VNNI_AS_AVX512=$(VNNI_AS_AVX512))
 	build/sanitizers/self_test
 	build/sanitizers/int8_test
 	build/sanitizers/fused_test
 	build/sanitizers/limit_test
+	build/sanitizers/sharing_test
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-neon: $(VENV)/dev.stamp

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import sparselayers as sl
+from sparselayers.ops.backends import native
 
 
 def pruned(model, recipe=0.75, **options):
@@ -41,3 +42,9 @@ def containers(node):
         yield node
         for child in node.values() if isinstance(node, dict) else node:
             yield from containers(child)
+
+
+def float_instruction_sets():
+    """A set whose name extends another's, as avx512vnni does, adds only integer kernels."""
+    names = native.instruction_sets()
+    return [name for name in names if not any(map(name.startswith, {*names} - {name}))]

@@ -1,9 +1,11 @@
 import contextlib
+import re
 import sys
 
 import pytest
 import torch
 import triton_interpreter
+from common import float_instruction_sets
 from hypothesis import HealthCheck, settings
 from pretend_gpu import pretend
 
@@ -86,8 +88,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backends").split(",")
+        is_integer = re.search("int8|quantiz", metafunc.definition.nodeid)
+        sets = native.instruction_sets() if is_integer else float_instruction_sets()
         # Without the compiled library this leaves a bare "native", which then fails.
-        natives = [f"native-{name}" for name in native.instruction_sets()] or ["native"]
+        natives = [f"native-{name}" for name in sets] or ["native"]
         variants = [each for name in names for each in (natives if name == "native" else [name])]
         metafunc.parametrize("backend", variants, indirect=True)
     if "gpu_backend" in metafunc.fixturenames:

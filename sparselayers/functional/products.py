@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparselayers import ops
@@ -24,7 +25,10 @@ def addmm(c: Tensor, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Te
     >>> SF.addmm(torch.ones(1), torch.eye(2).to_sparse(), torch.ones(2, 1), alpha=2).tolist()
     [[3.0], [3.0]]
     """
-    return add_scaled(c, mm(a, b).to_dense(), beta, alpha)
+    product = mm(a, b)
+    # Compiled by torch 2.11, `to_dense` of a dense tensor loses its gradient.
+    is_dense = isinstance(product, Tensor) and product.layout == torch.strided
+    return add_scaled(c, product if is_dense else product.to_dense(), beta, alpha)
 
 
 def mv(a: Any, v: Tensor) -> Tensor:

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from common import float_instruction_sets
 
 import sparselayers as sl
-from sparselayers.ops.backends import native
 from sparselayers.ops.backends.native import library
 from sparselayers.ops.backends.native.handle import handle_of
 
 
-@pytest.fixture(autouse=True, params=native.instruction_sets() or ["missing"])
+@pytest.fixture(autouse=True, params=float_instruction_sets() or ["missing"])
 def _each_instruction_set(request):
     loaded, threads = library.library(), torch.get_num_threads()
     before = loaded.instruction_set
