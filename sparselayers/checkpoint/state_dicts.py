@@ -14,7 +14,7 @@ from sparselayers.checkpoint.capture import plain_path, slots_by_key
 from sparselayers.checkpoint.contents import Checkpoint, SavedWeight, key_of
 from sparselayers.core.errors import CheckpointError
 from sparselayers.core.matrix import SparseMatrix
-from sparselayers.core.positions import positions_of, sources_between
+from sparselayers.core.positions import gathered, sources_between
 from sparselayers.nn.conversion.change import intact_pattern
 from sparselayers.nn.conversion.obstacles import why_not_format
 from sparselayers.nn.formats.weight import FORMATS, FROZEN, SparseWeight, Weight
@@ -193,7 +193,7 @@ class StateReader:
                 raise place.error(
                     f"expected a weight of shape {layout.stock_shape}, got {tuple(values.shape)}."
                 )
-            values = layout.as_matrix(values).take(positions_of(pattern).to(values.device))
+            values = gathered(pattern, layout.as_matrix(values))
         else:
             saved = self._saved(place, form).pattern
             sources = sources_between(saved, pattern.to(saved.device))

@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     source.save(out, arguments.format)
     print(summary(model))
     if reference is not None:
+        scored = scored.cpu() if arguments.quantize else scored  # a GPU does not round the inputs
         print(f"Fidelity on held-out data: {reference.score(scored)}.")
     else:
         print("The fidelity is not measured: that takes --calibration with ten samples or more.")

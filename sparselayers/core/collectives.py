@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparselayers.core.pattern import SparsityPattern, fingerprint
 
-_ARRIVALS = "sparselayers/arrivals"
+_ARRIVALS, _FINISHED = "sparselayers/arrivals", "sparselayers/finished"
 _PATIENCE = 60  # seconds
 
 
@@ -62,6 +62,27 @@ def agree(tensor: Tensor | None, device: torch.device | str, group: Any = None) 
         # As bytes, since not every transport knows every dtype.
         dist.broadcast(shared.view(-1).view(torch.uint8), group=group, group_src=0)
     return shared
+
+
+def on_first_rank(work: Callable[[], None], device: torch.device, group: Any) -> None:
+    """The others wait for it outside any collective, which NCCL would give up after ten minutes."""
+    store = group.get_group_store()
+    is_first = dist.get_rank(group) == 0
+    finished = agree(torch.tensor([store.add(_FINISHED, 0)]) if is_first else None, device, group)
+    if is_first:
+        succeeded = False
+        try:
+            work()
+            succeeded = True
+        finally:  # the others would wait for ever
+            store.add(_FINISHED, 1)
+            agree(torch.tensor([succeeded]), device, group)
+        return
+    start = time.monotonic()
+    while store.add(_FINISHED, 0) == finished.item():
+        time.sleep(min((time.monotonic() - start) / 10, 1))
+    if not agree(None, device, group).item():
+        raise RuntimeError("pruning failed on the first rank, whose error says why.")
 
 
 def average_(tensor: Tensor, group: Any = None) -> Tensor:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 
-def indices_of(mask: Tensor) -> Tensor:
-    """Where a 1-D mask is true."""
+def indices_of(mask: Tensor, count: int | None = None) -> Tensor:
+    """Where a 1-D mask is true. A device that is told the `count` is not waited for, except MPS."""
     if mask.is_cpu:
         return torch.from_numpy(np.flatnonzero(mask.numpy()))
-    return mask.nonzero().squeeze(1)
+    is_static = count is not None and not mask.is_mps
+    return (mask.nonzero_static(size=count or 0) if is_static else mask.nonzero()).squeeze(1)
 
 
 def quotients(indices: Tensor, divisor: int) -> Tensor:

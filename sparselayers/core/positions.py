@@ -40,6 +40,11 @@ def scattered(pattern: SparsityPattern, values: Tensor) -> Tensor:
     return matrix
 
 
+def gathered(pattern: SparsityPattern, matrix: Tensor) -> Tensor:
+    """A dense matrix's elements at the pattern, on its own device. MPS has no `take`."""
+    return matrix.reshape(-1).gather(0, positions_of(pattern).to(matrix.device))
+
+
 def mask_of(pattern: SparsityPattern) -> Tensor:
     return scattered(pattern, pattern.col_indices.new_ones(pattern.nnz, dtype=torch.bool))
 

@@ -37,7 +37,6 @@ CALL_OVERRIDE = "_compiled_call_impl"
 has_global_hooks = torch.nn.modules.module._has_any_global_hook
 call_with_hooks = torch.nn.Module._call_impl
 
-assert_async = torch._assert_async
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 is_view = Tensor._is_view
@@ -219,3 +218,10 @@ def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
         return function(*args, **kwargs)
 
     return call
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    try:
+        torch._assert_async(condition, message)
+    except NotImplementedError:  # as on MPS in torch 2.11
+        torch._assert_async(condition.cpu(), message)

@@ -35,7 +35,7 @@ class InputSample:
 
     def __init__(self, size: int, cols: int) -> None:
         self.rows = torch.empty(0, cols, dtype=torch.float32, device="cpu")
-        self.squares = self.rows.new_zeros(cols, dtype=torch.float64)
+        self.squares = torch.zeros(cols, dtype=torch.float64, device="cpu")
         self._size, self._keys, self._generator = size, self.rows.new_empty(0), torch.Generator()
 
     def add(self, rows: Tensor) -> None:
@@ -95,7 +95,7 @@ def _factors(piece: Tensor, sample: InputSample | None) -> Tensor:
     if sample is None:
         # With the weights' sizes as factors, an input is rounded in proportion to what it adds to
         # the output. The gain is that for inputs which all add alike.
-        squares = weights[weights > 0].double().square()
+        squares = weights[weights > 0].cpu().double().square()
         gain = (squares.mean() / squares.min() + squares.max() * (1 / squares).mean()) / 2
         return _normalised(weights) if gain >= _ESTIMATED_GAIN else none
     inputs = sample.squares.view(len(weights), -1).sum(1).sqrt().to(weights)
@@ -122,7 +122,8 @@ def _squared_error(piece: Tensor, rows: Tensor, factors: Tensor) -> float:
     weight, inputs = weight.flatten(1), inputs.flatten(1)
     groups = F.pad(inputs, (0, -inputs.shape[1] % _GROUP)).view(-1, _GROUP)
     coarse = _round_rows(groups).view(len(inputs), -1)[:, : inputs.shape[1]]
-    return float((coarse @ _round_rows(weight).t() - inputs @ weight.t()).double().square().sum())
+    error = coarse @ _round_rows(weight).t() - inputs @ weight.t()
+    return float(error.cpu().double().square().sum())
 
 
 def _round_rows(matrix: Tensor) -> Tensor:

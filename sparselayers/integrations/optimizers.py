@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparselayers.core.positions import positions_of
+from sparselayers.core.positions import gathered
 from sparselayers.core.torch_compat import constant_when_compiled, uncompiled
 from sparselayers.nn.conversion import optimizer_state
 from sparselayers.nn.conversion.optimizer_state import misfit, per_weight, was_moved
@@ -81,7 +81,7 @@ def catch_up(optimizer: Optimizer) -> None:
 
 
 def _at_pattern(slot: Slot, stock: Tensor) -> Tensor:
-    return slot.layout.as_matrix(stock).take(positions_of(slot.pattern).to(stock.device))
+    return gathered(slot.pattern, slot.layout.as_matrix(stock))
 
 
 def _check_state(optimizer: Optimizer) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sparselayers.core.positions import positions_of
+from sparselayers.core.positions import gathered
 from sparselayers.core.torch_compat import (
     is_alias_of,
     make_wrapper_subclass,
@@ -180,7 +180,7 @@ def assign(slot: Slot, dense: Tensor, *, in_place: bool = False) -> None:
             f"expected a weight of shape {shape} in {values.dtype} on {values.device}, got "
             f"{tuple(dense.shape)} in {dense.dtype} on {dense.device}."
         )
-    kept = slot.layout.as_matrix(dense).take(positions_of(slot.pattern))
+    kept = gathered(slot.pattern, slot.layout.as_matrix(dense))
     if outside := int(dense.count_nonzero() - kept.count_nonzero()):
         raise ValueError(
             f"expected a weight that is zero outside the layer's pattern, which is read-only, got "

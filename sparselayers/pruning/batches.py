@@ -106,6 +106,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def allowing_backward(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """cuDNN has no backward pass for a recurrent layer in eval mode."""
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        return setting(torch.backends.cudnn, "enabled", False)
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def without_fast_path() -> Iterator[None]:
     """On their fast path, torch's Transformer layers call no child, or pass on nested tensors."""

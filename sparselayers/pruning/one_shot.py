@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from sparselayers.core.collectives import meet
 from sparselayers.core.errors import RecipeError, warn
-from sparselayers.core.positions import positions_of
+from sparselayers.core.positions import gathered
 from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import tree_leaves, tree_map_only
 from sparselayers.nn.conversion.convert import adapt_parents
@@ -146,7 +146,7 @@ def convert(
         for target, pattern in masks.items():
             slot, values = target.slot, None
             if not slot.is_sparse:
-                values = slot.layout.as_matrix(slot.stock_tensor()).take(positions_of(pattern))
+                values = gathered(pattern, slot.layout.as_matrix(slot.stock_tensor()))
             update.change(target, pattern, values)
 
     def drop_zeros() -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparselayers.core.collectives import agree, average_
+from sparselayers.core.collectives import agree, average_, on_first_rank
 from sparselayers.core.errors import warn
 from sparselayers.core.indexing import indices_of
 from sparselayers.core.matrix import SparseMatrix
@@ -84,16 +84,7 @@ class Update:
         if self.group is None or not targets:
             make_changes()
             return
-        device = targets[0].slot.parameter.device
-        if self._is_first_rank():
-            succeeded = False
-            try:
-                make_changes()
-                succeeded = True
-            finally:  # the others would wait for ever
-                agree(torch.tensor([succeeded]), device, self.group)
-        elif not agree(None, device, self.group).item():
-            raise RuntimeError("pruning failed on the first rank, whose error says why.")
+        on_first_rank(make_changes, targets[0].slot.parameter.device, self.group)
         for target in targets:
             self._copy_from_first_rank(target)
 

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from killing import is_killed
 from safetensors.torch import load_file
 
 import sparselayers as sl
+from sparselayers.cli.training import session
 from sparselayers.cli.training.trainer import Reporter
 
 ROOT = Path(__file__).parents[2]
@@ -431,3 +433,15 @@ def test_the_figures_of_a_quantised_model_are_its_own(command):
     assert type(model.lm_head).__name__ == "Int8Linear"
     assert [*sparse["scores"].values()] == pytest.approx([perplexity(model)], rel=1e-2)
     assert dense["parameters"] - sparse["parameters"] == 0.75 * sl.summary(model).numel
+
+
+@pytest.mark.parametrize(("option", "expected"), [("", "cuda:0"), ("--quantize", "cpu")])
+def test_int8_is_scored_on_the_cpu_after_training_on_a_gpu(command, monkeypatch, option, expected):
+    tiny.language_model()
+    write_recipe()
+    on_a_gpu, devices = SimpleNamespace(should_save=True, device="cuda:0"), []
+    monkeypatch.setattr(session.trainer, "make_arguments", lambda *_, **__: on_a_gpu)
+    monkeypatch.setattr(session, "_train_and_save", lambda *_: ({}, []))
+    monkeypatch.setattr(session.results, "compare_saved", lambda *given: devices.append(given[-1]))
+    assert command(f"{FINETUNE} --out out {option}").status == 0
+    assert devices == [expected]

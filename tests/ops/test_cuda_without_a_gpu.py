@@ -8,6 +8,7 @@ import torch
 from gpu_samples import sparse_sample
 from oracle import small_model
 from pretend_gpu import Watcher, waits
+from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import sparselayers as sl
@@ -69,14 +70,74 @@ class Calls(Watcher):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_cusparse_reads_and_writes_rows_where_they_are():
+def test_cusparse_gets_row_major_operands():
     layer, x = sl.SparseLinear(7, 5), torch.randn(3, 7, requires_grad=True)
     upstream, calls = torch.randn(3, 5), Calls()
     with calls.watching(), sl.use_backend("torch"):
-        y = layer(x)
-        (gradient,) = torch.autograd.grad(y, x, upstream)
-    found = [(sums.data_ptr(), dense.data_ptr()) for sums, _, dense in calls.arguments["addmm_"]]
-    assert found == [(y.data_ptr(), x.data_ptr()), (gradient.data_ptr(), upstream.data_ptr())]
+        torch.autograd.grad(layer(x), x, upstream)
+    strides = [(sums.stride(), dense.stride()) for sums, _, dense in calls.arguments["addmm_"]]
+    assert strides == [((3, 1), (3, 1))] * 2
+
+
+def flattened(lstm):
+    """As `lstm.cuda()` leaves it."""
+    nn.utils.vector_to_parameters(
+        nn.utils.parameters_to_vector(lstm.parameters()), lstm.parameters()
+    )
+    return lstm
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_pruned_recurrent_layer_lets_go_of_cudnns_buffer(layer):
+    model = nn.Sequential(flattened(layer(64, 64, 2)))
+    bias, before = model[0].bias_hh_l1, model[0].bias_hh_l1.detach().clone()
+    sl.sparsify(model, 0.9)
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in model.parameters())
+    assert model[0].bias_hh_l1 is bias
+    assert torch.equal(bias, before)
+
+
+class AsOnCudnn(nn.LSTM):
+    def forward(self, x):
+        output = super().forward(x)[0]
+        if output.requires_grad and torch.backends.cudnn.enabled and not self.training:
+            output.register_hook(lambda _: pytest.fail("cuDNN has no backward pass in eval mode"))
+        return output
+
+
+@pytest.mark.parametrize(
+    "rule", [{"reconstruct": {"epochs": 1}}, {"method": "admm"}, {"distribution": "sensitivity"}]
+)
+def test_calibration_goes_back_through_a_dense_lstm(rule):
+    blocks = [nn.Sequential(nn.Linear(8, 8), AsOnCudnn(8, 8), nn.Linear(8, 8)) for _ in range(2)]
+    rule = {"sparsity": 0.5, "types": "Linear", **rule}
+    report = sl.sparsify(nn.Sequential(*blocks), rule, calibration=list(torch.randn(4, 5, 3, 8)))
+    assert len(report.layers) == 4
+    assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"method": "admm", "reconstruct": {"epochs": 1}},
+        {"method": "sparsegpt", "structure": "2:4"},
+        {"method": "wanda", "distribution": "sensitivity"},
+        {"method": "magnitude", "distribution": "global", "structure": "2x2"},
+    ],
+)
+def test_pruning_needs_nothing_that_cuda_refuses_in_deterministic_mode(rule):
+    """The list is that of `torch.use_deterministic_algorithms`."""
+    blocks = [nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8)) for _ in range(2)]
+    with (calls := Calls()).watching():
+        sl.sparsify(
+            nn.Sequential(*blocks), {"sparsity": 0.5, **rule}, calibration=torch.randn(64, 8)
+        )
+    seen = calls.arguments
+    assert "mm" in seen or "addmm" in seen
+    assert not seen.keys() & {"kthvalue", "histc", "put_"}
+    assert not any(args[0].is_floating_point() for args in seen.get("cumsum", ()))
+    assert all(len(args) == 1 for name in ("median", "nanmedian") for args in seen.get(name, ()))
 
 
 @pytest.mark.usefixtures("fake_tensors")

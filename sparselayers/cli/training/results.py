@@ -39,12 +39,11 @@ def compare_saved(command: Any, scoring: dict[str, Batches], calibration: Any, d
     first, last = ("before", "after") if summary(source.model).layers else ("dense", "sparse")
     sizes = {first: source.stored_bytes(), last: saved.stored_bytes()}
     models = {first: source.as_used().to(getattr(torch, command.dtype))}
-    is_compiled = command.quantize and device == "cpu"
     with contextlib.suppress(ValueError):  # it may have no layer that int8 suits
         if device == "cpu":
-            models[f"{first}_int8"] = in_int8(models[first], calibration, compiled=is_compiled)
+            models[f"{first}_int8"] = in_int8(models[first], calibration, compiled=command.quantize)
     models[last] = saved.as_used()
-    if is_compiled:
+    if command.quantize:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # a decoder runs as before, in both
             compiling.compile(models[last])
@@ -81,7 +80,7 @@ def compare_saved(command: Any, scoring: dict[str, Batches], calibration: Any, d
     rival = list(models)[-2] if command.quantize else first
     speedup = seconds[rival] / seconds[last]
     print(f"Fidelity on {name}: {matches[last]}.")
-    both = ", both with sl.compile" * is_compiled
+    both = ", both with sl.compile" * command.quantize
     print(f"It runs {speedup:.2f} times as fast as {rival.replace('_', ' in ')}{both}.")
     results = {"metric": task.metric if labelled else None, **figures, "speedup": speedup}
     results |= {"fidelity": figures[last]["fidelity"], "device": device}

@@ -46,7 +46,9 @@ def finetune(command: argparse.Namespace, recipe: Recipe, settings: Settings) ->
             distributed.destroy_process_group()
     if is_first:
         gc.collect()  # the teacher and the optimizer's state
-        results.compare_saved(command, *outcome, "cpu" if command.speedup else device)
+        # A GPU would only dequantise int8.
+        is_for_cpu = command.speedup or command.quantize
+        results.compare_saved(command, *outcome, "cpu" if is_for_cpu else device)
 
 
 def _train_and_save(
@@ -107,7 +109,7 @@ def _train_and_save(
             if arguments.should_save:
                 failure = None
                 try:
-                    options.quantize_if_asked(model, command, calibration)
+                    options.quantize_if_asked(model.cpu(), command, calibration)
                 except (TypeError, ValueError) as error:  # the training must not be lost for it
                     failure = CommandError(f"the model is saved in float: {error}")
                 model.to(getattr(torch, command.dtype))

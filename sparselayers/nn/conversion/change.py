@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from sparselayers.core.interop.stacking import prepare_like
 from sparselayers.core.matrix import check_values
 from sparselayers.core.pattern import SparsityPattern, retire, verify
-from sparselayers.core.positions import positions_of, scattered, sources_between
+from sparselayers.core.positions import gathered, scattered, sources_between
 from sparselayers.core.process import finish
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.conversion import device_hooks, events, optimizer_state
@@ -97,6 +97,10 @@ def change(
             steps = [lambda: optimizer_state.replace_parameters(replacement)]
         if not slot.is_sparse:
             optimizer_state.note_dense(parameter)
+            # cuDNN keeps all of a layer's parameters in one buffer, which a bias would keep alive.
+            for other in {*slot.module.parameters(recurse=False)} - {parameter}:
+                if other.untyped_storage() is parameter.untyped_storage():
+                    steps.append(functools.partial(setattr, other, "data", other.clone()))
         for holder in holders:
             steps += _holding(holder, parameter, old if stays else pattern, move)
     finish(*steps)
@@ -313,8 +317,7 @@ def _move_to(
     if pattern is None:
         return lambda values: layout.as_stock(scattered(slot.pattern, values)).contiguous()
     if not slot.is_sparse:
-        positions = functools.cache(lambda: positions_of(pattern))
-        return lambda stock: layout.as_matrix(stock).take(positions().to(stock.device))
+        return lambda stock: gathered(pattern, layout.as_matrix(stock))
     if old is None or old.nnz == 0:
         return lambda values: values.new_zeros(pattern.nnz)
     sources = sources_between(old, pattern) if sources is None else sources

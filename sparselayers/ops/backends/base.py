@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparselayers.core.caching import one_call
+from sparselayers.core.indexing import indices_of
 from sparselayers.core.pattern import SparsityPattern, pattern_at, row_indices
 from sparselayers.core.validation import VALUE_DTYPES
 from sparselayers.ops.backends.geometry import Convolution, Shape
@@ -71,9 +72,7 @@ class Backend(ABC):
         is_stored = flat.bool()
         if (count := int(torch.count_nonzero(is_stored))) > limit:
             return None
-        # A device that is not told the count is waited for again.
-        found = is_stored.nonzero() if flat.is_cpu else is_stored.nonzero_static(size=count)
-        positions = found.squeeze(1)
+        positions = indices_of(is_stored, count)
         return pattern_at(positions, (matrix.shape[0], matrix.shape[1])), flat[positions]
 
     @abstractmethod

@@ -21,7 +21,7 @@ from sparselayers.ops.backends.triton.backend import TritonBackend
 AUTO = "auto"
 _CLASSES = (NativeBackend, TorchSparseBackend, TritonBackend, TorchBackend, DenseBackend)
 BACKENDS: dict[str, Backend] = {each.name: each() for each in _CLASSES}
-_DEFAULTS = {"cpu": "native", "cuda": "torch_sparse"}
+_DEFAULTS = {"cpu": "native", "cuda": "torch_sparse"}  # other devices have no sparse kernels
 _CPU = torch.device("cpu")
 _reported_missing: set[str] = set()
 
@@ -114,7 +114,7 @@ def _wanted(name: str, device: torch.device) -> Backend:
     if name != AUTO:
         return _named(name)
     # torch formats a device's `type` anew each time, which takes ten times as long as comparing.
-    return BACKENDS[_DEFAULTS.get("cpu" if device == _CPU else device.type, "torch")]
+    return BACKENDS[_DEFAULTS.get("cpu" if device == _CPU else device.type, "dense")]
 
 
 def _named(name: str) -> Backend:

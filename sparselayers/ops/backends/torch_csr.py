@@ -9,10 +9,14 @@ from sparselayers.core.pattern import SparsityPattern, derived
 from sparselayers.core.torch_compat import spend_sparse_notices
 from sparselayers.ops.backends.base import Operands
 from sparselayers.ops.backends.feature_major import FeatureMajorBackend
+from sparselayers.ops.backends.unfolded import contiguous_as
 
 
 class TorchBackend(FeatureMajorBackend):
     name = "torch"
+
+    def why_missing(self, device: torch.device) -> str | None:
+        return "torch has no CSR product on MPS." if device.type == "mps" else None
 
     def multiply(self, pattern: SparsityPattern, values: Tensor, dense: Tensor) -> Tensor:
         return torch.mm(_csr(pattern, values), dense)
@@ -27,31 +31,18 @@ class TorchBackend(FeatureMajorBackend):
             return operand.dtype
         return super().product_dtype(operand)
 
-    def _operand(self, dense: Tensor, batch_first: bool) -> Tensor:
-        if dense.is_cpu:
-            return super()._operand(dense, batch_first)
-        return _either_major(dense, torch.promote_types(dense.dtype, torch.float32), batch_first)
-
     def _spmm(self, pattern: SparsityPattern, operands: Operands, batch_first: bool) -> Tensor:
         values, dense, bias = operands
         if dense.is_cpu:
             return super()._spmm(pattern, operands, batch_first)
         dtype, rows = self.product_dtype(values), pattern.shape[0]
-        operand = _either_major(dense, dtype, batch_first)
-        width = operand.shape[1]
-        result = operand.new_empty((width, rows) if batch_first else (rows, width))
-        sums = result.t() if batch_first else result
+        # cuSPARSE's fast algorithm takes only row-major operands, which repays copying them.
+        operand = contiguous_as(dense.t() if batch_first else dense, dtype).detach()
+        sums = operand.new_empty(rows, operand.shape[1])
         # The sums start from the bias, so that they are rounded once.
         sums.zero_() if bias is None else sums.copy_(bias.detach().unsqueeze(1))
-        sums.addmm_(_csr(pattern, values.detach().to(dtype).contiguous()), operand)
-        return result.to(values.dtype)
-
-
-def _either_major(dense: Tensor, dtype: torch.dtype, batch_first: bool) -> Tensor:
-    """Of shape (features, width). cuSPARSE reads rows or columns, so no transpose is copied."""
-    dense = dense.detach().to(dtype)
-    dense = dense if dense.t().is_contiguous() else dense.contiguous()
-    return dense.t() if batch_first else dense
+        sums.addmm_(_csr(pattern, contiguous_as(values.detach(), dtype)), operand)
+        return contiguous_as(sums.t() if batch_first else sums, values.dtype)
 
 
 def _csr(pattern: SparsityPattern, values: Tensor) -> Tensor:

@@ -23,12 +23,12 @@ from torch import Tensor, nn
 from sparselayers.core.errors import listed, warn
 from sparselayers.core.indexing import widened
 from sparselayers.core.matrix import SparseMatrix
-from sparselayers.core.positions import positions_of, row_indices
+from sparselayers.core.positions import gathered, row_indices
 from sparselayers.core.progress import track
 from sparselayers.core.torch_compat import lasting_tensors
 from sparselayers.nn.entries import Entries, count_of
 from sparselayers.nn.slot import Slot
-from sparselayers.pruning.batches import evaluating, random_subset, setting
+from sparselayers.pruning.batches import allowing_backward, evaluating, random_subset
 from sparselayers.pruning.calibration.analysis import check_finite
 from sparselayers.pruning.calibration.gains import random_signs
 from sparselayers.pruning.calibration.matrices import prune_matrix
@@ -152,10 +152,10 @@ class _ScoredTrials:
             sums.scatter_add_(1, self._survived.view(matrix.shape).long(), matrix)
         else:
             if not slot.is_sparse:
-                products = slot.layout.as_matrix(products).take(positions_of(self._pattern))
+                products = gathered(self._pattern, slot.layout.as_matrix(products))
             places = row_indices(self._pattern).long() * width + self._survived
             sums.view(-1).index_add_(0, places, products)
-        self.errors += factor * sums[:, :-1].cumsum(1).cpu().double().square().sum(0)
+        self.errors += factor * sums[:, :-1].cpu().double().cumsum(1).square().sum(0)
 
 
 class _FittedTrials:
@@ -225,9 +225,8 @@ def _probe(
         if gradient is not None:
             receive(widened(gradient.to_dense()), 1 / (rows * repeats * len(batches)))
 
-    # cuDNN has no backward pass for a recurrent layer in eval mode.
-    without_cudnn = setting(torch.backends.cudnn, "enabled", False)
-    with evaluating(model), Snapshot(model).swapped_in([model]), torch.enable_grad(), without_cudnn:
+    frozen = Snapshot(model).swapped_in([model])
+    with evaluating(model), frozen, torch.enable_grad(), allowing_backward(model):
         leaves = [slot.parameter.requires_grad_() for slot in receivers]
         for receive, leaf in zip(receivers.values(), leaves, strict=True):
             leaf.register_post_accumulate_grad_hook(functools.partial(take, receive))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from sparselayers.core.indexing import indices_of
 from sparselayers.core.matrix import SparseMatrix
 from sparselayers.core.pattern import SparsityPattern
-from sparselayers.core.positions import positions_of
+from sparselayers.core.positions import gathered
 from sparselayers.core.validation import nnz_for
 from sparselayers.nn.entries import count_of, entries_of
 from sparselayers.nn.slot import Slot
@@ -126,6 +126,6 @@ def _zero_the_rest(job: Job, pattern: SparsityPattern, values: Tensor) -> None:
     """A snapshot's Parameter is its own, but its memory and the layer's pattern are the model's."""
     slot, matrix = job.slot, SparseMatrix(pattern, values).to_dense()
     if slot.is_sparse:
-        slot.parameter.data = matrix.take(positions_of(slot.pattern))
+        slot.parameter.data = gathered(slot.pattern, matrix)
     else:
         slot.parameter.data = slot.layout.as_stock(matrix).contiguous()

@@ -148,7 +148,7 @@ def _block_numbers(entries: Entries, n: int, m: int) -> Tensor:
 def _keep_blocks(scores: Entries, nnz: int, n: int, m: int) -> Tensor:
     blocks, sums, sizes = blocks_of(scores, n, m)
     shares = share_out(sums, sizes, nnz)
-    kept = (shares == sizes).take(blocks)
+    kept = (shares == sizes).gather(0, blocks)
     # Only where earlier pruning left blocks incomplete can the count end inside one.
     for block in indices_of((shares > 0) & (shares < sizes)):
         inside = indices_of(blocks == block)

@@ -58,8 +58,9 @@ def random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
 
 def _over_median(sizes: Tensor, parts: int) -> Tensor:
     sizes = sizes.view(parts, -1)
-    medians = sizes.masked_fill(sizes == 0, math.nan).nanmedian(1, keepdim=True).values
-    return (sizes / medians).nan_to_num(1).clamp(max=_MOST).view(-1)
+    # Along a dimension, CUDA has no deterministic median.
+    medians = torch.stack([part.nanmedian() for part in sizes.masked_fill(sizes == 0, math.nan)])
+    return (sizes / medians[:, None]).nan_to_num(1).clamp(max=_MOST).view(-1)
 
 
 def _measured(block: Block, slots: Sequence[Slot], dense: BlockRunner) -> dict[Slot, Tensor]:

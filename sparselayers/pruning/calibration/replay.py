@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from sparselayers.core.torch_compat import call_with_hooks, tree_flatten, tree_unflatten
 from sparselayers.nn.conversion.change import temporarily
-from sparselayers.pruning.batches import prepare_call, setting, tensors_in
+from sparselayers.pruning.batches import allowing_backward, prepare_call, setting, tensors_in
 from sparselayers.pruning.calibration.analysis import Analysis, Block, Span
 from sparselayers.pruning.calibration.capture import capture_products
 from sparselayers.pruning.calibration.tracing import Tracer, fingerprint, watch_arguments
@@ -127,7 +127,8 @@ class BlockRunner:
                     outputs.extend(each.clone() for each in floats[:1])
             return output
 
-        self.run(number, block.spans[number], capture, call)
+        with allowing_backward(block.unit):
+            self.run(number, block.spans[number], capture, call)
         return outputs
 
 

@@ -128,11 +128,11 @@ def merge(old: SparsityPattern, kept: Tensor, grown: Tensor, places: Tensor) -> 
     rows, cols = old.shape
     kept_before = old.crow_indices.new_zeros(old.nnz + 1)
     torch.cumsum(kept, 0, dtype=kept_before.dtype, out=kept_before[1:])
-    slots = torch.arange(len(grown), device=old.device).add_(kept_before.take(places))
+    slots = torch.arange(len(grown), device=old.device).add_(kept_before.gather(0, places))
     is_old = torch.ones_like(kept).index_fill_(0, slots, False)
     sources = slots.new_full((old.nnz,), -1).scatter_(0, indices_of(is_old), indices_of(kept))
     grown_columns = (grown - quotients(grown, cols) * cols).to(old.col_indices.dtype)
-    col = old.col_indices.take(sources).scatter_(0, slots, grown_columns)
+    col = old.col_indices.gather(0, sources.clamp(min=0)).scatter_(0, slots, grown_columns)
     row_starts = torch.arange(rows + 1, device=old.device) * cols
     crow = kept_before[old.crow_indices] + count_below(grown, row_starts)
     return trusted_pattern(crow, col, old.shape), sources

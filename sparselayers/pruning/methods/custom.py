@@ -38,7 +38,7 @@ class ScoredWeight:
             return None
         if self._slot.is_sparse:
             return gradient.to_dense().clone()
-        return self._slot.layout.as_matrix(gradient.to_dense()).take(self._entries.positions())
+        return self._slot.layout.as_matrix(gradient.to_dense()).flatten()[self._entries.positions()]
 
 
 class CustomScores(Method):
@@ -61,7 +61,8 @@ class CustomScores(Method):
             )
         if scores.isnan().any():
             raise ValueError(f"expected numbers as the scores of {name!r}, got NaN.")
-        dtype = scores.dtype if scores.is_floating_point() else torch.float64
+        widest = torch.float32 if entries.values.is_mps else torch.float64
+        dtype = scores.dtype if scores.is_floating_point() else widest
         return scores.detach().to(entries.values.device, dtype)
 
 

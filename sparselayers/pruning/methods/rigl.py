@@ -29,14 +29,14 @@ class RigL(Growth):
         positions, magnitudes = positions_of(weight.pattern), comparable(weight.values).abs()
         kept = keep_largest(magnitudes, len(positions) - count)
         search = _largest_outside if positions.is_cpu else _largest_outside_on_device
-        winners = search(positions.take(indices_of(kept)), count, gradient)
+        winners = search(positions.gather(0, indices_of(kept)), count, gradient)
         places = count_below(positions, winners)
-        is_old = positions.take(places.clamp(max=len(positions) - 1)) == winners
-        kept.index_fill_(0, places.take(indices_of(is_old)), True)
+        is_old = positions.gather(0, places.clamp(max=len(positions) - 1)) == winners
+        kept.index_fill_(0, places.gather(0, indices_of(is_old)), True)
         new = indices_of(~is_old)
         if len(winners) < count:
             kept = keep_largest(magnitudes.masked_fill_(kept, math.inf), len(positions) - len(new))
-        return merge(weight.pattern, kept, winners.take(new), places.take(new))
+        return merge(weight.pattern, kept, winners.gather(0, new), places.gather(0, new))
 
 
 def _largest_outside(taken: Tensor, count: int, chunks: Chunks) -> Tensor:
@@ -54,13 +54,13 @@ def _largest_outside(taken: Tensor, count: int, chunks: Chunks) -> Tensor:
             contends = keep_largest(scores, count)
         contenders = indices_of(contends)
         if len(best):
-            best = torch.cat([best, scores.take(contenders)])
+            best = torch.cat([best, scores.gather(0, contenders)])
             positions = torch.cat([positions, contenders.add_(start)])
         else:
-            best, positions = scores.take(contenders), contenders.add_(start)
+            best, positions = scores.gather(0, contenders), contenders.add_(start)
         if len(best) > count:
             ahead = indices_of(keep_largest(best, count))
-            best, positions = best.take(ahead), positions.take(ahead)
+            best, positions = best.gather(0, ahead), positions.gather(0, ahead)
         if len(best) == count:
             threshold = float(best.min())
         start += len(scores)
@@ -80,7 +80,7 @@ def _largest_outside_on_device(taken: Tensor, count: int, chunks: Chunks) -> Ten
         best = torch.cat([best, scores[1:-1]])
         positions = torch.cat([positions, torch.arange(start, start + size, device=taken.device)])
         if len(best) > count:
-            ahead = keep_largest(best, count).nonzero_static(size=count).squeeze(1)
-            best, positions = best.take(ahead), positions.take(ahead)
+            ahead = indices_of(keep_largest(best, count), count)
+            best, positions = best.gather(0, ahead), positions.gather(0, ahead)
         start += size
     return positions[(best > 0) & is_finite]

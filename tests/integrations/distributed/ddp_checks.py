@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -280,6 +282,18 @@ def pruning_on_the_first_rank_alone_names_the_cause(rank):
     torch.distributed.barrier()
     sl.sparsify(model, {"sparsity": 0.5, "method": "random"})
     step(wrapper, adamw(model), batches(1, rank)[0])
+    assert_ranks_agree(model)
+
+
+@check
+def the_others_outwait_their_timeout_while_the_first_rank_prunes(rank):
+    def slow_scores(weight):
+        time.sleep(2)
+        return weight.values.abs()
+
+    torch.distributed.barrier()
+    model, group = dense_model(rank), torch.distributed.new_group(timeout=timedelta(seconds=3))
+    sl.Pruner(model, {"sparsity": 0.5, "method": slow_scores}, None, process_group=group)
     assert_ranks_agree(model)
 
 
