@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -68,9 +68,15 @@ def compile(model: _Model, *, verbose: bool = False) -> _Model:
     return model
 
 
-def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+def backend(
+    graph: torch.fx.GraphModule, example_inputs: list[Any], *, reporters: Iterable[Any] = ()
+) -> Callable[..., Any]:
     """What `torch.compile(model, backend="sparselayers")` runs."""
-    _fuse(graph)
+    from sparselayers.inference.fusion.rewriting import fuse  # sympy takes a second to import
+
+    fusion = fuse(graph)
+    for report in reporters:
+        report(fusion)
     return graph.forward
 
 
@@ -84,10 +90,10 @@ class _Compiler:
     def _compiled(self, is_whole: bool) -> Callable[..., Any]:
         # Dynamo keeps, and limits, graphs by code object, so each module gets its own.
         entry = types.FunctionType(_enter.__code__.replace(), _enter.__globals__)
-        backend = functools.partial(_recording_backend, self.fusions, self.verbose)
+        own = functools.partial(backend, reporters=[self.fusions.append, *[print] * self.verbose])
         options: Any = {"guard_filter_fn": _needed_guards}
         compiled = torch.compile(
-            entry, backend=backend, dynamic=True, fullgraph=is_whole, options=options
+            entry, backend=own, dynamic=True, fullgraph=is_whole, options=options
         )
         return with_compiler_settings(compiled, suppress_errors=not is_whole)
 
@@ -126,15 +132,6 @@ def _is_inference(module: nn.Module) -> bool:
     return not (module.training or torch.is_grad_enabled())
 
 
-def _recording_backend(
-    fusions: list[Any], verbose: bool, graph: torch.fx.GraphModule, example_inputs: list[Any]
-) -> Callable[..., Any]:
-    fusions.append(_fuse(graph))
-    if verbose:
-        print(fusions[-1])
-    return graph.forward
-
-
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(*args, **kwargs)
 
@@ -143,12 +140,6 @@ def _needed_guards(guards: list[Any]) -> list[bool]:
     """Guards take a fifth of a short call. These matter only with gradients, or beside another."""
     needless = ("._backward_hooks", "._backward_pre_hooks", "_hooks_with_kwargs")
     return [not guard.name.endswith(needless) for guard in guards]
-
-
-def _fuse(graph: torch.fx.GraphModule) -> Any:
-    from sparselayers.inference.fusion.rewriting import fuse  # sympy takes a second to import
-
-    return fuse(graph)
 
 
 def _has_layers(module: nn.Module) -> bool:

@@ -142,17 +142,17 @@ class Search:
             except RecipeError as error:
                 say(f"Keeping all of {name}: {str(error).partition('depth: ')[2]}")
                 del self._stacks[name]
-        models = [self._dense, self._as_served(shallow)]
+        models = [self._as_served(shallow), self._dense]
         for sparsity in _TIMED:
-            self._prune(sparse := copy.deepcopy(shallow), {"sparsity": sparsity}, "magnitude")
+            self._prune(sparse := copy.deepcopy(self._model), {"sparsity": sparsity}, "magnitude")
             models.append(self._as_served(sparse))
-        dense, *one_block = seconds_per_batch(models, self._batches, _time_call)
+        one_block, *whole = seconds_per_batch(models, self._batches, _time_call)
         full = max(map(len, self._stacks.values()), default=1)
-        outside = one_block[0] - (dense - one_block[0]) / max(full - 1, 1)
+        outside = max(one_block - (whole[0] - one_block) / max(full - 1, 1), 0)
 
         def speedup(count: int, sparsity: float) -> float:
-            first = float(np.interp(sparsity, (0, *_TIMED), one_block))
-            return dense / (first + (count - 1) * max(first - outside, 0))
+            inside = float(np.interp(sparsity, (0, *_TIMED), whole)) - outside
+            return whole[0] / (outside + inside * count / full)
 
         least: dict[int, float] = {}
         for count in range(full, 0, -1):
