@@ -21,7 +21,8 @@ struct Panel {
 class Division {
  public:
   // `features` are packed or unpacked for each line. At most `max_abreast` panels may be in work.
-  // A transpose's plan is large, so all widths share that for `transposed_abreast` panels.
+  // A transpose's plan is large. So all widths at which threads share panels have one plan, that
+  // for `transposed_abreast` panels.
   Division(const Request& request, const Arrangement& arrangement, int64_t width, double features,
            int64_t max_abreast, int64_t transposed_abreast)
       : width_(width), line_width_(kLineBytes / request.sum_bytes()) {
@@ -29,9 +30,9 @@ class Division {
     panels = divide_up(lines, request.instruction_set.panel_lines);
     workers = workers_for((request.csr.nnz + 4 * features) * (lines + 1), request.threads);
     const int64_t usable = std::min(panels, max_abreast);
+    const bool is_shared = arrangement.transpose && std::min(usable, kMostSlots) < request.threads;
     const int64_t planned_ways = divide_up(
-        request.threads,
-        arrangement.transpose ? transposed_abreast : rounded_abreast(usable, request.threads));
+        request.threads, is_shared ? transposed_abreast : rounded_abreast(usable, request.threads));
     const PlanStyle style = plan_style(request, arrangement.transpose, panels);
     plan = request.pattern.plan(request.csr, arrangement, style, planned_ways, request.threads);
     ways = divide_up(workers, usable);
