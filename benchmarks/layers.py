@@ -8,6 +8,7 @@ held to AVX2, as docs/performance.md describes, pass `--sections headline`.
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
@@ -79,7 +80,7 @@ def cases_of(section: str, dlmc: Path | None) -> Iterator[Case]:
             masks = random_masks(sparsity, [(inputs, outputs)])
             yield Case(f"{sparsity:.1%}, {inputs}→{outputs}", masks)
     elif section == "bfloat16":
-        for sparsity, rows in ((0.5, 512), (0.7, 512), (0.9, 512), (0.9, 1)):
+        for rows, sparsity in itertools.product((512, 16, 1), (0, 0.1, 0.5, 0.7, 0.9)):
             label = f"{sparsity:.0%}, {counted(rows)}, bfloat16"
             yield Case(label, random_masks(sparsity), rows, dtype=torch.bfloat16)
     elif dlmc is not None:

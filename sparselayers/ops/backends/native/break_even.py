@@ -47,13 +47,12 @@ def loses_to_dense(
 ) -> bool:
     (rows, cols), nnz = pattern._shape, pattern.nnz
     is_full = nnz == rows * cols  # as at the start of a schedule: the values are the matrix
-    if conv is None and width < _MATRIX_SCATTERING and not is_full:
-        return False
+    if conv is None and width < _MATRIX_SCATTERING:
+        return is_full
     density, speed = _rates(library().instruction_set, dtype)
-    if conv is None and is_full:
-        return speed > density or width < _LINE  # on few rows, memory sets the pace
     if conv is None:
-        return nnz * width * speed > density * rows * cols * (width + _MATRIX_SCATTERING * speed)
+        scattering = 0 if is_full else _MATRIX_SCATTERING * speed
+        return nnz * width * speed > density * rows * cols * (width + scattering)
     if not speed or dtype is torch.float64:  # torch would unfold the whole input, which is large
         return False
     geometry, entries = conv.geometry, nnz / min(density, _HIGHEST_FOR_CONVOLUTIONS)
