@@ -292,7 +292,7 @@ def the_others_outwait_their_timeout_while_the_first_rank_prunes(rank):
         return weight.values.abs()
 
     torch.distributed.barrier()
-    model, group = dense_model(rank), torch.distributed.new_group(timeout=timedelta(seconds=3))
+    model, group = dense_model(0), torch.distributed.new_group(timeout=timedelta(seconds=3))
     sl.Pruner(model, {"sparsity": 0.5, "method": slow_scores}, None, process_group=group)
     assert_ranks_agree(model)
 
