@@ -95,7 +95,6 @@ test-sanitizers: $(VENV)/dev.stamp
 	build/sanitizers/int8_test
 	build/sanitizers/fused_test
 	build/sanitizers/limit_test
-	build/sanitizers/sharing_test
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-neon: $(VENV)/dev.stamp
@@ -111,7 +110,8 @@ $(VENV)/zig.stamp: $(VENV)/dev.stamp requirements/zig.txt
 # Needs Debian's wine and wine64.
 test-windows: $(VENV)/zig.stamp
 	$(call build_self_test,build/windows,$(WITH_ZIG)=x86_64-windows-gnu)
-	scripts/run_in_wine.sh $(addprefix build/windows/,self_test.exe int8_test.exe fused_test.exe)
+	scripts/run_in_wine.sh $(addprefix build/windows/,self_test.exe int8_test.exe fused_test.exe \
+		sharing_test.exe)
 
 # The library and the self-tests link, but only a Mac can run them.
 build-macos: $(VENV)/zig.stamp

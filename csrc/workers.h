@@ -76,15 +76,17 @@ class Buffer {
   int64_t count_ = 0;
 };
 
-// Temporary memory. Fresh pages cost more than a small product, so a thread keeps small buffers, and
-// larger ones while all threads together have few.
+// Temporary memory. Fresh pages cost more than a small product, so a thread keeps small buffers,
+// and larger ones while all threads together have few.
 class Scratch {
  public:
   enum Use { kPanel, kBlock, kSharedPanels, kEntries, kDots, kUseCount };
 
   Scratch(Use use, int64_t bytes) {
     static thread_local Kept kept[kUseCount];
-    data_ = kept[use].grow_to(bytes) ? kept[use].buffer.data() : (own_ = Buffer<char>(bytes)).data();
+    const bool is_kept = kept[use].grow_to(bytes);
+    if (!is_kept) own_ = Buffer<char>(bytes);
+    data_ = (is_kept ? kept[use].buffer : own_).data();
   }
 
   char* data() const { return data_; }
@@ -107,10 +109,13 @@ class Scratch {
     bool grow_to(int64_t bytes) {
       if (bytes <= buffer.size()) return true;
       if (bytes > kLargest) return false;
+      Buffer<char> larger(bytes);  // first, since it may throw
       const int64_t more = counted(bytes) - counted(buffer.size());
-      if (more && all_large + more > kAllLarge) return false;
-      buffer = Buffer<char>(bytes);
-      all_large += more;
+      if ((all_large += more) > kAllLarge && more) {
+        all_large -= more;
+        return false;
+      }
+      buffer = std::move(larger);
       return true;
     }
   };

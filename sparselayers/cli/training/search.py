@@ -25,12 +25,7 @@ from sparselayers.cli.training.results import NEAR_ENOUGH, in_int8
 from sparselayers.core.errors import RecipeError
 from sparselayers.core.progress import clock_time
 from sparselayers.inference.comparison import seconds_per_batch
-from sparselayers.pruning.allocation.depth import (
-    find_stacks,
-    kept_in,
-    remove_blocks,
-    shortened_stacks,
-)
+from sparselayers.pruning.allocation.depth import find_stacks, kept_in, remove_blocks
 from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.one_shot import Split, sparsify
 from sparselayers.recipe import Recipe, as_recipe
@@ -74,7 +69,7 @@ def best_of(mixes: list[dict[str, Any]], speedup: float) -> dict[str, Any]:
     if not (fast := [mix for mix in mixes if mix["speedup"] >= NEAR_ENOUGH * speedup]):
         return max(mixes, key=lambda mix: mix["speedup"])
     top = max(fast, key=lambda mix: mix["fidelity"])
-    # Two standard errors of a difference in counted answers. The other metrics are far steadier.
+    # Two standard errors of a difference in counted answers. Other metrics get no margin.
     is_counted = top["metric"].startswith("equal")
     margin = 2 * math.sqrt(2 * (1 - top["fidelity"]) / top["rows"]) if is_counted else 0
     alike = [mix for mix in fast if mix["fidelity"] >= top["fidelity"] - margin]
@@ -131,14 +126,13 @@ class Search:
         return as_recipe(written), how + yaml.dump(written, Dumper=RecipeDumper, sort_keys=False)
 
     def _mixes(self) -> list[dict[str, Any]]:
-        """The deepest mix that should be fast enough, the densest, and one between them."""
+        """The deepest mix that should be fast enough, two of the densest, and one between."""
         say("Timing the model at several depths and sparsities")
         shallow = copy.deepcopy(self._model)
         for name in list(self._stacks):
+            first = Recipe(depth={name: self._stacks[name][:1]})
             try:
-                remove_blocks(
-                    shallow, Recipe(depth={name: self._stacks[name][:1]}), self._batches[:1]
-                )
+                remove_blocks(shallow, first, self._batches[:1])
             except RecipeError as error:
                 say(f"Keeping all of {name}: {str(error).partition('depth: ')[2]}")
                 del self._stacks[name]
@@ -180,7 +174,8 @@ class Search:
             places = np.linspace(0, len(blocks) - 1, math.ceil(round(len(blocks) * share, 6)))
             depth[name] = [blocks[round(place)] for place in places] if is_even else len(places)
         remove_blocks(model, Recipe(depth=depth or None), self._batches)
-        return {name: [*kept.blocks] for name, kept in shortened_stacks(model).items()}
+        kept = {name: kept_in(model.get_submodule(name)) for name in depth}
+        return {name: [*each.blocks] for name, each in kept.items() if len(each.blocks) < each.of}
 
     def _as_recipe(self, mix: Mapping[str, Any], method: str) -> dict[str, Any]:
         rule = {"sparsity": mix["sparsity"], "method": method}
