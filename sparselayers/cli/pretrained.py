@@ -209,10 +209,10 @@ def _would_overwrite(out: Path, file: Path) -> CommandError:
     return CommandError(f"{problem} Give another folder.")
 
 
-def how_to_load(out: Path) -> str:
+def how_to_load(out: Path, source: Pretrained) -> str:
     if not hf_folder.has_marked_config(out):
         return "It is an ordinary model with fewer blocks. Load it as before."
-    if (out / _MODULES_NAME).exists():
+    if source.encoder is not None or source.is_reranker:
         return "Run `import sparselayers.hf`, and load it with sentence-transformers as before."
     return f"Load it with sl.hf.from_pretrained({str(out)!r})."
 

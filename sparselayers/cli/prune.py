@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         print("The fidelity is not measured: that takes --calibration with ten samples or more.")
     size = filesize.decimal((out / WEIGHTS_NAME).stat().st_size)
-    print(f"Saved {size} in {out}. {pretrained.how_to_load(out)}")
+    print(f"Saved {size} in {out}. {pretrained.how_to_load(out, source)}")
 
 
 def _default_out(arguments: argparse.Namespace) -> Path:

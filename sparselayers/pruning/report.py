@@ -132,6 +132,8 @@ class Report:
         lines = [f"{head}: {sizes}.", self._table()] if self.layers else [f"{head} {sizes}."]
         for name, (kept, total) in self.depth.items():
             lines.insert(0, f"Kept the blocks {[*kept]} of the {total} in {_shown(name)}.")
+        if self.depth:
+            lines.insert(len(self.depth), "The figures below count only the blocks that are left.")
         lines += self._reasons()
         if isinstance(self.held_out, Fidelity):
             lines.append(f"Fidelity on held-out data: {self.held_out}.")

@@ -139,6 +139,8 @@ def test_a_reranker_learns_from_passages(command):
     tiny.save_with_tokenizer(bert(CLASSIFIER, num_labels=1)())
     _, out, err = trained_and_not(command, write_texts())
     assert "pairs for a reranker from 240 passages" in err
+    assert "pairs to train on" in err
+    assert "load it with sentence-transformers" in out
     assert re.search(r"dense \| +dense in int8 \| +sparse\n.*\nrank correlation", out)
     unseen = list(zip(UNSEEN, UNSEEN[::-1], strict=True))
     after, before, wanted = (

@@ -18,7 +18,7 @@ from sparselayers.core.errors import warn
 from sparselayers.inference import compiling
 from sparselayers.inference.comparison import seconds_per_batch
 from sparselayers.inference.quantization import quantize
-from sparselayers.pruning.fidelity.scores import Reference
+from sparselayers.pruning.fidelity.scores import Reference, rounded_down
 from sparselayers.pruning.report import summary, text_table
 
 _COMPARED_BATCHES = 64
@@ -72,7 +72,7 @@ def compare_saved(command: Any, scoring: dict[str, Batches], calibration: Any, d
         for title, each in labelled.items()
     ]
     for metric in matches[last].scores:
-        rows.append([metric, "", *(f"{each.scores[metric]:.3f}" for each in matches.values())])
+        rows.append([metric, "", *(rounded_down(each.scores[metric]) for each in matches.values())])
     rows.append(["parameters", *(f"{column['parameters']:,}" for column in columns)])
     rows.append(["size", *(filesize.decimal(column["bytes"]) for column in columns)])
     rows.append(["time per batch", *(f"{each * 1e3:.2f} ms" for each in seconds.values())])
@@ -94,4 +94,5 @@ def compare_saved(command: Any, scoring: dict[str, Batches], calibration: Any, d
             "the pruned model is larger or slower than the one it came from. Sparse layers pay "
             "from about 70% sparsity on, and only where they are most of the model."
         )
-    print(f"\nSaved. {pretrained.how_to_load(command.out)}")
+    serving = " Then pass it to sl.compile." * (command.quantize and not saved.model.can_generate())
+    print(f"\nSaved. {pretrained.how_to_load(command.out, saved)}{serving}")

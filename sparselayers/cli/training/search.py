@@ -106,7 +106,8 @@ class Search:
         mixes, reference = state["mixes"], None
         if untried := [mix for mix in mixes if "fidelity" not in mix]:
             seconds = 60 * command.minutes * (_TRIAL_SHARE * len(untried) + _FINAL_SHARE)
-            say(f"Mixes to try: {len(untried)}. All training takes up to {clock_time(seconds)}")
+            say(f"Mixes to try: {len(untried)} of {len(mixes)}. The same command resumes a run")
+            say(f"All training takes up to {clock_time(seconds)}")
             batches = dict(enumerate(held_out.inputs(trainer.QUICK_BATCHES)))
             reference = Reference(self._model, batches)
         for mix in mixes:

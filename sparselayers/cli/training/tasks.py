@@ -147,7 +147,9 @@ class Texts(Task):
         if self._source.encoder is not None:  # which embeds each text of a pair alone
             rows = [(cell,) for row in rows for cell in row if cell]
         if not labels:  # a text that came twice could be both trained and scored on
-            rows = list(dict.fromkeys(rows))
+            count, rows = len(rows), list(dict.fromkeys(rows))
+            if count > len(rows):
+                say(f"Left out {count - len(rows):,} repeats among {count:,} texts")
         if self._source.is_reranker and not labels and all(len(row) == 1 for row in rows):
             count, rows = len(rows), pairs.from_passages([row[0] for row in rows])
             say(f"Made {len(rows):,} pairs for a reranker from {count:,} passages")
@@ -156,7 +158,7 @@ class Texts(Task):
                 f"a {type(self._model).__name__} reads pairs of texts, and {paths[0]} has single "
                 f"ones. Give a table with the columns {self._pair}."
             )
-        parts, cut = [], 0
+        parts, cut, self.unit = [], 0, "pairs" if rows and len(rows[0]) > 1 else "texts"
         for start in range(0, len(rows), _TEXTS_AT_ONCE):
             encoded, overflowing = self._encode(rows[start : start + _TEXTS_AT_ONCE])
             more = {"labels": labels[start : start + _TEXTS_AT_ONCE]} if labels else {}

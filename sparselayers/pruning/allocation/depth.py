@@ -100,7 +100,8 @@ def _goals(model: nn.Module, depth: Any, batches: _Batches) -> dict[str, Any]:
             fed = chained_blocks(blocks, lambda: try_batch(model, 0, batches[0]))
         stacks = {n: each for n, each in stacks.items() if _NOTE in vars(each) or each[-1] in fed}
     if not stacks:
-        raise CannotRemove("the model has no list of like blocks in which each feeds the next.")
+        like = "like blocks, with weights of the same shapes,"
+        raise CannotRemove(f"the model has no list of {like} in which each feeds the next.")
     for pattern, goal in depth.items() if isinstance(depth, Mapping) else [("*", depth)]:
         if not (names := [name for name in stacks if matches(pattern, name)]):
             raise CannotRemove(f"{pattern!r} is no stack of blocks. {suggest(pattern, stacks)}")

@@ -48,12 +48,12 @@ class Fidelity:
         return self.scores[self.metric]
 
     def __str__(self) -> str:
-        others = "".join(f"; {key} {_shown(each)}" for key, each in [*self.scores.items()][1:])
+        others = "".join(f"; {key} {rounded_down(x)}" for key, x in [*self.scores.items()][1:])
         basis = f"{self.samples:,} sample{'s' * (self.samples != 1)}"
         if self.rows > self.samples:
             basis += f" ({self.rows:,} predictions)"
         caution = ", so only a rough figure" if self.rows < _FEW_ROWS else ""
-        return f"{_shown(self.value)} ({self.metric}{others}) on {basis}{caution}"
+        return f"{rounded_down(self.value)} ({self.metric}{others}) on {basis}{caution}"
 
 
 class _Record(NamedTuple):
@@ -158,6 +158,6 @@ def _rank_correlation(own: Tensor, wanted: Tensor) -> float:
     return float(spearmanr(own[:, 0].numpy(), wanted[:, 0].numpy()).statistic)
 
 
-def _shown(score: float) -> str:
-    """Rounded down, so that only a perfect match reads 1.000."""
+def rounded_down(score: float) -> str:
+    """To three places, so that only a perfect match reads 1.000."""
     return f"{math.floor(score * 1000 + 1e-6) / 1000 if math.isfinite(score) else score:.3f}"
