@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -64,20 +65,24 @@ def agree(tensor: Tensor | None, device: torch.device | str, group: Any = None) 
     return shared
 
 
-def on_first_rank(work: Callable[[], None], device: torch.device, group: Any) -> None:
-    """The others wait for it outside any collective, which NCCL would give up after ten minutes."""
-    store = group.get_group_store()
-    is_first = dist.get_rank(group) == 0
+def on_first_rank(work: Callable[[], None], shared: Iterable[Any], device: Any, group: Any) -> None:
+    """The others wait for it outside any collective, which NCCL would give up after ten minutes.
+
+    `shared` runs collectives as it is read. The work may read it, so every rank reads it all.
+    """
+    store, is_first = group.get_group_store(), dist.get_rank(group) == 0
     finished = agree(torch.tensor([store.add(_FINISHED, 0)]) if is_first else None, device, group)
     if is_first:
         succeeded = False
         try:
             work()
+            deque(shared, 0)
             succeeded = True
         finally:  # the others would wait for ever
             store.add(_FINISHED, 1)
             agree(torch.tensor([succeeded]), device, group)
         return
+    deque(shared, 0)
     start = time.monotonic()
     while store.add(_FINISHED, 0) == finished.item():
         time.sleep(min((time.monotonic() - start) / 10, 1))

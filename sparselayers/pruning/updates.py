@@ -74,17 +74,16 @@ class Update:
                 pattern, sources = growth.grow(weight, count, generator, gradient)
                 self.change(target, pattern, None, sources)
 
-        if self.group is not None and (count == 0 or not self._is_first_rank()):
-            for _ in gradient:  # every rank takes part in each average
-                pass
-        self.on_first_rank([target], move)
+        self.on_first_rank([target], move, gradient)
 
-    def on_first_rank(self, targets: Sequence[Target], make_changes: Callable[[], None]) -> None:
+    def on_first_rank(
+        self, targets: Sequence[Target], work: Callable[[], None], shared: Iterable[Any] = ()
+    ) -> None:
         """Let the first rank make its changes, and give the others the result."""
         if self.group is None or not targets:
-            make_changes()
+            work()
             return
-        on_first_rank(make_changes, targets[0].slot.parameter.device, self.group)
+        on_first_rank(work, shared, targets[0].slot.parameter.device, self.group)
         for target in targets:
             self._copy_from_first_rank(target)
 
