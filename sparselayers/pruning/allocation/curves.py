@@ -225,8 +225,8 @@ def _probe(
         if gradient is not None:
             receive(widened(gradient.to_dense()), 1 / (rows * repeats * len(batches)))
 
-    frozen = Snapshot(model).swapped_in([model])
-    with evaluating(model), frozen, torch.enable_grad(), allowing_backward(model):
+    backward = allowing_backward(model)
+    with evaluating(model), Snapshot(model).swapped_in([model]), torch.enable_grad(), backward:
         leaves = [slot.parameter.requires_grad_() for slot in receivers]
         for receive, leaf in zip(receivers.values(), leaves, strict=True):
             leaf.register_post_accumulate_grad_hook(functools.partial(take, receive))
