@@ -31,7 +31,7 @@ def _rates(instruction_set: str, dtype: torch.dtype) -> tuple[float, float]:
         density = 0.2
     elif is_wide:  # MKL leaves AVX-512 unused on AMD's processors, where we have twice its width
         density = 0.95 if is_amd and torch.backends.mkl.is_available() else 0.5
-    in_16_bits = {
+    in_16_bits: dict[torch.dtype, dict[str, float]] = {
         torch.bfloat16: {"amx_bf16": 4, "avx512_bf16": 1.8 if is_amd else 1, "bf16": 2},
         torch.float16: {"amx_fp16": 4, "avx512_fp16": 1},
     }
