@@ -63,7 +63,9 @@ SL_INLINE Ints dot(Ints sums, Bytes inputs, Bytes weights) {
 #else
   using Shorts = Vector<int16_t>;
   const auto low = [](Bytes bytes) { return (Shorts)((Vector<uint16_t>)bytes << 8) >> 8; };
-  const Shorts pairs = low(inputs) * low(weights) + ((Shorts)inputs >> 8) * ((Shorts)weights >> 8);
+  // Unsigned, since an input that is NaN may be -128, and the sum then wraps.
+  const auto pairs = (Vector<uint16_t>)(low(inputs) * low(weights)) +
+                     (Vector<uint16_t>)(((Shorts)inputs >> 8) * ((Shorts)weights >> 8));
   return sums + ((Ints)((Unsigneds)pairs << 16) >> 16) + ((Ints)pairs >> 16);
 #endif
 }
