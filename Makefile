@@ -102,6 +102,7 @@ test-neon: $(VENV)/dev.stamp
 	$(QEMU) build/neon/self_test
 	$(QEMU) build/neon/int8_test
 	$(QEMU) build/neon/fused_test
+	$(QEMU) build/neon/sharing_test
 
 $(VENV)/zig.stamp: $(VENV)/dev.stamp requirements/zig.txt
 	$(BIN)/python $(PIP) install --quiet --no-compile -r requirements/zig.txt
@@ -110,8 +111,7 @@ $(VENV)/zig.stamp: $(VENV)/dev.stamp requirements/zig.txt
 # Needs Debian's wine and wine64.
 test-windows: $(VENV)/zig.stamp
 	$(call build_self_test,build/windows,$(WITH_ZIG)=x86_64-windows-gnu)
-	scripts/run_in_wine.sh $(addprefix build/windows/,self_test.exe int8_test.exe fused_test.exe \
-		sharing_test.exe)
+	scripts/run_in_wine.sh $(addprefix build/windows/,self_test.exe int8_test.exe fused_test.exe)
 
 # The library and the self-tests link, but only a Mac can run them.
 build-macos: $(VENV)/zig.stamp
