@@ -212,7 +212,7 @@ def _would_overwrite(out: Path, file: Path) -> CommandError:
 def how_to_load(out: Path, source: Pretrained) -> str:
     if not hf_folder.has_marked_config(out):
         return "It is an ordinary model with fewer blocks. Load it as before."
-    if source.encoder is not None or source.is_reranker:
+    if (out / _MODULES_NAME).exists() or source.is_reranker:
         return "Run `import sparselayers.hf`, and load it with sentence-transformers as before."
     return f"Load it with sl.hf.from_pretrained({str(out)!r})."
 
