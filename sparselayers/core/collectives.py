@@ -71,7 +71,7 @@ def on_first_rank(work: Callable[[], None], shared: Iterable[Any], device: Any, 
     `shared` runs collectives as it is read. The work may read it, so every rank reads it all.
     """
     store, is_first = group.get_group_store(), dist.get_rank(group) == 0
-    finished = agree(torch.tensor([store.add(_FINISHED, 0)]) if is_first else None, device, group)
+    finished = agree(torch.tensor([store.add(_FINISHED, 0)]), device, group)
     if is_first:
         succeeded = False
         try:

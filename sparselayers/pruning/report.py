@@ -129,11 +129,10 @@ class Report:
         sizes = f"{self.dense_parameters:,} -> {self.parameters:,} parameters"
         if self.bytes:
             sizes += f", {filesize.decimal(self.dense_bytes)} -> {filesize.decimal(self.bytes)}"
-        lines = [f"{head}: {sizes}.", self._table()] if self.layers else [f"{head} {sizes}."]
+        lines = ["The figures below count only the blocks that are left."] if self.depth else []
+        lines += [f"{head}: {sizes}.", self._table()] if self.layers else [f"{head} {sizes}."]
         for name, (kept, total) in self.depth.items():
             lines.insert(0, f"Kept the blocks {[*kept]} of the {total} in {_shown(name)}.")
-        if self.depth:
-            lines.insert(len(self.depth), "The figures below count only the blocks that are left.")
         lines += self._reasons()
         if isinstance(self.held_out, Fidelity):
             lines.append(f"Fidelity on held-out data: {self.held_out}.")

@@ -185,13 +185,9 @@ class Update:
         stream = purpose + 2 * slots_of(target.module).index(target.slot)
         return np.random.default_rng([self.seed, self.step, target.number, stream])
 
-    def _is_first_rank(self) -> bool:
-        return torch.distributed.get_rank(self.group) == 0
-
     def _broadcast_vectors(self, device: torch.device) -> None:
         """Give every rank the first one's biases and norms, which it may have fitted too."""
-        own = torch.tensor([bool(self.batches)]) if self._is_first_rank() else None
-        if not agree(own, device, self.group).item():
+        if not agree(torch.tensor([bool(self.batches)]), device, self.group).item():
             return
         values = {id(slot.parameter) for _, slot in sparse_slots(self.model)}
         for tensor in (*self.model.parameters(), *self.model.buffers()):
@@ -199,7 +195,7 @@ class Update:
                 write(tensor, agree(tensor, tensor.device, self.group))
 
     def _copy_from_first_rank(self, target: Target) -> None:
-        slot, is_first = target.slot, self._is_first_rank()
+        slot, is_first = target.slot, torch.distributed.get_rank(self.group) == 0
         own = [getattr(slot.module, key) for key in slot.sparse.keys] if is_first else [None] * 3
         values, crow, col = (agree(tensor, slot.parameter.device, self.group) for tensor in own)
         if not is_first:

@@ -28,6 +28,7 @@ from sparselayers.inference.comparison import seconds_per_batch
 from sparselayers.pruning.allocation.depth import find_stacks, kept_in, remove_blocks
 from sparselayers.pruning.fidelity.scores import Reference
 from sparselayers.pruning.one_shot import Split, sparsify
+from sparselayers.pruning.report import summary
 from sparselayers.recipe import Recipe, as_recipe
 
 STATE_NAME = "search.json"
@@ -121,9 +122,8 @@ class Search:
         say(f"Chose {self._describe(best)}. Expect about {clock_time(seconds)} of training")
         written = self._as_recipe(best, "sparsegpt") | {"train": self._recipe.to_dict()["train"]}
         written["train"] |= length
-        how = (
-            f"# Chosen for --speedup {command.speedup:g}{' --quantize-dense' * command.quantize}\n"
-        )
+        options = f"--speedup {command.speedup:g}{' --quantize-dense' * command.quantize}"
+        how = f"# Chosen for {options}\n"
         return as_recipe(written), how + yaml.dump(written, Dumper=RecipeDumper, sort_keys=False)
 
     def _mixes(self) -> list[dict[str, Any]]:
@@ -158,25 +158,22 @@ class Search:
             most = f"{speedup(1, _TIMED[-1]):.1f} times as fast, with one block at 90% sparsity"
             raise CommandError(f"this model runs at most {most}. Ask for less.")
         middle = min(least, key=lambda count: abs(count - math.sqrt(min(least) * max(least))))
-        mixes = [
-            {"depth": self._blocks(count / full, is_even=False), "sparsity": least[count]}
-            for count in sorted({min(least), middle, max(least)})
-        ]
+        counts = sorted({min(least), middle, max(least)})
+        mixes = [{"depth": self._blocks(n / full), "sparsity": least[n]} for n in counts]
         # Before training, the last blocks seem to matter most. Of a few, others may learn better.
         with contextlib.suppress(RecipeError):
             even = mixes[0] | {"depth": self._blocks(min(least) / full, is_even=True)}
             mixes += [even] * (even not in mixes)
         return mixes
 
-    def _blocks(self, share: float, *, is_even: bool) -> dict[str, list[int]]:
+    def _blocks(self, share: float, *, is_even: bool = False) -> dict[str, list[int]]:
         """This share of each stack: evenly spread blocks, or those that the data chooses."""
         depth, model = dict[str, Any](), copy.deepcopy(self._model)
         for name, blocks in self._stacks.items():
             places = np.linspace(0, len(blocks) - 1, math.ceil(round(len(blocks) * share, 6)))
             depth[name] = [blocks[round(place)] for place in places] if is_even else len(places)
         remove_blocks(model, Recipe(depth=depth or None), self._batches)
-        kept = {name: kept_in(model.get_submodule(name)) for name in depth}
-        return {name: [*each.blocks] for name, each in kept.items() if len(each.blocks) < each.of}
+        return {name: [*kept] for name, (kept, _) in summary(model).depth.items() if name in depth}
 
     def _as_recipe(self, mix: Mapping[str, Any], method: str) -> dict[str, Any]:
         rule = {"sparsity": mix["sparsity"], "method": method}

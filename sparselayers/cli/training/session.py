@@ -46,8 +46,7 @@ def finetune(command: argparse.Namespace, recipe: Recipe, settings: Settings) ->
             distributed.destroy_process_group()
     if is_first:
         gc.collect()  # the teacher and the optimizer's state
-        # A GPU would only dequantise int8.
-        is_for_cpu = command.speedup or command.quantize
+        is_for_cpu = command.speedup or command.quantize  # a GPU would only dequantise int8
         results.compare_saved(command, *outcome, "cpu" if is_for_cpu else device)
 
 

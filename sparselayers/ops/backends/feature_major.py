@@ -61,8 +61,7 @@ class FeatureMajorBackend(Backend):
         """The upstream gradient is laid out for the kernels once, and serves both."""
         grad = self._operand(grad, batch_first)
         grad = grad.t() if batch_first else grad
-        of_values = self.sddmm(pattern, (grad, operands[1], None), batch_first)
-        return of_values, self.spmm_t(pattern, (operands[0], grad, None), batch_first)
+        return super().spmm_gradients(pattern, operands, grad, batch_first)
 
     def _operand(self, dense: Tensor, batch_first: bool) -> Tensor:
         """Of shape (features, width), as the kernels take it."""

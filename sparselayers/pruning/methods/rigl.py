@@ -53,11 +53,8 @@ def _largest_outside(taken: Tensor, count: int, chunks: Chunks) -> Tensor:
         if int(contends.count_nonzero()) > 2 * count:
             contends = keep_largest(scores, count)
         contenders = indices_of(contends)
-        if len(best):
-            best = torch.cat([best, scores.gather(0, contenders)])
-            positions = torch.cat([positions, contenders.add_(start)])
-        else:
-            best, positions = scores.gather(0, contenders), contenders.add_(start)
+        best = torch.cat([best, scores.gather(0, contenders)])
+        positions = torch.cat([positions, contenders.add_(start)])
         if len(best) > count:
             ahead = indices_of(keep_largest(best, count))
             best, positions = best.gather(0, ahead), positions.gather(0, ahead)
